@@ -1,0 +1,88 @@
+"""Every setting, with its type, range and default. docs/configuration.md explains each."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+Count = Annotated[int, Meta(ge=1, lt=2**31)]
+Port = Annotated[int, Meta(ge=0, le=65535)]
+Seconds = Annotated[float, Meta(gt=0, le=86400)]
+Milliseconds = Annotated[float, Meta(ge=0, le=3_600_000)]
+Role = Literal["prefill", "decode", "both", "router"]
+StagingMode = Literal["sync", "non_blocking", "async"]
+
+
+class Section(Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class ModelConfig(Section, frozen=True):
+    name: str = DEFAULT_MODEL
+    engine: Literal["torch", "sim"] = "torch"
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
+    device: str = "auto"
+    max_length: Count | None = None
+    threads: Count | None = None
+
+
+class NodeConfig(Section, frozen=True):
+    role: Role = "both"
+    id: str | None = None
+    host: str = "127.0.0.1"
+    advertise: str | None = None
+    port: Port = 8000
+    control_port: Port | None = None
+    data_port: Port | None = None
+    routers: tuple[str, ...] = ()
+    insecure: bool = False
+
+
+class CacheConfig(Section, frozen=True):
+    blocks: Count | None = None
+    block_size: Annotated[int, Meta(ge=1, le=65536)] = 16
+    memory_fraction: Annotated[float, Meta(gt=0, le=1)] | None = None
+
+
+class SchedulerConfig(Section, frozen=True):
+    token_budget: Count = 2048
+    max_running: Count = 256
+    max_waiting: Count = 1024
+
+
+class TransferConfig(Section, frozen=True):
+    """These are also the keyword arguments of a Connector."""
+
+    transport: Literal["auto", "rdma", "shm", "tcp"] = "auto"
+    lease_seconds: Seconds = 30.0
+    timeout_seconds: Seconds = 120.0
+    silence_seconds: Seconds = 10.0
+    verify: bool = False
+    staging: StagingMode = "async"
+    staging_mib: Annotated[float, Meta(gt=0, le=2**24)] = 1024.0
+    force_staging: bool = False
+    rdma_device: str | None = None
+    rdma_subnet: str | None = None
+    rdma_gid_index: Annotated[int, Meta(ge=0, le=255)] | None = None
+    rdma_traffic_class: Annotated[int, Meta(ge=0, le=255)] = 0
+
+
+class SimConfig(Section, frozen=True):
+    layers: Count = 4
+    kv_heads: Count = 2
+    head_dim: Count = 16
+    prefill_time_per_token: Milliseconds = 0.0
+    inter_token_latency: Milliseconds = 0.0
+
+
+class Config(Section, frozen=True):
+    """The settings of one daemon."""
+
+    version: Literal[1] = 1
+    model: ModelConfig = ModelConfig()
+    node: NodeConfig = NodeConfig()
+    cache: CacheConfig = CacheConfig()
+    scheduler: SchedulerConfig = SchedulerConfig()
+    transfer: TransferConfig = TransferConfig()
+    sim: SimConfig = SimConfig()

@@ -1,0 +1,1 @@
+"""Offer and load KV blocks under leases."""

@@ -1,0 +1,1 @@
+"""The control plane: typed calls over ZeroMQ ROUTER/DEALER."""

@@ -1,0 +1,1 @@
+"""The data plane: KV pools, and the transports that move their bytes."""

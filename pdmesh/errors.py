@@ -1,0 +1,67 @@
+"""Every failure that pdmesh reports. A class's name is also its code on the wire."""
+
+from typing import Self
+
+
+class Error(Exception):
+    """A failure, with the peer that it concerns and the stage that it stopped, where those are known."""
+
+    def __init__(self, message: str, *, peer: str | None = None, stage: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.peer = peer
+        self.stage = stage
+
+    def at(self, peer: object, stage: str) -> Self:
+        """A copy that names a peer and a stage. Those already named are nearer the cause, and stay."""
+        return type(self)(self.message, peer=self.peer or str(peer), stage=self.stage or stage)
+
+    def __str__(self) -> str:
+        known = (("stage", self.stage), ("peer", self.peer))
+        where = ", ".join(f"{name} {value}" for name, value in known if value)
+        return f"{self.message} ({where})" if where else self.message
+
+
+class ConfigError(Error, ValueError):
+    """A setting, layout, tensor or model cannot be used."""
+
+
+class InvalidRequest(Error, ValueError):
+    """The call can never succeed as it stands."""
+
+
+class Overloaded(Error):
+    """A queue is full. The same call may succeed later."""
+
+
+class Unavailable(Error):
+    """A peer or a transport cannot be reached."""
+
+
+class Timeout(Error, TimeoutError):
+    """A time budget ran out, or a peer fell silent."""
+
+
+class Mismatch(Error):
+    """Two peers cannot exchange KV. The message names the field and both values."""
+
+
+class ProtocolError(Error):
+    """Bytes from a peer, or a ticket, make no sense."""
+
+
+class LeaseLost(Error):
+    """The lease lapsed, was revoked or was already spent, so whatever was read cannot be trusted."""
+
+
+class TransferError(Error):
+    """KV did not arrive whole."""
+
+
+class EngineError(Error):
+    """The model failed to compute a step."""
+
+
+def error_class(code: str) -> type[Error]:
+    """The class with this name. A code from a newer peer is a plain Error."""
+    return next((cls for cls in Error.__subclasses__() if cls.__name__ == code), Error)

@@ -1,0 +1,46 @@
+"""What a request asks of a model, and what a model answers. These cross the wire."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+FinishReason = Literal["stop", "length"]
+TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+
+
+class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How to choose tokens and when to stop. Limits are checked when it is decoded or converted."""
+
+    max_tokens: Annotated[int, Meta(ge=1, lt=2**31)] | None = None  # None: as many as fit
+    min_tokens: Annotated[int, Meta(ge=0, lt=2**31)] = 0
+    n: Annotated[int, Meta(ge=1, le=128)] = 1
+    temperature: Annotated[float, Meta(ge=0, le=100)] = 1.0
+    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    top_k: Annotated[int, Meta(ge=-1, lt=2**31)] = 0  # 0 and -1: no limit
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    repetition_penalty: Annotated[float, Meta(gt=0, le=100)] = 1.0
+    logit_bias: Annotated[dict[TokenId, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=1024)] = {}
+    stop: Annotated[tuple[Annotated[str, Meta(min_length=1, max_length=1024)], ...], Meta(max_length=64)] = ()
+    stop_token_ids: Annotated[tuple[TokenId, ...], Meta(max_length=1024)] = ()
+    ignore_eos: bool = False
+    logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None  # how many of the likeliest tokens to report
+
+
+class Logprobs(Struct, frozen=True):
+    """Natural logarithms of the model's own probabilities, before penalties and temperature."""
+
+    logprob: float
+    top: list[tuple[int, float]]  # (token id, logprob), likeliest first
+
+
+class Token(Struct, frozen=True, omit_defaults=True):
+    """One sampled token of choice number `index`."""
+
+    id: TokenId
+    index: int = 0
+    logprobs: Logprobs | None = None
+    finish_reason: FinishReason | None = None
