@@ -34,7 +34,7 @@ class KVLayout:
     tp_size: int = 1
     tp_rank: int = 0
     page_bytes: int = 0
-    page_format: str = PLAIN
+    page_format: str = ""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", str(self.dtype).removeprefix("torch."))
@@ -51,12 +51,13 @@ class KVLayout:
 
         heads, item = len(self.heads), ITEM_BYTES[self.dtype]
         plain_bytes = heads * 2 * self.block_size * self.head_dim * item
-        if not self.page_bytes:
+        if not self.page_format:
+            plain = self.page_bytes in (0, plain_bytes)
+            object.__setattr__(self, "page_format", PLAIN if plain else OPAQUE)
+        if self.page_format == PLAIN or not self.page_bytes:  # derived, also after dataclasses.replace
             object.__setattr__(self, "page_bytes", plain_bytes)
         if self.page_bytes < 0 or self.page_bytes % (heads * item):
             raise ConfigError(f"page_bytes {self.page_bytes} is not {heads} whole heads of {self.dtype}")
-        if self.page_format == PLAIN and self.page_bytes != plain_bytes:
-            object.__setattr__(self, "page_format", OPAQUE)
 
     @property
     def heads(self) -> range:

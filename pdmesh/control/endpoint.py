@@ -1,0 +1,75 @@
+"""One party to the control plane: a server, and one pooled connection to each peer that it calls."""
+
+import asyncio
+import secrets
+from typing import Any, Self
+
+import zmq
+
+from pdmesh.address import Address
+from pdmesh.control.messages import Hello
+from pdmesh.control.peer import Peer
+from pdmesh.control.server import Server
+from pdmesh.control.wire import Socket
+from pdmesh.errors import Unavailable
+from pdmesh.tasks import to_the_end
+
+MAX_SOCKETS = 32768  # a connection takes three: its own, and the two ends of its monitor
+
+
+class Endpoint:
+    """The keyword arguments are the fields of its Hello. It only calls out until `server.listen`."""
+
+    def __init__(self, **hello: Any) -> None:
+        self._context: zmq.Context[Socket] = zmq.Context()
+        self._context.set(zmq.MAX_SOCKETS, MAX_SOCKETS)
+        self._peers: dict[Address, Peer] = {}
+        self._closing = False
+        self.hello = Hello(epoch=secrets.token_hex(8), **hello)
+        self.server = Server(self._context, self.hello)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.close()
+
+    async def connect(self, address: Address) -> Peer:
+        """The connection to `address`, made anew if the last one failed. Raises a typed error, in bounded time."""
+        peer = self._live(address)
+        if not peer:
+            numeric = await address.resolve()
+            peer = self._live(address) or self._dial(address, numeric)
+        await peer.greeted.wait()
+        if peer.failure:
+            raise peer.failure.at(address, "hello")
+        return peer
+
+    def _live(self, address: Address) -> Peer | None:
+        peer = self._peers.get(address)
+        return peer if peer and not peer.failure else None
+
+    def _dial(self, address: Address, numeric: Address) -> Peer:
+        if self._closing:
+            raise Unavailable("this end is shutting down").at(address, "hello")
+        try:
+            peer = self._peers[address] = Peer(self._context, self.hello, address, numeric)
+        except zmq.ZMQError as error:
+            raise Unavailable(f"cannot connect: {error}").at(address, "hello") from None
+
+        def forget(_: object) -> None:
+            if self._peers.get(address) is peer:
+                del self._peers[address]
+
+        peer.ended.add_done_callback(forget)
+        return peer
+
+    async def close(self) -> None:
+        """Cancel the calls being served and wait for their handlers, which may still call out; then hang up."""
+        try:
+            await self.server.close()
+        finally:
+            self._closing = True
+            for peer in list(self._peers.values()):
+                peer.close(Unavailable("this end is shutting down"), flush=peer.greeted.is_set())
+            await to_the_end(asyncio.to_thread(self._context.destroy))

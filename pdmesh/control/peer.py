@@ -1,0 +1,203 @@
+"""The calling side: one DEALER connection to one peer, with many calls in flight."""
+
+import asyncio
+import itertools
+from collections import deque
+from typing import Any, Generic, Self
+
+import msgspec
+import zmq
+from zmq.utils.monitor import parse_monitor_message
+
+from pdmesh.address import Address
+from pdmesh.control.messages import (
+    Call,
+    Cancel,
+    End,
+    Failure,
+    Frame,
+    Goodbye,
+    Hello,
+    Method,
+    Ping,
+    Reply,
+    Request,
+    Response,
+    decode,
+    encode,
+)
+from pdmesh.control.wire import Pulse, Socket, Wire, new_socket
+from pdmesh.errors import Error, Overloaded, ProtocolError, Timeout, Unavailable
+
+MAX_UNREAD = 1 << 18  # replies to one call
+
+
+class Replies(Generic[Response]):
+    """The replies to one call, in order. Leaving the `with` block cancels what is left of the call.
+
+    Cancelling a task that waits here loses nothing.
+    """
+
+    def __init__(
+        self, peer: "Peer", number: int, method: Method[Any, Response], timeout: float | None
+    ) -> None:
+        self._peer = peer
+        self._number = number
+        self._method = method
+        self._unread: deque[msgspec.Raw] = deque()
+        self._changed = asyncio.Event()
+        self._error: Error | None = None
+        self._timer = None
+        if timeout is not None:
+            late = Timeout(f"no answer within {timeout:.3g} s")
+            self._timer = asyncio.get_running_loop().call_later(timeout, self.cancel, late)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.cancel()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Response:
+        while not self._unread and self._number in self._peer.calls:
+            self._changed.clear()
+            await self._changed.wait()
+        if self._unread:
+            return decode(self._method.response, self._unread.popleft())
+        if self._error:
+            raise self._error.at(self._peer.address, self._method.name)
+        raise StopAsyncIteration
+
+    async def one(self) -> Response:
+        """The next reply, which must come."""
+        async for response in self:
+            return response
+        raise ProtocolError("the call ended without its reply").at(self._peer.address, self._method.name)
+
+    def deliver(self, body: msgspec.Raw) -> None:
+        if len(self._unread) < MAX_UNREAD:
+            self._unread.append(body)
+            self._changed.set()
+        else:
+            self.cancel(Overloaded(f"{MAX_UNREAD} replies were left unread"))
+
+    def end(self, error: Error | None = None) -> None:
+        if self._peer.calls.pop(self._number, None):
+            self._error = error
+            self._changed.set()
+            if self._timer:
+                self._timer.cancel()
+
+    def cancel(self, error: Error | None = None) -> None:
+        if self._number in self._peer.calls:
+            self.end(error)
+            self._peer.send(Cancel(self._number))
+
+
+class Peer:
+    """One TCP connection, never re-established: so nothing that was queued can reach a restarted peer."""
+
+    hello: Hello  # the peer's, once `greeted` is set without a `failure`
+
+    def __init__(self, context: zmq.Context[Socket], own: Hello, address: Address, numeric: Address) -> None:
+        self.address = address
+        self.host = numeric.host
+        self.calls: dict[int, Replies[Any]] = {}
+        self.greeted = asyncio.Event()
+        self.failure: Error | None = None
+        self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._own = own
+        self._numbers = itertools.count(1)
+        self._frames: msgspec.msgpack.Decoder[Frame] = msgspec.msgpack.Decoder(Frame)
+
+        self._sock = new_socket(context, zmq.DEALER, ipv6=":" in numeric.host)
+        self._sock.reconnect_ivl = -1
+        events = zmq.EVENT_CLOSED | zmq.EVENT_DISCONNECTED
+        self._monitor = Wire(self._sock.get_monitor_socket(events, f"inproc://{id(self)}"), self._on_event)
+        self._wire = Wire(self._sock, self._on_message)
+        silent = Timeout(f"the peer was silent for {own.silence_seconds:g} s")
+        self._pulse = Pulse(own.silence_seconds, lambda: self.send(Ping()), lambda: self.close(silent))
+        self._sock.connect(f"tcp://{numeric}")
+        self._wire.send(encode(own))  # if it fails, the monitor says why
+
+    def open(
+        self, method: Method[Request, Response], request: Request, timeout: float | None = None
+    ) -> Replies[Response]:
+        """Start a call. Both ends give it up after `timeout`; without one, only the peer's silence ends it."""
+        if self.failure:
+            raise self.failure.at(self.address, method.name)
+        if timeout is not None:
+            timeout = min(max(timeout, 0.0), 1e9)
+        call = Call(next(self._numbers), method.name, timeout, msgspec.Raw(encode(request)))
+        data = encode(call)
+        replies = self.calls[call.id] = Replies(self, call.id, method, timeout)
+        self._send(data)
+        return replies
+
+    async def call(
+        self, method: Method[Request, Response], request: Request, timeout: float | None = None
+    ) -> Response:
+        """Make a call that has one reply."""
+        with self.open(method, request, timeout) as replies:
+            return await replies.one()
+
+    def send(self, frame: Frame) -> None:
+        self._send(encode(frame))
+
+    def _send(self, data: bytes) -> None:
+        if not self.failure and not self._wire.send(data):
+            self.close(Unavailable("the peer is gone, or does not read"))
+
+    def close(self, failure: Error, *, flush: bool = False) -> None:
+        """End every call with `failure`. `flush` gives what is queued a moment to leave."""
+        if self.failure:
+            return
+        self.failure = failure
+        self._wire.send(encode(Goodbye("")))
+        self._pulse.stop()
+        self._sock.disable_monitor()
+        self._monitor.close()
+        self._wire.close(flush=flush)
+        for replies in list(self.calls.values()):
+            replies.end(failure)
+        self.greeted.set()
+        self.ended.set_result(None)
+
+    def _on_event(self, frames: list[bytes]) -> None:
+        if parse_monitor_message(frames)["event"] == zmq.EVENT_CLOSED:
+            reason = "cannot connect: nothing listens there, or there is no route"
+        elif not self.greeted.is_set():
+            reason = "the peer hung up before its hello: is this a pdmesh control port?"
+        else:
+            reason = "the connection was lost"
+        while not self.failure and self._sock.poll(0):  # the peer's last words count
+            self._wire.drain()
+        self.close(Unavailable(reason))
+
+    def _on_message(self, frames: list[bytes]) -> None:
+        self._pulse.heard()
+        try:
+            self._on_frame(decode(self._frames, frames[0]))
+        except Error as error:
+            self.close(error)
+
+    def _on_frame(self, frame: Frame) -> None:
+        match frame:
+            case Reply() if replies := self.calls.get(frame.id):
+                replies.deliver(frame.body)
+                if frame.last:
+                    replies.end()
+            case End() if replies := self.calls.get(frame.id):
+                replies.end()
+            case Failure() if replies := self.calls.get(frame.id):
+                replies.end(frame.error())
+            case Hello() if not self.greeted.is_set():
+                self._own.version_with(frame)
+                self.hello = frame
+                self._pulse.suit(frame.silence_seconds)
+                self.greeted.set()
+            case Goodbye():
+                raise Unavailable(f"the peer hung up: {frame.reason[:256]}")

@@ -1,0 +1,188 @@
+"""The answering side: one ROUTER socket, and a session for each connected peer."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncGenerator, Callable
+from typing import Any
+
+import msgspec
+import zmq
+
+from pdmesh.address import Address
+from pdmesh.control.messages import (
+    Call,
+    Cancel,
+    End,
+    Failure,
+    Frame,
+    Goodbye,
+    Hello,
+    Method,
+    Ping,
+    Reply,
+    Request,
+    Response,
+    decode,
+    encode,
+)
+from pdmesh.control.wire import Pulse, Socket, Wire, new_socket
+from pdmesh.errors import ConfigError, Error, Mismatch, Overloaded, ProtocolError, Timeout
+from pdmesh.tasks import Tasks
+
+log = logging.getLogger(__name__)
+
+MAX_SESSIONS = 16384
+MAX_STREAMS = 65536  # for one session
+
+
+class Session:
+    """One peer, from its hello until it leaves or falls silent. Its streams end with it."""
+
+    def __init__(self, server: "Server", route: bytes, hello: Hello) -> None:
+        self.hello = hello
+        self.streams: dict[int, asyncio.Task[None]] = {}
+        self.on_end = contextlib.ExitStack()
+        self._server = server
+        self._route = route
+        silence = server.hello.silence_seconds
+        self.pulse = Pulse(silence, lambda: self.send(Ping()), lambda: self.end(f"silent for {silence:g} s"))
+        self.pulse.suit(hello.silence_seconds)
+
+    def send(self, frame: Frame) -> None:
+        if self._route in self._server.sessions and not self._server.send(self._route, frame):
+            self.end("it is gone, or does not read")
+
+    def end(self, reason: str) -> None:
+        if self._server.sessions.pop(self._route, None):
+            log.debug("ended the session of %s: %s", self.hello.epoch, reason)
+            self._server.send(self._route, Goodbye(reason))
+            self.pulse.stop()
+            for stream in self.streams.values():
+                stream.cancel()
+            self.on_end.close()
+
+
+class Server:
+    def __init__(self, context: zmq.Context[Socket], hello: Hello) -> None:
+        self.hello = hello
+        self.sessions: dict[bytes, Session] = {}
+        self._context = context
+        self._frames: msgspec.msgpack.Decoder[Frame] = msgspec.msgpack.Decoder(Frame)
+        self._handlers: dict[str, Callable[[Session, Call], None]] = {}
+        self._tasks = Tasks()
+        self._wire: Wire | None = None
+
+    def listen(self, address: Address) -> Address:
+        """Bind a numeric address, and return it with the port that it got."""
+        sock = new_socket(self._context, zmq.ROUTER, ipv6=":" in address.host)
+        sock.router_mandatory = True  # or a send to a peer that is gone would seem to succeed
+        sock.backlog = 1024
+        try:
+            sock.bind(f"tcp://{address}")
+        except zmq.ZMQError as error:
+            sock.close(0)
+            raise ConfigError(
+                f"cannot open the control port at {address}: {zmq.strerror(error.errno or 0)}"
+            ) from None
+        self._wire = Wire(sock, self._on_message)
+        return address._replace(port=int(sock.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2]))
+
+    def answer(
+        self, method: Method[Request, Response], handler: Callable[[Session, Request], Response]
+    ) -> None:
+        """Serve `method` with a function that replies at once."""
+
+        def handle(session: Session, call: Call) -> None:
+            response = handler(session, decode(method.request, call.body))
+            session.send(Reply(call.id, msgspec.Raw(encode(response)), last=True))
+
+        self._handlers[method.name] = handle
+
+    def stream(
+        self,
+        method: Method[Request, Response],
+        handler: Callable[[Session, Request], AsyncGenerator[Response, None]],
+    ) -> None:
+        """Serve `method` with a generator, which is cancelled when the caller or the time budget is gone."""
+
+        def handle(session: Session, call: Call) -> None:
+            if len(session.streams) >= MAX_STREAMS:
+                raise Overloaded(f"{MAX_STREAMS} calls are already in flight")
+            if call.id in session.streams:
+                raise ProtocolError(f"call {call.id} is already in flight")
+            responses = handler(session, decode(method.request, call.body))
+            task = session.streams[call.id] = self._tasks.spawn(self._pump(session, call, responses))
+            task.add_done_callback(lambda _: session.streams.pop(call.id))
+
+        self._handlers[method.name] = handle
+
+    def send(self, route: bytes, frame: Frame) -> bool:
+        return self._wire is not None and self._wire.send(encode(frame), route)
+
+    async def close(self) -> None:
+        for session in list(self.sessions.values()):
+            session.end("it is shutting down")
+        if self._wire:
+            self._wire.close(flush=True)
+        await self._tasks.join()
+
+    async def _pump(self, session: Session, call: Call, responses: AsyncGenerator[Any, None]) -> None:
+        budget = asyncio.timeout(call.budget)
+        try:
+            async with budget, contextlib.aclosing(responses):
+                async for response in responses:
+                    session.send(Reply(call.id, msgspec.Raw(encode(response))))
+            session.send(End(call.id))
+        except Exception as error:
+            spent = Timeout(f"the time budget of {call.budget or 0:.3g} s ran out")
+            _fail(session, call, spent if budget.expired() else error)
+
+    def _on_message(self, frames: list[bytes]) -> None:
+        route = frames[0]
+        session = self.sessions.get(route)
+        try:
+            if len(frames) != 2:
+                raise ProtocolError("a message is one frame")
+            frame = decode(self._frames, frames[1])
+            if session:
+                self._on_frame(session, frame)
+            elif isinstance(frame, Hello):
+                self._greet(route, frame)
+            elif not isinstance(frame, Goodbye):
+                self.send(route, Goodbye("it has no session for this connection"))
+        except (ProtocolError, Mismatch, Overloaded) as error:
+            log.warning("refused a peer: %r", error.message)
+            if session:
+                session.end(error.message)
+            else:
+                self.send(route, Goodbye(error.message))
+
+    def _greet(self, route: bytes, hello: Hello) -> None:
+        if len(self.sessions) >= MAX_SESSIONS:
+            raise Overloaded(f"it already has {MAX_SESSIONS} peers")
+        self.send(route, self.hello)  # even before a refusal, so that the peer can name both values
+        self.hello.version_with(hello)
+        self.sessions[route] = Session(self, route, hello)
+
+    def _on_frame(self, session: Session, frame: Frame) -> None:
+        session.pulse.heard()
+        match frame:
+            case Call():
+                try:
+                    if frame.method not in self._handlers:
+                        raise ProtocolError(f"the peer does not serve {frame.method[:64]!r}")
+                    self._handlers[frame.method](session, frame)
+                except Exception as error:
+                    _fail(session, frame, error)
+            case Cancel() if frame.id in session.streams:
+                session.streams[frame.id].cancel()
+            case Goodbye():
+                session.end("it said goodbye")
+
+
+def _fail(session: Session, call: Call, error: Exception) -> None:
+    if not isinstance(error, Error):
+        log.error("the handler of %r failed", call.method, exc_info=error)
+        error = Error(f"internal error ({type(error).__name__}): see the peer's log")
+    session.send(Failure.of(call.id, error))

@@ -1,0 +1,146 @@
+"""Vectored system calls on raw addresses. ctypes releases the GIL, and no payload passes through Python."""
+
+import contextlib
+import ctypes
+import errno
+import fcntl
+import os
+import socket
+from collections.abc import Callable
+from ctypes import c_int, c_size_t, c_ssize_t, c_uint, c_ulong, c_void_p
+
+import numpy as np
+
+from pdmesh.data.plan import Runs
+
+IOV_MAX = 1024
+IOVEC_BYTES = 16
+PIPE_BYTES = 1 << 20  # the most that a process may ask for without privileges
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+class _Message(ctypes.Structure):
+    """struct msghdr. Where macOS has narrower fields, little-endian order and zeros make it the same."""
+
+    _fields_ = (
+        ("name", c_void_p),
+        ("name_length", c_uint),
+        ("vector", c_void_p),
+        ("count", c_size_t),
+        ("control", c_void_p),
+        ("control_length", c_size_t),
+        ("flags", c_int),
+    )
+
+
+def _bind(name: str, *argtypes: type) -> Callable[..., int]:
+    """The libc function, raising OSError. Where the system has none, that is ENOSYS."""
+    function = getattr(_libc, name, None)
+    if function:
+        function.argtypes, function.restype = argtypes, c_ssize_t
+
+    def call(*arguments: object) -> int:
+        while function:
+            result: int = function(*arguments)
+            if result >= 0:
+                return result
+            if (code := ctypes.get_errno()) != errno.EINTR:
+                raise OSError(code, os.strerror(code))
+        raise OSError(errno.ENOSYS, f"this system has no {name}")
+
+    return call
+
+
+_recvmsg = _bind("recvmsg", c_int, c_void_p, c_int)
+_sendmsg = _bind("sendmsg", c_int, c_void_p, c_int)
+_vmsplice = _bind("vmsplice", c_int, c_void_p, c_size_t, c_uint)
+_process_vm_readv = _bind("process_vm_readv", c_int, c_void_p, c_ulong, c_void_p, c_ulong, c_ulong)
+
+
+def _consume(runs: Runs, move: Callable[[int, int], int]) -> None:
+    """Call `move(iovec address, count)` until it has moved every byte. `runs` is used up."""
+    vector, ends = runs.ctypes.data, runs[:, 1].cumsum()
+    total, done, first = int(ends[-1]), 0, 0
+    while True:
+        moved = move(vector + first * IOVEC_BYTES, min(IOV_MAX, len(runs) - first))
+        if not moved:
+            raise ConnectionError("the peer closed the connection")
+        done += moved
+        if done == total:
+            return
+        first = int(ends.searchsorted(done, "right"))
+        left = ends[first] - done
+        runs[first, 0] += runs[first, 1] - left
+        runs[first, 1] = left
+
+
+def receive(sock: socket.socket, runs: Runs) -> None:
+    """Fill `runs` from a blocking socket."""
+    fd = sock.fileno()
+    _consume(
+        runs, lambda at, count: _recvmsg(fd, ctypes.byref(_Message(None, 0, at, count)), socket.MSG_WAITALL)
+    )
+
+
+def read_process(pid: int, theirs: Runs, ours: Runs) -> None:
+    """Copy paired runs out of another process."""
+    for first in range(0, len(ours), IOV_MAX):
+        remote, local = theirs[first : first + IOV_MAX], ours[first : first + IOV_MAX]
+        copied = _process_vm_readv(pid, local.ctypes.data, len(local), remote.ctypes.data, len(remote), 0)
+        if copied != local[:, 1].sum():
+            raise OSError(errno.EFAULT, "part of the peer's memory is gone")
+
+
+def run_of(buffer: np.ndarray) -> Runs:
+    return np.array([[buffer.ctypes.data, buffer.nbytes]], dtype=np.int64)
+
+
+class Sender:
+    """Sends memory to a blocking socket: by reference through a pipe if the system allows, else by copy.
+
+    The socket refers to the pages until the receiver has read them, which may be long after `send` returns.
+    Only the reader's own release says that they are free.
+    """
+
+    def __init__(self, sock: socket.socket) -> None:
+        self._fd = sock.fileno()
+        self._pipe = os.pipe()
+        self.zero_copy = can_splice()
+        with contextlib.suppress(AttributeError, OSError):
+            fcntl.fcntl(self._pipe[1], fcntl.F_SETPIPE_SZ, PIPE_BYTES)
+
+    def send(self, runs: Runs) -> None:
+        _consume(runs, self._splice if self.zero_copy else self._copy)
+
+    def _splice(self, vector: int, count: int) -> int:
+        try:
+            left = moved = _vmsplice(self._pipe[1], vector, count, 0)
+        except OSError:  # memory that cannot be pinned, such as a driver's mapping
+            self.zero_copy = False
+            return self._copy(vector, count)
+        while left:
+            left -= os.splice(self._pipe[0], self._fd, left)
+        return moved
+
+    def _copy(self, vector: int, count: int) -> int:
+        return _sendmsg(self._fd, ctypes.byref(_Message(None, 0, vector, count)), 0)
+
+    def close(self) -> None:
+        for end in self._pipe:
+            os.close(end)
+
+
+def can_splice() -> bool:
+    """Whether vmsplice and splice both work here. Some sandboxes refuse them, and only Linux has them."""
+    byte = np.zeros(1, dtype=np.uint8)
+    run = run_of(byte)
+    out, into = os.pipe()
+    left, right = socket.socketpair()
+    try:
+        return _vmsplice(into, run.ctypes.data, 1, 0) == os.splice(out, left.fileno(), 1)
+    except (AttributeError, OSError):
+        return False
+    finally:
+        for fd in (out, into, left.detach(), right.detach()):
+            os.close(fd)

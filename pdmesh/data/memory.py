@@ -1,0 +1,147 @@
+"""A pool's bytes: where they lie, and how to copy them to and from plain host buffers."""
+
+import contextlib
+import math
+import mmap
+import zlib
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from pdmesh.data.plan import Blocks, Geometry, Shape
+from pdmesh.errors import ConfigError
+from pdmesh.layout import ITEM_BYTES, PLAIN, KVLayout, head_bytes
+
+HUGE_PAGE = 2 << 20
+CHECKSUM_BUFFER = 1 << 20  # stays in the processor's cache between the gather and the sum
+
+
+class Region(NamedTuple):
+    """Addresses that a transport may have to register."""
+
+    address: int
+    length: int
+    device: torch.device
+
+
+def allocate(nbytes: int, device: torch.device, *, pinned: bool = False) -> torch.Tensor:
+    """Zeroed bytes. Huge pages make both the kernel's page pinning and a NIC's translation cheaper."""
+    try:
+        if device.type != "cpu" or pinned:
+            return torch.zeros(nbytes, dtype=torch.uint8, device=device, pin_memory=pinned)
+        mapping = mmap.mmap(-1, nbytes + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    except (OSError, OverflowError, RuntimeError, AssertionError) as error:  # torch asserts on no CUDA
+        raise ConfigError(f"cannot allocate {nbytes / 2**20:,.0f} MiB on {device}: {error}") from None
+    with contextlib.suppress(AttributeError, OSError):
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    whole = torch.frombuffer(mapping, dtype=torch.uint8)
+    return whole[-whole.data_ptr() % HUGE_PAGE :][:nbytes]
+
+
+def page_shape(layout: KVLayout) -> Shape:
+    """A page as (heads, halves, rows, bytes a row). Only a row has to be dense.
+
+    A plain page's halves are K and V, and its rows are tokens. An opaque page's rows are tokens too where
+    its size allows, so that an engine may interleave them with the heads.
+    """
+    heads, size, tokens = len(layout.heads), head_bytes(layout), layout.block_size
+    if layout.page_format == PLAIN:
+        return heads, 2, tokens, size // (2 * tokens)
+    if tokens % 2 == 0 and size % (tokens * ITEM_BYTES[layout.dtype]) == 0:
+        return heads, 2, tokens // 2, size // tokens
+    return heads, 1, 1, size
+
+
+class Memory:
+    """Each layer is byte tensors of [block, head, half, row, byte]: one, or one for each half."""
+
+    def __init__(self, layers: Sequence[Sequence[torch.Tensor]]) -> None:
+        first = layers[0][0]
+        for number, layer in enumerate(layers):
+            for tensor in layer:
+                if (tensor.shape, tensor.stride(), tensor.device) != (
+                    first.shape,
+                    first.stride(),
+                    first.device,
+                ):
+                    raise ConfigError(f"layer {number} differs from layer 0 in its blocks, strides or device")
+        if first.device.type not in ("cpu", "cuda"):
+            raise ConfigError(f"a pool must be on the CPU or a CUDA device, not on {first.device}")
+        if _overlaps_itself(first):
+            raise ConfigError("the tensors' elements share memory, as after expand(): they would need a copy")
+        self.device = first.device
+        self.blocks, heads, halves, rows, row_bytes = first.shape
+        self.geometry = Geometry(
+            bases=tuple(tuple(half.data_ptr() for t in layer for half in t.unbind(2)) for layer in layers),
+            shape=(heads, halves * len(layers[0]), rows, row_bytes),
+            block_stride=first.stride(0),
+            head_stride=first.stride(1),
+            row_stride=first.stride(3),
+        )
+        self.regions = _regions([tensor for layer in layers for tensor in layer])
+        # torch's indexed copies go element by element, so they get the widest elements that fit.
+        offsets = [number for layer in layers for t in layer for number in (t.data_ptr(), t.storage_offset())]
+        width = math.gcd(8, row_bytes, *first.stride()[:-1], *offsets)
+        self._word = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[width]
+        self._layers = [[tensor.view(self._word) for tensor in layer] for layer in layers]
+
+    @torch.inference_mode()
+    def gather(self, layers: range, blocks: Blocks, heads: range, out: torch.Tensor) -> None:
+        """Copy pages to `out`, host bytes as [layer, block, head, half, row, byte].
+
+        On CUDA this and `scatter` only queue the copy on the current stream.
+        """
+        index = torch.from_numpy(blocks).to(self.device)
+        for layer, pages in zip(layers, out.view(self._word), strict=True):
+            tensors = [tensor[:, heads.start : heads.stop] for tensor in self._layers[layer]]
+            if self.device.type == "cpu" and len(tensors) == 1 and tensors[0].is_contiguous():
+                torch.index_select(tensors[0], 0, index, out=pages)
+            else:
+                pages.copy_(torch.cat([tensor[index] for tensor in tensors], dim=2), non_blocking=True)
+
+    @torch.inference_mode()
+    def scatter(self, layers: range, blocks: Blocks, heads: range, source: torch.Tensor) -> None:
+        """The reverse of `gather`."""
+        index = torch.from_numpy(blocks).to(self.device)
+        for layer, pages in zip(layers, source.view(self._word), strict=True):
+            tensors = self._layers[layer]
+            halves = pages.to(self.device, non_blocking=True).chunk(len(tensors), dim=2)
+            for tensor, half in zip(tensors, halves, strict=True):
+                tensor[:, heads.start : heads.stop].index_copy_(0, index, half)
+
+    def checksum(self, blocks: Blocks, heads: range) -> int:
+        """CRC-32 of these blocks in every layer, in an order that does not depend on the strides."""
+        page = (len(heads), *self.geometry.shape[1:])
+        step = max(1, CHECKSUM_BUFFER // math.prod(page))
+        buffer = torch.empty((1, step, *page), dtype=torch.uint8)
+        crc = 0
+        for layer in range(len(self._layers)):
+            for start in range(0, len(blocks), step):
+                some = blocks[start : start + step]
+                self.gather(range(layer, layer + 1), some, heads, buffer[:, : len(some)])
+                if self.device.type == "cuda":
+                    torch.cuda.current_stream(self.device).synchronize()
+                crc = zlib.crc32(buffer[0, : len(some)].numpy().data, crc)
+        return crc
+
+
+def _overlaps_itself(tensor: torch.Tensor) -> bool:
+    reach = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride < reach:
+            return True
+        reach += stride * (size - 1)
+    return False
+
+
+def _regions(tensors: list[torch.Tensor]) -> list[Region]:
+    """The tensors' spans, in order. Those that touch are joined, so no merged run crosses two regions."""
+    first = tensors[0]
+    span = 1 + sum(stride * (size - 1) for stride, size in zip(first.stride(), first.shape, strict=True))
+    regions: list[Region] = []
+    for address in sorted(tensor.data_ptr() for tensor in tensors):
+        touches = regions and address <= regions[-1].address + regions[-1].length
+        start = regions.pop().address if touches else address
+        regions.append(Region(start, address + span - start, first.device))
+    return regions

@@ -1,0 +1,124 @@
+"""What every transport is to the connector. tests/data/conformance.py holds them all to it."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+
+from pdmesh.address import Address
+from pdmesh.config.schema import TransferConfig
+from pdmesh.data.memory import Region
+from pdmesh.data.plan import Blocks, Geometry, Pages
+from pdmesh.errors import TransferError
+from pdmesh.tasks import to_the_end
+
+Ask = TypeVar("Ask")
+Answer = TypeVar("Answer")
+HangUp = Callable[[], None]
+
+
+@dataclass(frozen=True)
+class Site:
+    """What a connector lends to a transport."""
+
+    source: Geometry  # the memory that peers read
+    regions: Sequence[Region]  # all that is read from or into; it outlives the transport
+    listen: Address  # numeric, and already checked
+    config: TransferConfig
+    # The blocks at these positions of a lease, if it is open and they are ready in these layers; otherwise
+    # LeaseLost or ProtocolError. Any thread may call it.
+    leased: Callable[[str, range, range], Blocks]  # (lease, layers, positions)
+
+
+class Read(NamedTuple):
+    """One slice of a load. It is never empty."""
+
+    lease: str
+    layers: range
+    positions: range  # in the lease's block list
+    blocks: Blocks  # the owner's blocks at those positions
+    heads: range  # as the owner's pool numbers them
+    into: Pages
+
+    def source(self, geometry: Geometry) -> Pages:
+        return Pages(geometry, self.layers, self.blocks, self.heads)
+
+
+class Link(ABC):
+    """A reader's pooled connection to one owner. It carries many reads at once.
+
+    A read that fails with TransferError leaves the link `broken` for good, and the connector makes another.
+    """
+
+    broken = False
+
+    @abstractmethod
+    async def read(self, read: Read) -> None:
+        """Fill `read.into`. However this ends, cancellation included, nothing writes there afterwards.
+
+        So cancelling only waits; `abort` is what hurries it. A read that makes no progress for
+        `silence_seconds` fails.
+        """
+
+    @abstractmethod
+    def abort(self) -> None:
+        """Break the link: the reads on it fail promptly with TransferError, and so do later ones."""
+
+    @abstractmethod
+    async def close(self) -> None:
+        """Abort, wait until every read has ended, and free what the link holds. It may be called twice."""
+
+
+class Transport(ABC, Generic[Ask, Answer]):
+    """Both ends of one way to move KV. The handshake's two dataclasses travel over the control plane."""
+
+    name: ClassVar[str]
+    reaches_gpu: ClassVar[bool] = False
+    ask_type: ClassVar[type[Any]]
+    answer_type: ClassVar[type[Any]]
+
+    @classmethod
+    @abstractmethod
+    async def open(cls, site: Site) -> Self:
+        """Start serving `site`. Raises Unavailable, saying what is missing and how to get it."""
+
+    @abstractmethod
+    def accept(self, ask: Ask) -> tuple[Answer, HangUp]:
+        """Admit a reader, or raise Unavailable. The hang-up frees this end, and is called exactly once."""
+
+    @abstractmethod
+    async def connect(self, host: str, handshake: Callable[[Ask], Awaitable[Answer]]) -> Link:
+        """Link to the owner at the numeric `host`, and prove that it works; or raise Unavailable."""
+
+    @abstractmethod
+    async def close(self) -> None:
+        """Stop serving. The connector has closed every link and hung up on every reader before."""
+
+
+class ThreadedLink(Link):
+    """A link whose reads are blocking calls. Its threads are its own, so a stalled peer delays no other."""
+
+    def __init__(self, name: str) -> None:
+        self._threads = ThreadPoolExecutor(max_workers=64, thread_name_prefix=f"pdmesh-{name}")
+
+    @abstractmethod
+    def _read(self, read: Read) -> None:
+        """Runs on a worker thread. An OSError breaks the link."""
+
+    async def read(self, read: Read) -> None:
+        if self.broken:
+            raise TransferError("the link is broken")
+        try:
+            await to_the_end(asyncio.get_running_loop().run_in_executor(self._threads, self._read, read))
+        except OSError as error:
+            self.abort()
+            raise TransferError(f"the read failed: {error}") from None
+
+    def abort(self) -> None:
+        self.broken = True
+
+    async def close(self) -> None:
+        self.abort()
+        await to_the_end(asyncio.to_thread(self._threads.shutdown))
