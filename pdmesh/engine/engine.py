@@ -1,0 +1,113 @@
+"""The engine: a model, its pool, and a thread that serves requests in batches."""
+
+import secrets
+from collections.abc import Callable, Collection
+from typing import Self
+
+from msgspec.structs import replace
+
+from pdmesh.config import Config
+from pdmesh.engine.hub import LOADING
+from pdmesh.engine.job import Job
+from pdmesh.engine.runner import Runner
+from pdmesh.engine.scheduler import Scheduler, Stats
+from pdmesh.engine.sequence import Request
+from pdmesh.engine.sim import SimRunner
+from pdmesh.engine.tokenizer import Tokenizer, load_tokenizer
+from pdmesh.engine.worker import Worker
+from pdmesh.errors import InvalidRequest
+from pdmesh.request import Sampling
+
+
+class Engine:
+    """`async with engine:` runs the model thread. Call everything but `load` from that event loop."""
+
+    def __init__(self, config: Config, runner: Runner, tokenizer: Tokenizer) -> None:
+        self.pool = runner.pool
+        self.model_id = runner.model_id
+        self.max_length = runner.max_length
+        self.tokenizer = tokenizer
+        self._runner = runner
+        blocks, block_size = self.pool.blocks - 1, self.pool.layout.block_size
+        self._capacity = blocks * block_size
+        self._worker = Worker(Scheduler(config.scheduler, blocks, block_size), runner, config.model.threads)
+
+    @classmethod
+    def load(cls, config: Config, progress: Callable[[str], None] = lambda line: None) -> Self:
+        """Load the model and allocate its pool. This blocks; `progress` gets lines for a person."""
+        runner: Runner
+        if config.model.engine == "sim":
+            runner = SimRunner(config)
+        else:
+            progress("Importing transformers")
+            with LOADING:
+                from pdmesh.engine.torch_runner import TorchRunner
+
+                runner = TorchRunner(config, progress)
+        engine = cls(config, runner, load_tokenizer(config.model))
+        mib = runner.pool.blocks * runner.pool.layout.block_bytes / 2**20
+        progress(f"The KV pool holds {engine._capacity:,} tokens in {mib:,.0f} MiB on {runner.pool.device}")
+        return engine
+
+    async def __aenter__(self) -> Self:
+        self._worker.start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._worker.close()
+
+    @property
+    def after_step(self) -> Callable[[], None] | None:
+        """Called on the model thread, once after each forward pass that called any `on_ready`."""
+        return self._worker.after_step
+
+    @after_step.setter
+    def after_step(self, callback: Callable[[], None] | None) -> None:
+        self._worker.after_step = callback
+
+    def stats(self) -> Stats:
+        return self._worker.stats()
+
+    def submit(self, prompt: list[int], sampling: Sampling, *, prefill_only: bool = False) -> Job:
+        """A job, which holds nothing until it is entered. Raises InvalidRequest or Overloaded."""
+        max_tokens = self._max_tokens(len(prompt), sampling, prefill_only)
+        self._check_ids("the prompt", prompt)
+        self._check_ids("logit_bias", sampling.logit_bias)
+        self._check_ids("stop_token_ids", sampling.stop_token_ids)
+        self._worker.check_room()
+        if sampling.seed is None:
+            sampling = replace(sampling, seed=secrets.randbits(63))
+        stop_ids = frozenset(sampling.stop_token_ids)
+        if not sampling.ignore_eos:
+            stop_ids |= self._runner.eos_ids
+        request = Request(
+            prompt, sampling, max_tokens=max_tokens, stop_ids=stop_ids, prefill_only=prefill_only
+        )
+        return Job(self._worker, request, self._runner.vocab_size, prefill_only)
+
+    def _max_tokens(self, length: int, sampling: Sampling, prefill_only: bool) -> int:
+        if not length:
+            raise InvalidRequest("the prompt is empty")
+        if sampling.max_tokens and sampling.min_tokens > sampling.max_tokens:
+            raise InvalidRequest(f"min_tokens {sampling.min_tokens} exceeds max_tokens {sampling.max_tokens}")
+        least = sampling.max_tokens or max(sampling.min_tokens, 1)
+        if length + least > self.max_length:
+            raise InvalidRequest(
+                f"a prompt of {length} tokens and an answer of {least} exceed "
+                f"the model's maximum length of {self.max_length}"
+            )
+        # An open-ended answer must have room to go on from a first token that was sampled elsewhere.
+        needed = length if prefill_only else length + (sampling.max_tokens or max(least, 2)) - 1
+        if needed > self._capacity:
+            raise InvalidRequest(
+                f"the request needs KV for {needed} tokens and can never fit: "
+                f"the pool holds {self._capacity} (cache.blocks)"
+            )
+        longest = self.max_length if prefill_only else min(self.max_length, self._capacity + 1)
+        return sampling.max_tokens or longest - length
+
+    def _check_ids(self, where: str, ids: Collection[int]) -> None:
+        size = self._runner.vocab_size
+        for token in (min(ids), max(ids)) if ids else ():
+            if not 0 <= token < size:
+                raise InvalidRequest(f"token id {token} in {where} is outside the vocabulary of {size}")

@@ -1,0 +1,130 @@
+"""One request in the engine, as its caller on the event loop sees it."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from typing import Self
+
+from pdmesh.engine.sequence import Request
+from pdmesh.engine.worker import OnReady, Worker
+from pdmesh.errors import InvalidRequest
+from pdmesh.request import Token
+from pdmesh.tasks import to_the_end
+
+
+class Job:
+    """Use it in `async with`. Leaving the block, even by cancellation, aborts what is left, and returns
+    only once no forward pass touches the job's blocks and they are free.
+    """
+
+    def __init__(self, worker: Worker, request: Request, vocab_size: int, prefill_only: bool) -> None:
+        self._worker = worker
+        self._request = request
+        self._lead = request.sequences[0]
+        self._vocab_size = vocab_size
+        self._prefill_only = prefill_only
+        self._news = asyncio.Event()
+        self._stage = "submitted"
+
+    async def __aenter__(self) -> Self:
+        self._expect("enter", "submitted")
+        self._worker.open(self._request, self._news)
+        self._stage = "open"
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._stage = "closed"
+        with self._worker.scheduler() as scheduler:
+            scheduler.abort(self._request)
+        try:
+            if self._request.sequences:
+                await to_the_end(self._until(lambda: not self._request.sequences))
+        finally:
+            self._news.set()
+            self._worker.forget(self._request)
+
+    async def reserve(self) -> list[int]:
+        """Wait for the whole prompt's blocks, which are pinned until `run` or the job's end.
+
+        If this is cancelled, the job keeps its place in the queue.
+        """
+        with self._worker.scheduler() as scheduler:
+            self._expect("reserve", "open", "reserved")
+            scheduler.reserve(self._request)
+        await self._until(lambda: self._lead.blocks or self._over)
+        self._expect("reserve", "open", "reserved")
+        self._stage = "reserved"
+        return list(self._lead.blocks)
+
+    async def prefill(self, on_ready: OnReady | None = None) -> list[Token]:
+        """Compute the reserved prompt, and return the first token of each choice.
+
+        `on_ready(layers=n, blocks=m)` is called on the model thread when the first n layers of the
+        first m blocks are written. A last, partial block counts when the prompt ends, its tail zeroed.
+        """
+        request = self._request
+        with self._worker.scheduler() as scheduler:
+            self._expect("prefill", "reserved")
+            self._stage = "prefilling"
+            if on_ready:
+                self._worker.watch(request, on_ready)
+            scheduler.prefill(request)
+        await self._until(lambda: len(request.output) == request.sampling.n or self._over)
+        self._expect("prefill", "prefilling")
+        return [request.output.popleft() for _ in range(request.sampling.n)]
+
+    async def run(self, first: list[Token] | None = None, loaded: bool = False) -> AsyncIterator[Token]:
+        """Unpin the blocks, and yield tokens until every choice has ended.
+
+        `first` are the choices' first tokens, already sent: they are neither sampled nor yielded.
+        `loaded` says that the reserved blocks hold the prompt's KV; otherwise it is computed.
+        """
+        request = self._request
+        if self._prefill_only:
+            raise RuntimeError("cannot run a job that was submitted with prefill_only")
+        if first is not None:
+            self._check_first(first)
+        with self._worker.scheduler() as scheduler:
+            self._expect("run", *(["reserved"] if loaded else ["open", "reserved"]))
+            self._stage = "running"
+            scheduler.run(request, first, loaded)
+        while True:
+            over = self._over  # read first: the model thread adds the last token, and then ends the request
+            while request.output:
+                token = request.output.popleft()
+                if token.index not in request.stopped:
+                    yield token
+            if over:
+                self._expect("run", "running")
+                return
+            await self._until(lambda: request.output or self._over)
+
+    def stop(self, index: int) -> None:
+        """End one choice. No more of its tokens are yielded, even those already computed."""
+        with self._worker.scheduler() as scheduler:
+            scheduler.stop(self._request, index)
+
+    @property
+    def _over(self) -> bool:
+        return bool(self._request.error) or not self._request.sequences
+
+    async def _until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            self._news.clear()
+            await self._news.wait()
+
+    def _expect(self, action: str, *stages: str) -> None:
+        if error := self._request.error:
+            raise type(error)(error.message, peer=error.peer, stage=error.stage)  # jobs share the original
+        if self._stage not in stages:
+            raise RuntimeError(f"cannot {action} a job that is {self._stage}")
+
+    def _check_first(self, first: list[Token]) -> None:
+        """They come from a peer, and an id beyond the vocabulary would fail a whole step."""
+        request = self._request
+        if sorted(token.index for token in first) != list(range(request.sampling.n)):
+            raise InvalidRequest(f"expected one first token for each of {request.sampling.n} choices")
+        for token in first:
+            if not 0 <= token.id < self._vocab_size:
+                raise InvalidRequest(f"first token {token.id} is outside the vocabulary")
+            if request.sampling.max_tokens == 1 and not token.finish_reason:
+                raise InvalidRequest("a first token does not end its choice, though max_tokens is 1")

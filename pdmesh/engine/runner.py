@@ -1,0 +1,29 @@
+"""What the engine needs of a model."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from torch import Tensor
+
+from pdmesh.data.pool import KVPool
+from pdmesh.engine.sequence import Step
+
+OnLayer = Callable[[int], None]
+
+
+class Runner(Protocol):
+    """The last block of the pool is the runner's own, for padding. No request is ever given it."""
+
+    pool: KVPool
+    model_id: str
+    max_length: int
+    vocab_size: int
+    eos_ids: frozenset[int]
+
+    def forward(self, step: Step, on_layer: OnLayer) -> Tensor:
+        """Write the step's KV, and return a row of logits for each sequence's last token in it.
+
+        `on_layer(n)` is called once the first n layers are written (on CUDA: queued on the current
+        stream), and may be called again with the same n. If it raises, the pass ends there.
+        """
+        ...

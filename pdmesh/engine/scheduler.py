@@ -1,0 +1,282 @@
+"""Continuous batching over a paged pool. It does no I/O, reads no clock and needs no tensors.
+
+A sequence is new, waiting or admitted. Admission, in order of arrival, gives it a row and blocks for all
+the tokens that it has; after that it takes a block at a time. When none is left, the youngest sequence
+that is not pinned goes back to the head of the queue, to be recomputed. Nothing holds blocks while it
+waits and any sequence fits in the pool alone, so there is progress unless a caller keeps blocks pinned.
+"""
+
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from pdmesh.cache.allocator import BlockAllocator
+from pdmesh.config.schema import SchedulerConfig
+from pdmesh.engine.rows import Rows
+from pdmesh.engine.sequence import NO_TOKEN, Request, Sample, Sequence, Step
+from pdmesh.errors import EngineError, Error, Overloaded
+from pdmesh.request import Token
+
+# Admission leaves room for each choice to grow by this many tokens, or to its end if that is nearer.
+# Most answers stop far short of max_tokens, so leaving room for all of that would idle the pool.
+LOOKAHEAD = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Stats:
+    """Blocks, and then sequences: running ones hold blocks, and waiting ones hold none."""
+
+    total: int
+    free: int
+    cached: int
+    held: int
+    running: int
+    waiting: int
+    preemptions: int
+
+
+class Scheduler:
+    """Any call may come between `schedule` and the `finish` or `abandon` of its step."""
+
+    def __init__(self, config: SchedulerConfig, blocks: int, block_size: int) -> None:
+        self.allocator = BlockAllocator(blocks)
+        self.rows = Rows(min(config.max_running, blocks))
+        self.changed: set[Request] = set()  # those with news for their callers; the driver empties it
+        self._config = config
+        self._block_size = block_size
+        self._lookahead = self._blocks_for(LOOKAHEAD)
+        self._new: set[Sequence] = set()
+        self._waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self._admitted: dict[Sequence, None] = {}  # oldest first
+        self._leaving: set[Sequence] = set()  # ended, but the step in flight still touches their blocks
+        self._preemptions = 0
+
+    def stats(self) -> Stats:
+        pool, waiting = self.allocator, len(self._new) + len(self._waiting)
+        return Stats(
+            pool.total, pool.free, pool.cached, pool.held, len(self._admitted), waiting, self._preemptions
+        )
+
+    def check_room(self) -> None:
+        if len(self._new) + len(self._waiting) >= self._config.max_waiting:
+            raise Overloaded(f"the queue is full (scheduler.max_waiting is {self._config.max_waiting})")
+
+    def add(self, request: Request) -> None:
+        """Give the request a place in the queue, where it stays until `reserve` or `run`."""
+        self.check_room()
+        self._new.update(request.sequences)
+
+    def reserve(self, request: Request) -> None:
+        """Allocate and pin the prompt's blocks, now or when there is room."""
+        request.pinned = True
+        self._enqueue(request.sequences[0])
+        self._admit()
+
+    def prefill(self, request: Request) -> None:
+        """Compute a reserved prompt and its first tokens, and go no further."""
+        request.sequences[0].runnable = True
+
+    def run(self, request: Request, first: list[Token] | None = None, loaded: bool = False) -> None:
+        """Unpin and run to the end. `first` were sampled elsewhere; `loaded`, the prompt's KV is here."""
+        lead = request.sequences[0]
+        request.pinned = False
+        lead.runnable = True
+        # Without first tokens, the prompt's last token is computed again for its logits.
+        lead.computed = request.prompt_length - (first is None) if loaded else 0
+        self._enqueue(lead)
+        if first is not None:
+            self._fork(lead, first)
+        self._admit()
+
+    def stop(self, request: Request, index: int) -> None:
+        request.stopped.add(index)
+        self._end([each for each in request.sequences if each.generated and each.index == index])
+
+    def fail(self, request: Request, error: Error) -> None:
+        """End the request with an error. Pinned blocks stay until `abort`: a peer may be reading them."""
+        request.error = request.error or error
+        self.changed.add(request)
+        for sequence in request.sequences:
+            sequence.runnable = False
+        self._end([each for each in request.sequences if not (request.pinned and each.blocks)])
+
+    def abort(self, request: Request) -> None:
+        """Free all that the request holds, now or when the step in flight ends. It may be repeated."""
+        request.pinned = False
+        self._end(list(request.sequences))
+
+    def schedule(self) -> Step | None:
+        """The next step. Decodes come first, so that prompts only get the budget that streams leave."""
+        budget, size = self._config.token_budget, self._block_size
+        sequences: list[Sequence] = []
+        prompts: list[Sequence] = []
+        for sequence in list(self._admitted):
+            if not (sequence.runnable and sequence.blocks):  # reserved, or preempted a moment ago
+                continue
+            if len(sequence.tokens) - sequence.computed > 1:
+                prompts.append(sequence)
+            elif budget and (sequence.computed < len(sequence.blocks) * size or self._grow(sequence)):
+                sequence.busy = True
+                sequences.append(sequence)
+                budget -= 1
+
+        step = Step(sequences, [1] * len(sequences), len(sequences), len(sequences))
+        for sequence in prompts:
+            if not budget:
+                break
+            left = len(sequence.tokens) - sequence.computed
+            sequence.busy = True
+            sequences.append(sequence)
+            step.counts.append(min(left, budget))
+            step.complete += left <= budget
+            budget -= step.counts[-1]
+        return step if sequences else None
+
+    def finish(self, step: Step, samples: Iterable[Sample]) -> None:
+        """Take a step's result: a sample for each choice of each complete sequence, in order."""
+        for sequence, count in zip(step.sequences, step.counts, strict=True):
+            sequence.computed += count
+            sequence.busy = False
+        self._admit()  # choices that waited for this prompt share it before its owner can end
+        drawn = iter(samples)
+        for sequence in step.sequences[: step.complete]:
+            if sequence.generated:
+                self._append(sequence, next(drawn))
+            else:
+                self._begin(sequence, [next(drawn) for _ in sequence.choices])
+        self._end(list(self._leaving))
+
+    def abandon(self, step: Step, error: Error) -> None:
+        """The step did not run to its end: fail the requests that were in it."""
+        for request in {sequence.request for sequence in step.sequences if sequence.runnable}:
+            self.fail(request, error)
+        for sequence in step.sequences:
+            sequence.busy = False
+        self._end(list(self._leaving))
+
+    def _append(self, sequence: Sequence, sample: Sample) -> None:
+        if token := self._emit(sequence, sequence.index, sample):
+            sequence.tokens.append(token.id)
+            if token.finish_reason:
+                self._retire(sequence)
+
+    def _begin(self, lead: Sequence, samples: list[Sample]) -> None:
+        first = [token for each in enumerate(samples) if (token := self._emit(lead, *each))]
+        if lead.request.pinned:
+            lead.runnable = False
+        elif lead.runnable:
+            self._fork(lead, first)
+
+    def _emit(self, sequence: Sequence, index: int, sample: Sample) -> Token | None:
+        request, (token_id, logprobs) = sequence.request, sample
+        if token_id == NO_TOKEN:
+            self.fail(request, EngineError("no token can be chosen: the logits are not finite"))
+        if not sequence.runnable:
+            return None
+        token = Token(token_id, index, logprobs, request.finish_reason(token_id, sequence.generated + 1))
+        request.output.append(token)
+        self.changed.add(request)
+        return token
+
+    def _fork(self, lead: Sequence, first: list[Token]) -> None:
+        """The prompt's sequence becomes the first choice that goes on. The others queue to share it."""
+        request = lead.request
+        going = [token for token in first if not token.finish_reason and token.index not in request.stopped]
+        if not going:
+            self._retire(lead)
+            return
+        for token in reversed(going[1:]):
+            fork = Sequence(request, lead.tokens + array("q", [token.id]), token.index)
+            fork.runnable = True
+            request.sequences.append(fork)
+            self._waiting[fork] = None
+            self._waiting.move_to_end(fork, last=not lead.blocks)
+        lead.index = going[0].index
+        lead.tokens.append(going[0].id)
+
+    def _enqueue(self, sequence: Sequence) -> None:
+        if sequence in self._new:
+            self._new.remove(sequence)
+            self._waiting[sequence] = None
+
+    def _admit(self) -> None:
+        promised = None
+        while self._waiting and self.rows.free:
+            sequence = next(iter(self._waiting))
+            shared = self._reusable(sequence)
+            length = self._blocks_for(len(sequence.tokens))
+            if shared is None or length - len(shared) > self.allocator.available:
+                return
+            if promised is None:
+                promised = sum(self._growth(each, len(each.blocks)) for each in self._admitted)
+            promised += self._growth(sequence, length)
+            if self._admitted and length - len(shared) + promised > self.allocator.available:
+                return
+            del self._waiting[sequence]
+            self._admitted[sequence] = None
+            self.allocator.share(shared)
+            sequence.computed = len(shared) * self._block_size
+            sequence.row = self.rows.take()
+            sequence.blocks = shared + self.allocator.allocate(length - len(shared))
+            if sequence.request.pinned:
+                self.changed.add(sequence.request)
+
+    def _reusable(self, sequence: Sequence) -> list[int] | None:
+        """Whole blocks that already hold the start of the sequence; None if some soon will."""
+        request = sequence.request
+        whole = request.prompt_length // self._block_size
+        siblings = [each for each in request.sequences if each.blocks]
+        for sibling in siblings:
+            if sibling.computed >= whole * self._block_size:
+                return sibling.blocks[:whole]
+        return None if siblings else []
+
+    def _growth(self, sequence: Sequence, blocks: int) -> int:
+        """The room to leave for a sequence that has this many blocks."""
+        request = sequence.request
+        left = min(self._lookahead, self._blocks_for(request.kv_length) - blocks)
+        if len(sequence.tokens) > request.prompt_length:
+            return max(left, 0)
+        return left * request.sampling.n
+
+    def _grow(self, sequence: Sequence) -> bool:
+        """Add a block, at the cost of younger sequences. False if this one had to give way itself."""
+        while not self.allocator.available:
+            victim = next(each for each in reversed(self._admitted) if not each.request.pinned)
+            self._evict(victim)
+            self._waiting[victim] = None
+            self._waiting.move_to_end(victim, last=False)
+            self._preemptions += 1
+            if victim is sequence:
+                return False
+        sequence.blocks += self.allocator.allocate(1)
+        return True
+
+    def _end(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            sequence.runnable = False
+            if sequence.busy:
+                self._leaving.add(sequence)
+            else:
+                self._retire(sequence)
+        self._admit()
+
+    def _retire(self, sequence: Sequence) -> None:
+        if sequence.blocks:
+            self._evict(sequence)
+        self._new.discard(sequence)
+        self._waiting.pop(sequence, None)
+        self._leaving.discard(sequence)
+        sequence.request.sequences.remove(sequence)
+        self.changed.add(sequence.request)
+
+    def _evict(self, sequence: Sequence) -> None:
+        del self._admitted[sequence]
+        self.allocator.release(sequence.blocks)
+        self.rows.release(sequence.row)
+        sequence.blocks = []
+        sequence.computed = sequence.uploaded = 0
+
+    def _blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self._block_size)

@@ -1,0 +1,172 @@
+"""A model with no weights, whose answers prove that its KV arrived intact.
+
+A token's KV is a pattern for the layer, plus a code that hashes the text up to that token. The logits
+come from a digest of the KV in the pool: for each token, the sum of its words times odd weights, which
+any one wrong word changes, hashed with its position.
+"""
+
+import hashlib
+import math
+import time
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from pdmesh.config import Config
+from pdmesh.engine.memory import allocate_pool
+from pdmesh.engine.noise import Words, exponentials, mix
+from pdmesh.engine.runner import OnLayer
+from pdmesh.engine.sequence import Sequence, Step
+from pdmesh.engine.tokenizer import ByteTokenizer
+from pdmesh.errors import ConfigError
+from pdmesh.layout import ITEM_BYTES, KVLayout
+
+VERSION = 1  # part of the model's identity: raise it whenever answers change
+MAX_LENGTH = 32768
+POOL_TOKENS = 4 * MAX_LENGTH  # the most that a pool holds unless cache.blocks is set
+# A step whose sequences have no more KV than this reads all of it, as attention does. A larger step
+# reads only what no earlier step has written or read: that is, what was loaded or shared.
+REREAD_BYTES = 4 * 2**20
+PIECE_BYTES = 2**19  # KV is made and read in pieces that stay in the processor's cache
+NAP_SECONDS = 0.05  # how soon a long step notices that nobody wants it
+
+
+class Sums(NamedTuple):
+    """Hashes of a sequence's first `length` tokens, and of their KV."""
+
+    length: int = 0
+    text: int = 0
+    kv: int = 0
+
+
+class SimRunner:
+    vocab_size = ByteTokenizer.EOS + 1
+    eos_ids = frozenset([ByteTokenizer.EOS])
+
+    def __init__(self, config: Config) -> None:
+        model, sim = config.model, config.sim
+        if model.device not in ("auto", "cpu"):
+            raise ConfigError(f"the sim engine runs on the CPU, not on model.device {model.device!r}")
+        layout = KVLayout(
+            layers=sim.layers,
+            kv_heads=sim.kv_heads,
+            head_dim=sim.head_dim,
+            block_size=config.cache.block_size,
+            dtype="bfloat16" if model.dtype == "auto" else model.dtype,
+        )
+        identity = f"sim {VERSION} {sim.layers} {sim.kv_heads} {sim.head_dim} {layout.dtype}"
+        self.model_id = hashlib.sha256(identity.encode()).hexdigest()
+        self.max_length = model.max_length or MAX_LENGTH
+        full = math.ceil(self.max_length / layout.block_size)
+        useful = min(config.scheduler.max_running * full, max(full, POOL_TOKENS // layout.block_size))
+        self.pool = allocate_pool(config, layout, torch.device("cpu"), useful)
+
+        self._config = sim
+        self._sums: WeakKeyDictionary[Sequence, Sums] = WeakKeyDictionary()
+        self._prior = _syllables(self.vocab_size)
+        # A vector is one head's K or V for one token. As a single element, numpy moves it with memcpy.
+        vector_bytes = sim.head_dim * ITEM_BYTES[layout.dtype]
+        self._vector = np.dtype((np.void, vector_bytes))
+        self._word = np.dtype(f"u{math.gcd(8, vector_bytes)}")
+        self._layers = [
+            self.pool.layer(layer).view(torch.uint8).numpy().reshape(-1).view(self._vector)
+            for layer in range(sim.layers)
+        ]
+        self._vectors = np.arange(2 * sim.kv_heads) * layout.block_size  # from a token's first to each
+        self._token_bytes = 2 * sim.kv_heads * vector_bytes  # in one layer
+        count = sim.layers * self._token_bytes // self._word.itemsize
+        noise = mix(np.arange(2 * count, dtype=np.uint64)).astype(self._word).reshape(2, sim.layers, -1)
+        self._patterns, self._weights = noise[0], noise[1] | 1
+
+    def forward(self, step: Step, on_layer: OnLayer) -> torch.Tensor:
+        began, seconds = time.monotonic(), self._seconds(step)
+        sequences, layers = step.sequences, len(self._layers)
+        computed = np.array([sequence.computed for sequence in sequences])
+        ends = computed + step.counts
+        reread = computed.sum() * layers * self._token_bytes <= REREAD_BYTES
+        known = [Sums() if reread else self._known(sequence) for sequence in sequences]
+        starts, text, kv = np.array(known, np.uint64).T
+
+        lengths = ends - starts.astype(np.int64)
+        lasts = lengths.cumsum() - 1
+        positions = np.arange(lasts[-1] + 1) + np.repeat(ends - 1 - lasts, lengths)
+        tokens, slots = self._locate(sequences, starts.tolist(), ends.tolist(), positions)
+        places = mix(positions.astype(np.uint64))
+        texts = _running_sums(mix(tokens + places), lengths, text)
+        codes = mix(texts).astype(self._word)
+        new = positions >= np.repeat(computed, lengths)
+
+        # The digest is linear in the words, so what is written here need not be read back.
+        digests = codes * self._weights.sum(dtype=self._word)
+        digests += (self._patterns * self._weights).sum(dtype=self._word)
+        writes, reads = slots[new, None] + self._vectors, slots[~new, None] + self._vectors
+        codes, found = codes[new, None], np.zeros(len(reads), self._word)
+        for layer in range(layers):
+            self._visit(layer, writes, codes, reads, found)
+            while (left := began + seconds * (layer + 1) / layers - time.monotonic()) > 0:
+                on_layer(layer)
+                time.sleep(min(left, NAP_SECONDS))
+            on_layer(layer + 1)
+        digests[~new] = found
+
+        kv = _running_sums(mix(digests.astype(np.uint64) + places), lengths, kv)[lasts]
+        sums = map(Sums, ends.tolist(), texts[lasts].tolist(), kv.tolist())
+        self._sums.update(zip(sequences, sums, strict=True))
+        return torch.from_numpy(self._prior[tokens[lasts]] - np.log(exponentials(kv, self.vocab_size)))
+
+    def _seconds(self, step: Step) -> float:
+        """Streams share one inter-token latency, and wait for the prompts in their step as well."""
+        streams = sum(1 for sequence in step.sequences[: step.decodes] if sequence.generated)
+        prefill = (sum(step.counts) - streams) * self._config.prefill_time_per_token
+        return (prefill + (self._config.inter_token_latency if streams else 0)) / 1000
+
+    def _known(self, sequence: Sequence) -> Sums:
+        sums = self._sums.get(sequence)
+        return sums if sums and sums.length == sequence.computed else Sums()
+
+    def _locate(
+        self, sequences: list[Sequence], starts: list[int], ends: list[int], positions: NDArray[np.int64]
+    ) -> tuple[Words, NDArray[np.int64]]:
+        """The tokens in these spans, end to end, and where in a layer each one's first vector is."""
+        size = self.pool.layout.block_size
+        tokens = bytearray()
+        blocks: list[int] = []
+        shifts = []
+        for sequence, start, end in zip(sequences, starts, ends, strict=True):
+            tokens += sequence.tokens[start:end]
+            shifts.append(len(blocks) - start // size)
+            blocks += sequence.blocks[start // size : (end - 1) // size + 1]
+        block = np.array(blocks)[positions // size + np.repeat(shifts, np.subtract(ends, starts))]
+        return np.frombuffer(tokens, np.uint64), block * len(self._vectors) * size + positions % size
+
+    def _visit(
+        self, layer: int, writes: NDArray[Any], codes: NDArray[Any], reads: NDArray[Any], found: NDArray[Any]
+    ) -> None:
+        """Write the new tokens' KV in one layer, and add the old tokens' to their digests."""
+        memory, piece = self._layers[layer], max(1, PIECE_BYTES // self._token_bytes)
+        for at in range(0, len(writes), piece):
+            words = codes[at : at + piece] + self._patterns[layer]
+            memory.put(writes[at : at + piece], words.view(self._vector))
+        for at in range(0, len(reads), piece):
+            words = memory.take(reads[at : at + piece]).view(self._word)
+            found[at : at + piece] += np.einsum("tw,w->t", words, self._weights[layer])
+
+
+def _running_sums(values: Words, lengths: NDArray[np.int64], initial: Words) -> Words:
+    """Cumulative sums within each of several runs that lie end to end."""
+    sums, firsts = values.cumsum(), lengths.cumsum() - lengths
+    return sums + np.repeat(initial + values[firsts] - sums[firsts], lengths)
+
+
+def _syllables(vocab_size: int) -> NDArray[np.float32]:
+    """Logits, by the token before, that make words one can pronounce. Only a logit_bias gets other bytes."""
+    vowels, consonants, space = list(b"aeiou"), list(b"bcdfghjklmnprstvwz"), ord(" ")
+    prior = np.full((vocab_size, vocab_size), -60, np.float32)
+    prior[:, consonants] = 0
+    prior[vowels, space] = 2.5
+    prior[consonants] = -60
+    prior[np.ix_(consonants, vowels)] = 0
+    return prior

@@ -1,0 +1,193 @@
+"""The model thread: schedule, run, sample, and tell the event loop."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Protocol
+
+import torch
+
+from pdmesh.engine.runner import Runner
+from pdmesh.engine.sampler import sample
+from pdmesh.engine.scheduler import Scheduler, Stats
+from pdmesh.engine.sequence import Request, Sample, Step
+from pdmesh.errors import EngineError, Error, Unavailable
+from pdmesh.tasks import to_the_end
+
+log = logging.getLogger(__name__)
+
+
+class OnReady(Protocol):
+    def __call__(self, *, layers: int, blocks: int) -> object: ...
+
+
+class _Unwanted(Exception):
+    """Every request in the step has ended, so the rest of it can be skipped."""
+
+
+class Worker:
+    """Shares the scheduler with the event loop, under a lock that is never held while the model runs."""
+
+    def __init__(self, scheduler: Scheduler, runner: Runner, threads: int | None) -> None:
+        self.after_step: Callable[[], None] | None = None
+        self._scheduler = scheduler
+        self._runner = runner
+        self._threads = threads
+        self._lock = threading.Condition()
+        self._news: dict[Request, asyncio.Event] = {}
+        self._on_ready: dict[Request, OnReady] = {}
+        self._serving = False
+        self._ended = asyncio.Event()
+
+    def start(self) -> None:
+        if self._serving:
+            raise RuntimeError("the engine is already running")
+        self._serving = True
+        self._ended = asyncio.Event()
+        loop = asyncio.get_running_loop()
+        threading.Thread(target=self._main, args=[loop], name="pdmesh-model", daemon=True).start()
+
+    async def close(self) -> None:
+        """Fail the open requests, and return when the thread has done its last work."""
+        with self.scheduler():
+            self._shut(Unavailable("the engine is shutting down"))
+        await to_the_end(self._ended.wait())
+
+    @contextmanager
+    def scheduler(self) -> Iterator[Scheduler]:
+        """Change the scheduler from the event loop, and wake whoever that concerns."""
+        with self._lock:
+            yield self._scheduler
+            self._lock.notify()
+        self._deliver()
+
+    def stats(self) -> Stats:
+        with self._lock:
+            return self._scheduler.stats()
+
+    def check_room(self) -> None:
+        with self._lock:
+            if not self._serving:
+                raise Unavailable("the engine is not running")
+            self._scheduler.check_room()
+
+    def open(self, request: Request, news: asyncio.Event) -> None:
+        """Queue the request. Until `forget`, `news` is set whenever its state may have changed."""
+        with self._lock:
+            self.check_room()
+            self._scheduler.add(request)
+            self._news[request] = news
+
+    def watch(self, request: Request, on_ready: OnReady) -> None:
+        self._on_ready[request] = on_ready
+
+    def forget(self, request: Request) -> None:
+        with self._lock:
+            del self._news[request]
+            self._on_ready.pop(request, None)
+
+    def _deliver(self) -> None:
+        with self._lock:
+            changed, self._scheduler.changed = self._scheduler.changed, set()
+        for request in changed:
+            if news := self._news.get(request):
+                news.set()
+
+    def _shut(self, error: Error) -> None:
+        self._serving = False
+        for request in self._news:
+            self._scheduler.fail(request, error)
+
+    def _main(self, loop: asyncio.AbstractEventLoop) -> None:
+        try:
+            if self._threads:
+                torch.set_num_threads(self._threads)  # OpenMP keeps this for each thread
+            if self._runner.pool.device.type == "cuda":
+                torch.cuda.set_device(self._runner.pool.device)
+            with torch.inference_mode():
+                while step := self._next_step():
+                    if self._take(step):
+                        loop.call_soon_threadsafe(self._deliver)
+        except Exception as error:
+            log.exception("the model thread ended")
+            with self._lock:
+                self._shut(EngineError(f"the model thread ended: {error!r}"))
+            loop.call_soon_threadsafe(self._deliver)
+        finally:
+            loop.call_soon_threadsafe(self._ended.set)
+
+    def _next_step(self) -> Step | None:
+        with self._lock:
+            while self._serving:
+                if step := self._scheduler.schedule():
+                    return step
+                self._lock.wait()
+        return None
+
+    def _take(self, step: Step) -> bool:
+        """Compute a step and hand it back to the scheduler. True if any caller has news."""
+        try:
+            samples = self._compute(step)
+        except Exception as error:
+            if not isinstance(error, _Unwanted):
+                log.exception("a step of %d sequences failed", len(step.sequences))
+            with self._lock:
+                self._scheduler.abandon(step, EngineError(f"the model failed: {error!r}"))
+            return True
+        with self._lock:
+            self._scheduler.finish(step, samples)
+            return bool(self._scheduler.changed)
+
+    def _compute(self, step: Step) -> list[Sample]:
+        watched = self._prepare_hand_offs(step)
+        announced = 0
+
+        def on_layer(layers: int) -> None:
+            nonlocal announced
+            if not any(sequence.runnable for sequence in step.sequences):
+                raise _Unwanted
+            if watched and layers > announced:
+                announced = layers
+                for request, blocks in watched:
+                    self._announce(request, layers, blocks)
+
+        try:
+            try:
+                logits = self._runner.forward(step, on_layer)
+            finally:
+                if announced and self.after_step:
+                    self.after_step()
+            return sample(logits, step.sequences[: step.complete])
+        finally:
+            # Blocks and input buffers are reused once the step has ended, sampled or not.
+            if self._runner.pool.device.type == "cuda":
+                torch.cuda.current_stream().synchronize()
+
+    def _prepare_hand_offs(self, step: Step) -> list[tuple[Request, int]]:
+        """The watched prompts that gain blocks in this step, and how many each then has."""
+        pool = self._runner.pool
+        size = pool.layout.block_size
+        watched = []
+        for sequence, count in zip(step.sequences, step.counts, strict=True):
+            if not sequence.request.pinned:
+                continue
+            blocks, tail = divmod(sequence.computed + count, size)
+            if tail and sequence.computed + count == len(sequence.tokens):
+                for layer in range(pool.layout.layers):  # no other request's KV may leave with this block
+                    pool.layer(layer)[sequence.blocks[blocks], :, :, tail:] = 0
+                blocks += 1
+            if blocks > sequence.computed // size and sequence.request in self._on_ready:
+                watched.append((sequence.request, blocks))
+        return watched
+
+    def _announce(self, request: Request, layers: int, blocks: int) -> None:
+        if request.error or not request.pinned:
+            return
+        try:
+            self._on_ready[request](layers=layers, blocks=blocks)
+        except Exception as error:  # one caller's trouble is not its neighbours'
+            failure = error if isinstance(error, Error) else EngineError(f"on_ready failed: {error!r}")
+            with self._lock:
+                self._scheduler.fail(request, failure)
