@@ -53,8 +53,10 @@ class Tasks:
         while self._running:
             await to_the_end(asyncio.wait(self._running))
 
-    async def close(self) -> None:
-        """Cancel every task, and wait until all have ended."""
+    async def close(self, grace: float = 0) -> None:
+        """Cancel every task that is still running after `grace` seconds, and wait until all have ended."""
+        if grace and self._running:
+            await asyncio.wait(self._running, timeout=grace)
         for task in self._running:
             task.cancel()
         await self.join()

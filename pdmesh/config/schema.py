@@ -58,6 +58,7 @@ class TransferConfig(Section, frozen=True):
     lease_seconds: Seconds = 30.0
     timeout_seconds: Seconds = 120.0
     silence_seconds: Seconds = 10.0
+    streams: Annotated[int, Meta(ge=1, le=32)] = 2
     verify: bool = False
     staging: StagingMode = "async"
     staging_mib: Annotated[float, Meta(gt=0, le=2**24)] = 1024.0

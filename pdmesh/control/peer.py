@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import uuid
 from collections import deque
 from typing import Any, Generic, Self
 
@@ -116,7 +117,7 @@ class Peer:
         self._sock = new_socket(context, zmq.DEALER, ipv6=":" in numeric.host)
         self._sock.reconnect_ivl = -1
         events = zmq.EVENT_CLOSED | zmq.EVENT_DISCONNECTED
-        self._monitor = Wire(self._sock.get_monitor_socket(events, f"inproc://{id(self)}"), self._on_event)
+        self._monitor = Wire(self._sock.get_monitor_socket(events, f"inproc://{uuid.uuid4()}"), self._on_event)
         self._wire = Wire(self._sock, self._on_message)
         silent = Timeout(f"the peer was silent for {own.silence_seconds:g} s")
         self._pulse = Pulse(own.silence_seconds, lambda: self.send(Ping()), lambda: self.close(silent))

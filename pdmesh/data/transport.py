@@ -14,6 +14,8 @@ from pdmesh.data.plan import Blocks, Geometry, Pages
 from pdmesh.errors import TransferError
 from pdmesh.tasks import to_the_end
 
+SLICE_BYTES = 8 << 20  # the most that one read carries, unless a single page is larger
+
 Ask = TypeVar("Ask")
 Answer = TypeVar("Answer")
 HangUp = Callable[[], None]

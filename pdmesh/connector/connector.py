@@ -1,0 +1,173 @@
+"""The public way to move KV: offer blocks of one pool, and load them into another."""
+
+import asyncio
+import contextlib
+from collections.abc import Sequence
+from typing import Any, Self
+
+import msgspec
+
+from pdmesh.address import Address
+from pdmesh.config.schema import TransferConfig
+from pdmesh.connector.blocks import block_list
+from pdmesh.connector.future import LoopFuture
+from pdmesh.connector.lease import Lease, on_loop
+from pdmesh.connector.manifest import MAX_KEY, Manifest
+from pdmesh.connector.offer import Source
+from pdmesh.connector.owner import Owner
+from pdmesh.connector.reader import Loaded, Reader
+from pdmesh.connector.reading import Target
+from pdmesh.connector.routes import Routes
+from pdmesh.connector.transports import TRANSPORTS, Transports
+from pdmesh.control.endpoint import Endpoint
+from pdmesh.data.plan import Blocks
+from pdmesh.data.pool import KVPool, memory_of
+from pdmesh.errors import InvalidRequest
+from pdmesh.tasks import to_the_end
+
+Manifests = Manifest | Sequence[Manifest]
+
+
+class Connector:
+    """Serves one pool inside `async with`. Leaving it revokes its leases and ends its loads.
+
+    `listen` is the control address to bind, and `advertise` the host, or host and port, that peers dial.
+    Peers with another `model_id` are refused. Further keywords are the keys of `[transfer]`, such as
+    `transport` and `lease_seconds`.
+    """
+
+    def __init__(
+        self,
+        pool: KVPool,
+        *,
+        listen: str = "127.0.0.1:0",
+        advertise: str | None = None,
+        data_port: int = 0,
+        insecure: bool = False,
+        model_id: str = "",
+        **transfer: Any,
+    ) -> None:
+        self.pool = pool
+        self.address = ""  # what peers dial, once it is open
+        self.bytes_read = dict.fromkeys(TRANSPORTS, 0)
+        self._config = msgspec.convert(transfer, TransferConfig)
+        self._listen = Address.parse(listen, default_port=0)
+        self._advertise = advertise
+        self._data_port = data_port
+        self._insecure = insecure
+        silence = self._config.silence_seconds
+        self._endpoint = Endpoint(layout=pool.layout, model_id=model_id, silence_seconds=silence)
+        self._transports = Transports(pool, self._config, self._endpoint.server)
+        self._open = False
+
+    async def __aenter__(self) -> Self:
+        if self.address:
+            raise InvalidRequest("a connector opens only once: make a new one")
+        self._loop = asyncio.get_running_loop()
+        config, transports, endpoint = self._config, self._transports, self._endpoint
+        layout, memory = self.pool.layout, memory_of(self.pool)
+        routes = Routes(transports, endpoint.hello, config)
+        async with contextlib.AsyncExitStack() as stack:
+            stack.push_async_callback(transports.close)
+            stack.push_async_callback(routes.close)
+            stack.push_async_callback(endpoint.close)
+            numeric = await self._listen.for_listening(insecure=self._insecure)
+            await transports.open(numeric._replace(port=self._data_port), self._leased)
+            bound = self._listen._replace(port=endpoint.server.listen(numeric).port)
+            self.address = str(bound.advertised(self._advertise))
+
+            always_staged = transports.staged == set(transports.opened)
+            wait = always_staged and config.staging == "sync"
+            source = Source(layout, transports.copier, transports.outbox, always_staged, wait_for_copies=wait)
+            self._owner = Owner(endpoint.server, memory, source, self.address, config.lease_seconds)
+            stack.callback(self._owner.close)
+            self._reader = Reader(Target(layout, memory, endpoint, routes, config, self.bytes_read))
+            stack.push_async_callback(self._reader.close)
+            self._exit = stack.pop_all()
+        self._open = True
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        self._open = False
+        await to_the_end(self._exit.aclose())
+
+    @property
+    def leases(self) -> int:
+        """How many are open."""
+        return len(self._owner.table.open) if self.address else 0
+
+    async def offer(
+        self, blocks: Sequence[int], *, ready: bool = True, readers: int = 1, key: str | None = None
+    ) -> Lease:
+        """Lease `blocks` until `readers` distinct connectors have released them, or none renews in time.
+
+        With `ready=False`, readers wait for `lease.mark_ready`. With a `key`, they may name the lease by it.
+        """
+        self._check_open()
+        if not isinstance(readers, int) or readers < 1:
+            raise InvalidRequest(f"readers must be a positive integer, not {readers!r}")
+        if key is not None and not (isinstance(key, str) and len(key) <= MAX_KEY):
+            raise InvalidRequest(f"a key must be a string of at most {MAX_KEY} characters")
+        offer, lease = self._owner.offer(
+            block_list("blocks", blocks, self.pool.blocks), readers=readers, key=key
+        )
+        copy = offer.mark_ready(self.pool.layout.layers, len(offer.blocks)) if ready else None
+        if copy and offer.source.wait_for_copies:
+            try:
+                await to_the_end(asyncio.wrap_future(copy))
+            except asyncio.CancelledError:
+                lease.cancel()
+                raise
+        return lease
+
+    def flush(self) -> None:
+        """Call on the model's thread after each batch. With `staging="non_blocking"` it waits for the copies."""
+        copier = self._transports.copier
+        if self._open and copier and self._config.staging == "non_blocking" and not on_loop(self._loop):
+            copier.submit(lambda: None).result()
+
+    async def load(
+        self, manifest: Manifests, into: Sequence[int], *, skip: int = 0, timeout: float | None = None
+    ) -> Loaded:
+        """Fill `into` with the manifest's blocks after the first `skip`, reading each layer once it is ready.
+
+        Give a list when the owner has several tensor-parallel ranks. Every manifest is released, read or not.
+        If this raises, `into` holds nothing of use. Whether it returns, raises or is cancelled, nothing writes
+        to `into` afterwards.
+        """
+        self._check_open()
+        timeout = self._config.timeout_seconds if timeout is None else timeout
+        return await self._reader.load(_listed(manifest), into, skip, timeout)
+
+    def load_sync(
+        self, manifest: Manifests, into: Sequence[int], *, skip: int = 0, timeout: float | None = None
+    ) -> Loaded:
+        """`load`, from any thread but the connector's."""
+        self._check_open()
+        if on_loop(self._loop):
+            raise InvalidRequest("load_sync would block the connector's event loop: await load() instead")
+        return LoopFuture(self._loop, self.load(manifest, into, skip=skip, timeout=timeout)).outwait()
+
+    async def release(self, manifest: Manifests) -> None:
+        """Decline an offer, so that its blocks are free at once. If its lease has ended, nothing happens."""
+        self._check_open()
+        await self._reader.release(_listed(manifest))
+
+    def _leased(self, lease: str, layers: range, positions: range, *, staged: bool) -> Blocks:
+        return self._owner.leased(lease, layers, positions, staged=staged)
+
+    def _check_open(self) -> None:
+        if not self._open:
+            raise InvalidRequest("the connector is not open: use it inside its `with` block")
+
+
+def endpoint_of(connector: Connector) -> Endpoint:
+    """For a node, whose own calls share the connector's control port. It is no part of the public API."""
+    return connector._endpoint
+
+
+def _listed(manifest: Manifests) -> Sequence[Manifest]:
+    manifests = manifest if isinstance(manifest, list | tuple) else [manifest]
+    if not all(isinstance(each, Manifest) for each in manifests):
+        raise InvalidRequest("give a Manifest or a list of them; Manifest.from_bytes reads a ticket")
+    return manifests  # type: ignore[return-value]

@@ -1,0 +1,97 @@
+"""One manifest from start to end: reach its owner, read, retry if a link fails, and get the confirmation."""
+
+import contextlib
+import logging
+
+from pdmesh.address import Address
+from pdmesh.connector import protocol
+from pdmesh.connector.manifest import Manifest
+from pdmesh.connector.reading import Reading, Target, Wanted
+from pdmesh.control.peer import Peer
+from pdmesh.errors import InvalidRequest, LeaseLost, ProtocolError, Timeout, TransferError, Unavailable
+from pdmesh.layout import KVLayout, check_compatible
+
+log = logging.getLogger(__name__)
+
+ATTEMPTS = 3  # in a row with nothing gained
+
+
+class Fetch:
+    def __init__(self, target: Target, manifest: Manifest) -> None:
+        self.address = Address.parse(manifest.address)
+        self.stage = "hello"
+        self.transport = "none"
+        self.released = False
+        self._target = target
+        self._manifest = manifest
+        self._load = ""
+
+    async def identify(self) -> KVLayout:
+        """The owner's layout. A ticket that has only a key waits here for its offer."""
+        if not self._manifest.lease:
+            if self._manifest.key is None:
+                raise InvalidRequest("a manifest needs a lease or a key")
+            self.stage = "find"
+            self._manifest = await (await self._connect()).call(protocol.FIND, self._manifest.key)
+        if not self._manifest.layout:
+            raise ProtocolError("the manifest has no layout")
+        check_compatible(self._target.layout, self._manifest.layout)
+        return self._manifest.layout
+
+    async def run(self, theirs: KVLayout, heads: range, wanted: Wanted) -> None:
+        """Read the model's `heads`, and return only if the owner confirms that the lease held throughout."""
+        reading = Reading(self._target, self._manifest, theirs, heads, wanted)
+        self._load = reading.id
+        failures, fall_back, read = 0, False, not reading.positions
+        while True:
+            peer, arrived = None, reading.slices_arrived
+            try:
+                self.stage = "hello"
+                peer = await self._connect()
+                self._target.endpoint.hello.check_kv(peer.hello)
+                if peer.hello.layout != theirs:
+                    raise ProtocolError("the manifest's layout is not its owner's")
+                if not read:
+                    self.stage = "link"
+                    route = await self._target.routes.best(peer, fall_back=fall_back)
+                    self.stage, self.transport = "read", route.name
+                    await reading.over(peer, route)
+                    read = True
+                self.stage = "release"
+                intact = await self._release(peer, protocol.digest(reading.blocks))
+                break
+            except (Unavailable, TransferError) as error:
+                if peer and isinstance(peer.failure, Timeout):  # another try would only wait as long again
+                    raise peer.failure from None
+                failures = 1 if reading.slices_arrived > arrived else failures + 1
+                if failures == ATTEMPTS or error.stage == "verify":
+                    raise
+                if self.stage == "read":
+                    log.warning(
+                        "a read from %s over %s failed: %s", self.address, self.transport, error.message
+                    )
+                    fall_back = isinstance(error, TransferError)
+        if reading.positions and not intact:
+            raise LeaseLost("the lease lapsed, or was revoked or released, before the read was confirmed")
+
+    async def decline(self) -> None:
+        """Release without reading. The pooled connection may turn out to be stale, so try a fresh one too."""
+        with contextlib.suppress(Unavailable):
+            await self._release(await self._target.endpoint.connect(self.address), digest=0)
+        if not self.released:
+            await self._release(await self._target.endpoint.connect(self.address), digest=0)
+
+    async def _release(self, peer: Peer, digest: int) -> bool:
+        release = protocol.Release(self._manifest.lease, self._manifest.key, self._load, digest)
+        intact = await peer.call(protocol.RELEASE, release)
+        self.released = True
+        return intact
+
+    async def _connect(self) -> Peer:
+        peer = await self._target.endpoint.connect(self.address)
+        if self._manifest.epoch not in ("", peer.hello.epoch):
+            # Either the manifest or the pooled connection is from before a restart. A call shows which.
+            with contextlib.suppress(LeaseLost):
+                await peer.call(protocol.RENEW, protocol.Renew("", 0))
+            raise LeaseLost("the owner has restarted since it made this offer")
+        return peer

@@ -1,0 +1,44 @@
+"""A thread's handle on a coroutine that runs on another thread's loop."""
+
+import asyncio
+from collections.abc import Coroutine
+from concurrent.futures import Future, wait
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class LoopFuture(Future[T]):
+    """Ends only when its coroutine has. `cancel` asks it to stop; the future says when it has stopped."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> None:
+        super().__init__()
+        self._loop = loop
+        loop.call_soon_threadsafe(self._start, work)
+
+    def _start(self, work: Coroutine[Any, Any, T]) -> None:
+        self._task = self._loop.create_task(work)
+        self._task.add_done_callback(self._finish)
+
+    def _finish(self, task: asyncio.Task[T]) -> None:
+        if task.cancelled():
+            super().cancel()
+            self.set_running_or_notify_cancel()
+        elif error := task.exception():
+            self.set_exception(error)
+        else:
+            self.set_result(task.result())
+
+    def cancel(self) -> bool:
+        if not self.done():
+            # One turn later, so that the coroutine has begun and its clean-up runs.
+            self._loop.call_soon_threadsafe(self._loop.call_soon, lambda: self._task.cancel())
+        return self.cancelled()
+
+    def outwait(self) -> T:
+        """The result. An interrupt cancels the work, and is raised once that has stopped."""
+        try:
+            return self.result()
+        finally:
+            self.cancel()
+            wait([self])

@@ -1,0 +1,181 @@
+"""Moving one manifest's bytes: follow what is ready, read it in slices, and keep the lease alive meanwhile."""
+
+import asyncio
+import secrets
+from collections.abc import Coroutine
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pdmesh.config.schema import TransferConfig
+from pdmesh.connector import protocol
+from pdmesh.connector.manifest import Manifest
+from pdmesh.connector.routes import Route, Routes
+from pdmesh.connector.schedule import Schedule, Slice
+from pdmesh.control.endpoint import Endpoint
+from pdmesh.control.peer import Peer
+from pdmesh.data.memory import Memory
+from pdmesh.data.plan import Blocks, Pages
+from pdmesh.data.transport import Read
+from pdmesh.errors import InvalidRequest, ProtocolError, TransferError
+from pdmesh.layout import KVLayout, head_bytes
+from pdmesh.tasks import to_the_end
+
+FIRST_RENEWAL_SECONDS = 0.01  # a ticket may be old, so renew early; but most small loads are over by then
+GRACE_SECONDS = 1.0  # for posted reads to end by themselves, before their link is broken
+
+
+@dataclass(frozen=True)
+class Target:
+    """What all the loads into one pool share."""
+
+    layout: KVLayout
+    memory: Memory
+    endpoint: Endpoint
+    routes: Routes
+    config: TransferConfig
+    bytes_read: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What one load asks of each of its manifests."""
+
+    skip: int
+    into: Blocks
+    deadline: float  # on the loop's clock
+
+
+class Reading:
+    """Its progress outlives a link, so a load that loses one goes on over the next from where it was."""
+
+    def __init__(
+        self, target: Target, manifest: Manifest, theirs: KVLayout, heads: range, wanted: Wanted
+    ) -> None:
+        self.id = secrets.token_hex(8)
+        self.blocks = np.array(manifest.blocks, dtype=np.int64)
+        self.positions = range(wanted.skip, wanted.skip + len(wanted.into))
+        if self.positions.stop > len(self.blocks):
+            raise InvalidRequest(
+                f"the manifest has {len(self.blocks)} blocks: too few to skip {wanted.skip} "
+                f"and fill the {len(wanted.into)} of `into`"
+            )
+        self.schedule = Schedule(target.layout.layers, self.positions)
+        self.slices_arrived = 0
+        self._target = target
+        self._manifest = manifest
+        self._wanted = wanted
+        self._their_heads = range(heads.start - theirs.heads.start, heads.stop - theirs.heads.start)
+        self._our_heads = range(
+            heads.start - target.layout.heads.start, heads.stop - target.layout.heads.start
+        )
+        self._ring = range(0)
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._reads = 0
+        self._failure: BaseException | None = None
+        self._changed = asyncio.Event()
+
+    async def over(self, peer: Peer, route: Route) -> None:
+        """Read what is left. However this ends, nothing writes to the pool afterwards."""
+        self.schedule.rewind()
+        self._failure, self._reads = None, 0
+        loop = asyncio.get_running_loop()
+        renewal = loop.call_later(FIRST_RENEWAL_SECONDS, lambda: self._spawn(self._renew(peer)))
+        try:
+            if self._manifest.ready and not route.staged:
+                self.schedule.ready = [len(self.blocks)] * self._target.layout.layers
+            else:
+                self._spawn(self._follow(peer, staged=route.staged))
+            await self._post(peer, route)
+            if self._target.config.verify:
+                await self._verify(peer)
+        finally:
+            renewal.cancel()
+            await self._stop(route)
+
+    async def _post(self, peer: Peer, route: Route) -> None:
+        page_bytes = len(self._our_heads) * head_bytes(self._target.layout)
+        most_pages = max(1, route.slice_bytes // page_bytes)
+        reported = self.schedule.consumed
+        while not self.schedule.finished:
+            if self._failure:
+                raise self._failure
+            if route.staged and len(self._ring) < len(self.blocks) and self.schedule.consumed > reported:
+                reported = self.schedule.consumed
+                consumed = protocol.Consumed(self._manifest.lease, self.id, reported)
+                self._spawn(peer.call(protocol.CONSUMED, consumed))
+            # One more than the lanes, so that the next slice is always waiting at the gate.
+            while self._reads <= self._target.config.streams and (taken := self.schedule.take(most_pages)):
+                self._reads += 1
+                self._spawn(self._read(route, taken))
+            self._changed.clear()
+            await self._changed.wait()
+
+    async def _read(self, route: Route, taken: Slice) -> None:
+        layers, positions = taken
+        if route.staged:
+            blocks = protocol.ring_blocks(self._ring, positions)
+        else:
+            blocks = self.blocks[positions.start : positions.stop]
+        skip = self._wanted.skip
+        ours = self._wanted.into[positions.start - skip : positions.stop - skip]
+        into = Pages(self._target.memory.geometry, layers, ours, self._our_heads)
+        await route.read(Read(self._manifest.lease, layers, positions, blocks, self._their_heads, into))
+        self._target.bytes_read[route.name] += into.nbytes
+        self.schedule.arrived(taken)
+        self.slices_arrived += 1
+        self._reads -= 1
+
+    async def _follow(self, peer: Peer, *, staged: bool) -> None:
+        follow = protocol.Follow(self._manifest.lease, self.id, staged, self.schedule.consumed)
+        with peer.open(protocol.FOLLOW, follow) as notices:
+            async for notice in notices:
+                self._ring = range(*notice.ring or (0, 0))
+                if len(notice.blocks) != self._target.layout.layers or (staged and not self._ring):
+                    raise ProtocolError("the owner's notice makes no sense")
+                self.schedule.ready = notice.blocks
+                self._changed.set()
+
+    async def _renew(self, peer: Peer) -> None:
+        while True:
+            budget = max(0.0, self._wanted.deadline - asyncio.get_running_loop().time())
+            seconds = await peer.call(protocol.RENEW, protocol.Renew(self._manifest.lease, budget))
+            await asyncio.sleep(max(FIRST_RENEWAL_SECONDS, seconds / 4))
+
+    async def _verify(self, peer: Peer) -> None:
+        """Compare the two pools themselves, so that staging copies are covered too."""
+        positions, heads = self.positions, self._their_heads
+        ask = protocol.Checksum(
+            self._manifest.lease, (positions.start, positions.stop), (heads.start, heads.stop)
+        )
+        with peer.open(protocol.CHECKSUM, ask) as replies:
+            summing = asyncio.to_thread(self._target.memory.checksum, self._wanted.into, self._our_heads)
+            ours, theirs = await to_the_end(summing), await replies.one()
+        if ours != theirs:
+            raise TransferError(
+                f"checksum mismatch: {ours:08x} here, {theirs:08x} at the owner", stage="verify"
+            )
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._reap)
+
+    def _reap(self, task: asyncio.Task[None]) -> None:
+        self._tasks.remove(task)
+        failure = None if task.cancelled() else task.exception()
+        self._failure = self._failure or failure
+        self._changed.set()
+
+    async def _stop(self, route: Route) -> None:
+        """Stop posting, and await what is posted. Only if that takes too long is the link broken."""
+        if not self._tasks:
+            return
+        for task in self._tasks:
+            task.cancel()
+        overdue = asyncio.get_running_loop().call_later(GRACE_SECONDS, route.link.abort)
+        try:
+            await to_the_end(asyncio.wait(list(self._tasks)))
+        finally:
+            overdue.cancel()

@@ -1,0 +1,111 @@
+"""The connector for engines that have no event loop."""
+
+import asyncio
+import threading
+from collections.abc import Coroutine, Sequence
+from concurrent.futures import Future, wait
+from typing import Any, Self, TypeVar
+
+import uvloop
+
+from pdmesh.connector.connector import Connector, Manifests
+from pdmesh.connector.future import LoopFuture
+from pdmesh.connector.lease import Lease
+from pdmesh.connector.reader import Loaded
+from pdmesh.data.pool import KVPool
+from pdmesh.errors import InvalidRequest
+
+T = TypeVar("T")
+
+
+class SyncConnector:
+    """A Connector, with the same keywords, on a loop thread of its own. Any thread may call it.
+
+    It is open from the start, until `close` or the end of its `with` block.
+    """
+
+    def __init__(self, pool: KVPool, **options: Any) -> None:
+        self._connector = Connector(pool, **options)
+        self._lock = threading.Lock()  # so that no call is queued on a loop that has stopped
+        self._closed = False
+        self._pending: set[Future[Any]] = set()
+        self._loop = uvloop.new_event_loop()
+        self._thread = threading.Thread(target=self._run, name="pdmesh-connector", daemon=True)
+        self._thread.start()
+        try:
+            self._call(self._connector.__aenter__()).outwait()
+        except BaseException:
+            self._stop()
+            raise
+        self.pool = pool
+        self.address = self._connector.address
+        self.bytes_read = self._connector.bytes_read
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    @property
+    def leases(self) -> int:
+        return self._connector.leases
+
+    def offer(
+        self, blocks: Sequence[int], *, ready: bool = True, readers: int = 1, key: str | None = None
+    ) -> Lease:
+        """See Connector.offer. Wait for the lease with `wait_sync`, or poll its `outcome`."""
+        lease = self._call(self._connector.offer(blocks, ready=False, readers=readers, key=key)).outwait()
+        if ready:
+            lease.mark_ready()  # on this thread, whose CUDA stream wrote the blocks
+        return lease
+
+    def flush(self) -> None:
+        """See Connector.flush."""
+        self._connector.flush()
+
+    def load(
+        self, manifest: Manifests, into: Sequence[int], *, skip: int = 0, timeout: float | None = None
+    ) -> Future[Loaded]:
+        """Start Connector.load. The future ends, even when cancelled, only once nothing writes to `into`."""
+        private = into.tolist() if hasattr(into, "tolist") else list(into)
+        return self._call(self._connector.load(manifest, private, skip=skip, timeout=timeout))
+
+    def load_sync(
+        self, manifest: Manifests, into: Sequence[int], *, skip: int = 0, timeout: float | None = None
+    ) -> Loaded:
+        return self._call(self._connector.load(manifest, into, skip=skip, timeout=timeout)).outwait()
+
+    def release(self, manifest: Manifests) -> Future[None]:
+        """Start Connector.release."""
+        return self._call(self._connector.release(manifest))
+
+    def close(self) -> None:
+        """Revoke the leases, end the loads and stop the thread. It may be called twice."""
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+        try:
+            LoopFuture(self._loop, self._connector.__aexit__()).outwait()
+            wait(self._pending.copy())
+        finally:
+            self._stop()
+
+    def _call(self, work: Coroutine[Any, Any, T]) -> LoopFuture[T]:
+        with self._lock:
+            if self._closed:
+                work.close()
+                raise InvalidRequest("the connector is closed")
+            future = LoopFuture(self._loop, work)
+            self._pending.add(future)
+        future.add_done_callback(self._pending.discard)
+        return future
+
+    def _run(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.get_loop().run_forever()
+
+    def _stop(self) -> None:
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
