@@ -69,6 +69,10 @@ class TransferConfig(Section, frozen=True):
     rdma_traffic_class: Annotated[int, Meta(ge=0, le=255)] = 0
 
 
+class RoutingConfig(Section, frozen=True):
+    prefill_wait_seconds: Seconds = 30.0
+
+
 class SimConfig(Section, frozen=True):
     layers: Count = 4
     kv_heads: Count = 2
@@ -86,4 +90,5 @@ class Config(Section, frozen=True):
     cache: CacheConfig = CacheConfig()
     scheduler: SchedulerConfig = SchedulerConfig()
     transfer: TransferConfig = TransferConfig()
+    routing: RoutingConfig = RoutingConfig()
     sim: SimConfig = SimConfig()
