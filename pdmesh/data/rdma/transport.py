@@ -1,26 +1,104 @@
-"""Both ends of RDMA."""
+"""Both ends of RDMA: the pool is registered once, and each reader gets a queue pair."""
 
+import contextlib
+import logging
+import secrets
 from collections.abc import Awaitable, Callable
 from typing import Self
 
+import numpy as np
+
+from pdmesh.data.rdma import ports
+from pdmesh.data.rdma.handshake import PROOF_BYTES, TOKEN_BYTES, RdmaAnswer, RdmaAsk, Window, check
+from pdmesh.data.rdma.link import RdmaLink
+from pdmesh.data.rdma.nic import Nic
+from pdmesh.data.rdma.queues import Requester, Responder
+from pdmesh.data.rdma.requests import Keys, Planner
+from pdmesh.data.rdma.verbs import ACCESS_LOCAL_WRITE, ACCESS_REMOTE_READ
 from pdmesh.data.transport import HangUp, Link, Site, Transport
-from pdmesh.errors import Unavailable
+from pdmesh.errors import TransferError, Unavailable
+
+log = logging.getLogger(__name__)
+
+REPEATS = PROOF_BYTES // TOKEN_BYTES
 
 
-class RdmaTransport(Transport[None, None]):
+class RdmaTransport(Transport[RdmaAsk, RdmaAnswer]):
     name = "rdma"
     reaches_gpu = True
-    ask_type = answer_type = type(None)
+    ask_type = RdmaAsk
+    answer_type = RdmaAnswer
+
+    def __init__(self, site: Site, nic: Nic) -> None:
+        self._site = site
+        self._nic = nic
+        bases = site.source.base_array
+        local, self._shared = [], []
+        for region in site.regions:
+            shared = bool(((bases >= region.address) & (bases < region.address + region.length)).any())
+            ours, theirs = nic.register(region, shared=shared)
+            local.append(ours)
+            if shared:
+                self._shared.append(theirs)
+        self._keys = Keys(local)
+        self._token = secrets.token_bytes(TOKEN_BYTES)
+        self._proof = nic.buffer(PROOF_BYTES, ACCESS_REMOTE_READ)
+        self._proof.write(self._token * REPEATS, PROOF_BYTES)
 
     @classmethod
     async def open(cls, site: Site) -> Self:
-        raise Unavailable("RDMA needs pyverbs: install the system's python3-pyverbs")
+        """Registering holds the GIL, so a thread would not spare the loop. It happens once, at start-up."""
+        nic = Nic(ports.pick(site.config, site.regions), site.config.rdma_traffic_class)
+        try:
+            transport = cls(site, nic)
+        except BaseException:
+            nic.close()
+            raise
+        log.info("RDMA uses %s", nic.port)
+        return transport
 
-    def accept(self, ask: None) -> tuple[None, HangUp]:
-        raise Unavailable("RDMA is not open")
+    def accept(self, ask: RdmaAsk) -> tuple[RdmaAnswer, HangUp]:
+        queue = Responder(self._nic)
+        try:
+            queue.connect(ask.end)
+        except BaseException:
+            queue.close()
+            raise
+        proof = Window(self._proof.buf, PROOF_BYTES, self._proof.buf, self._proof.rkey)
+        return RdmaAnswer(queue.end, self._site.source, tuple(self._shared), proof, self._token), queue.close
 
-    async def connect(self, host: str, handshake: Callable[[None], Awaitable[None]]) -> Link:
-        raise Unavailable("RDMA is not open")
+    async def connect(self, host: str, handshake: Callable[[RdmaAsk], Awaitable[RdmaAnswer]]) -> Link:
+        async with contextlib.AsyncExitStack() as on_failure:
+            queue = Requester(self._nic)
+            on_failure.callback(queue.close)
+            answer = await handshake(RdmaAsk(queue.end))
+            check(answer)
+            terms = queue.connect(answer.end)
+            planner = Planner(answer.geometry, Keys(answer.windows), self._keys, terms.max_message)
+            link = RdmaLink(queue, planner, self._site.config.silence_seconds)
+            on_failure.push_async_callback(link.close)
+            await self._prove(link, answer)
+            on_failure.pop_all()
+        return link
+
+    async def _prove(self, link: RdmaLink, answer: RdmaAnswer) -> None:
+        """Read the owner's token, and one byte of its pool, which may lie behind another PCI path."""
+        proof, pool = answer.proof, answer.windows[0]
+        with self._nic.buffer(PROOF_BYTES + 1, ACCESS_LOCAL_WRITE) as scratch:
+            requests = [
+                (proof.key, proof.iova, scratch.lkey, scratch.buf, PROOF_BYTES),
+                (pool.key, pool.iova, scratch.lkey, scratch.buf + PROOF_BYTES, 1),
+            ]
+            try:
+                await link.perform(np.array(requests, dtype=np.int64).T)
+                if scratch.read(PROOF_BYTES, 0) != answer.token * REPEATS:
+                    raise TransferError("the wrong bytes came")
+            except TransferError as error:
+                raise Unavailable(
+                    f"a trial read from {answer.end.address} through {self._nic.port} did not work: {error}. "
+                    "Check the route and the MTU between them, or choose other ports with "
+                    "transfer.rdma_device or transfer.rdma_subnet"
+                ) from None
 
     async def close(self) -> None:
-        """Nothing is held."""
+        self._nic.close()

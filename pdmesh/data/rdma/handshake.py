@@ -1,0 +1,106 @@
+"""What two ends tell each other, and the limits that they agree on.
+
+Soft-RoCE forgives a breach of these limits. Hardware answers one with a broken connection.
+"""
+
+import ipaddress
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pdmesh.data.plan import Geometry
+from pdmesh.data.rdma.ports import LinkLayer
+from pdmesh.data.rdma.verbs import MTUS
+from pdmesh.errors import ProtocolError, Unavailable
+
+TOKEN_BYTES = 16
+PROOF_BYTES = 2 * max(MTUS)  # full packets, so that a switch with a smaller MTU shows now and not in a load
+MAX_READS = 128  # of those outstanding on a queue pair; the field has 8 bits
+ADDRESSES = range(2**62)  # sums of two stay inside int64
+
+
+@dataclass(frozen=True)
+class End:
+    """One queue pair, and what its port can do."""
+
+    link_layer: LinkLayer
+    address: str
+    lid: int
+    qpn: int
+    psn: int
+    mtu: int
+    max_message: int
+    max_reads: int  # outstanding at once: those that a reader can issue, or an owner can answer
+
+
+@dataclass(frozen=True)
+class Window:
+    """Registered memory. The NIC knows `address` as `iova`, which differs for a dma-buf."""
+
+    address: int
+    length: int
+    iova: int
+    key: int
+
+
+@dataclass(frozen=True)
+class RdmaAsk:
+    end: End
+
+
+@dataclass(frozen=True)
+class RdmaAnswer:
+    end: End
+    geometry: Geometry
+    windows: tuple[Window, ...]
+    proof: Window  # holds `token`, repeated
+    token: bytes
+
+
+class Terms(NamedTuple):
+    mtu: int
+    max_message: int
+    max_reads: int
+
+
+def agree(ours: End, theirs: End) -> Terms:
+    """The lesser of each limit. Both ends come to the same terms."""
+    try:
+        version = ipaddress.ip_address(theirs.address).version
+    except ValueError:
+        version = None
+    _require(version and "%" not in theirs.address, "address")
+    _require(theirs.lid in range(2**16), "LID")
+    _require(
+        theirs.qpn in range(2, 2**24) and theirs.psn in range(2**24), "queue pair"
+    )  # 0 and 1 manage the fabric
+    _require(theirs.mtu in MTUS, "MTU")
+    _require(theirs.max_message >= PROOF_BYTES and theirs.max_reads >= 1, "limit")
+    if (theirs.link_layer, version) != (ours.link_layer, ipaddress.ip_address(ours.address).version):
+        raise Unavailable(
+            f"{ours.link_layer} at {ours.address} cannot reach {theirs.link_layer} at {theirs.address}: "
+            "choose ports on one network with transfer.rdma_device or transfer.rdma_subnet"
+        )
+    return Terms(
+        min(ours.mtu, theirs.mtu),
+        min(ours.max_message, theirs.max_message),
+        min(ours.max_reads, theirs.max_reads, MAX_READS),
+    )
+
+
+def check(answer: RdmaAnswer) -> None:
+    """Refuse numbers that numpy or pyverbs would choke on. Each read is checked against the windows later."""
+    _require(len(answer.token) == TOKEN_BYTES, "token")
+    _require(answer.windows, "list of memory windows")
+    for window in (*answer.windows, answer.proof):
+        places = window.address, window.length - 1, window.iova
+        _require(all(place in ADDRESSES for place in places) and window.key in range(2**32), "memory window")
+    geometry = answer.geometry
+    strides = geometry.block_stride, geometry.head_stride, geometry.row_stride
+    _require(all(number in ADDRESSES for number in strides) and min(geometry.shape) > 0, "page shape")
+    _require({len(halves) for halves in geometry.bases} == {geometry.shape[1]}, "list of layers")
+    _require(all(base in ADDRESSES for halves in geometry.bases for base in halves), "layer address")
+
+
+def _require(holds: object, what: str) -> None:
+    if not holds:
+        raise ProtocolError(f"the peer's RDMA handshake has a bad {what}")

@@ -1,0 +1,61 @@
+"""Where memory and devices sit in the machine. Whatever cannot be found out is simply unknown."""
+
+import contextlib
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from pdmesh.data.memory import Region
+from pdmesh.data.rdma.cuda import Driver
+from pdmesh.errors import Unavailable
+
+
+class Place(NamedTuple):
+    numa_node: int | None
+    pci_path: tuple[str, ...]  # from the root complex down; host memory has none
+
+    def nearness(self, other: "Place") -> tuple[int, bool]:
+        """Greater is nearer: first the PCI bridges that the two share, then the NUMA node."""
+        # A bridge's name is unique, so two paths that have parted never meet again.
+        shared = len(set(self.pci_path) & set(other.pci_path))
+        return shared, self.numa_node is not None and self.numa_node == other.numa_node
+
+
+NOWHERE = Place(None, ())
+
+
+def of_device(link: Path) -> Place:
+    """Where the PCI device is that `link` in sysfs points to."""
+    try:
+        node = int((link / "numa_node").read_text())
+    except OSError:
+        return NOWHERE
+    parts = link.resolve().parts
+    root = next((depth for depth, part in enumerate(parts) if re.fullmatch(r"pci\w+:\w+", part)), len(parts))
+    return Place(node if node >= 0 else None, parts[root:])
+
+
+def of_memory(regions: Sequence[Region]) -> Place:
+    """Where the largest region is."""
+    largest = max(regions, key=lambda region: region.length, default=None)
+    with contextlib.suppress(OSError, Unavailable):
+        if largest and largest.device.type == "cuda":
+            return of_device(Path("/sys/bus/pci/devices", Driver().bus_id(largest.device.index)))
+        node = node_holding(largest.address, Path("/proc/self/numa_maps").read_bytes()) if largest else None
+        return Place(_current_node() if node is None else node, ())
+    return NOWHERE
+
+
+def node_holding(address: int, numa_maps: bytes) -> int | None:
+    """The node with most pages of the mapping that `address` is in. None if no page was touched yet."""
+    below = [line for line in numa_maps.splitlines() if int(line.split()[0], 16) <= address]
+    counts = re.findall(rb" N(\d+)=(\d+)", below[-1]) if below else []
+    return int(max(counts, key=lambda count: int(count[1]))[0]) if counts else None
+
+
+def _current_node() -> int | None:
+    """Untouched pages will land here, since it is this thread that touches them, by registering them."""
+    cpu = int(Path("/proc/thread-self/stat").read_bytes().rpartition(b")")[2].split()[36])
+    nodes = Path(f"/sys/devices/system/cpu/cpu{cpu}").glob("node[0-9]*")
+    return next((int(node.name.removeprefix("node")) for node in nodes), None)

@@ -1,0 +1,51 @@
+"""The two ways to post a batch of READs. Only its last request is signalled, and carries the tag.
+
+These loops are all the Python that runs per piece. Their objects are made once and reused, since a new SGE
+or SendWR costs ten times a post, and pyverbs never frees one.
+"""
+
+from itertools import islice, pairwise
+from typing import Any
+
+from pdmesh.data.rdma.requests import BATCH_REQUESTS, Requests
+from pdmesh.data.rdma.verbs import SEND_SIGNALED, WR_RDMA_READ, Verbs
+
+UNTAGGED = 0
+
+
+def post_extended(qp: Any, sge: Any, batch: Requests, tag: int) -> None:
+    rows = zip(*batch.tolist(), strict=True)
+    read, set_sge = qp.wr_rdma_read, qp.wr_set_sge
+    qp.wr_start()
+    try:
+        for count, qp.wr_id, qp.wr_flags in (batch.shape[1] - 1, UNTAGGED, 0), (1, tag, SEND_SIGNALED):
+            for rkey, remote, sge.lkey, sge.addr, sge.length in islice(rows, count):
+                read(rkey, remote)
+                set_sge(sge)
+    except BaseException:
+        qp.wr_abort()  # or the queue stays locked
+        raise
+    qp.wr_complete()
+
+
+class Chain:
+    """Linked SendWRs, for a provider without extended queue pairs. A short batch uses only the tail."""
+
+    def __init__(self, verbs: Verbs) -> None:
+        self._sges = [verbs.wr.SGE(0, 0, 0) for _ in range(BATCH_REQUESTS)]
+        self._wrs = [
+            verbs.wr.SendWR(UNTAGGED, WR_RDMA_READ, num_sge=1, sg=[sge], send_flags=0) for sge in self._sges
+        ]
+        for wr, sge in zip(self._wrs, self._sges, strict=True):
+            wr.sg_list = sge  # the constructor took a copy
+        for wr, following in pairwise(self._wrs):
+            wr.next_wr = following
+        self._wrs[-1].send_flags = SEND_SIGNALED
+
+    def post(self, qp: Any, batch: Requests, tag: int) -> None:
+        wrs, sges = self._wrs[-batch.shape[1] :], self._sges[-batch.shape[1] :]
+        for wr, sge, rkey, remote, lkey, local, length in zip(wrs, sges, *batch.tolist(), strict=True):
+            wr.set_wr_rdma(rkey, remote)
+            sge.lkey, sge.addr, sge.length = lkey, local, length
+        wrs[-1].wr_id = tag
+        qp.post_send(wrs[0])

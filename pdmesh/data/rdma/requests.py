@@ -1,0 +1,76 @@
+"""From a read to its work requests, with no Python loop per piece."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pdmesh.data.plan import Geometry, Runs, paired_runs
+from pdmesh.data.rdma.handshake import Window
+from pdmesh.data.transport import Read
+from pdmesh.errors import ProtocolError
+
+Requests = NDArray[np.int64]  # [(rkey, remote address, lkey, local address, length), request]
+Column = NDArray[np.int64]
+
+BATCH_REQUESTS = 256  # posted with one call, and completed by one signal
+BATCH_BYTES = 1 << 20
+
+
+class Keys:
+    """Which key opens an address."""
+
+    def __init__(self, windows: Sequence[Window]) -> None:
+        rows = sorted((w.address, w.address + w.length, w.iova - w.address, w.key) for w in windows)
+        self._starts, self._stops, self._shifts, self._keys = np.array(rows, dtype=np.int64).T.copy()
+
+    def find(self, runs: Runs) -> tuple[Column, Column]:
+        """Each run's key, and its address as the NIC knows it. A stray run would break both queue pairs."""
+        addresses = runs[:, 0]
+        window = self._starts.searchsorted(addresses, side="right") - 1
+        if window.min() < 0 or (runs[:, 1] > self._stops[window] - addresses).any():
+            raise ProtocolError("the read names pages outside the registered memory")
+        return self._keys[window], addresses + self._shifts[window]
+
+
+class Planner:
+    """Plans the reads from one owner."""
+
+    def __init__(self, source: Geometry, theirs: Keys, ours: Keys, max_message: int) -> None:
+        self._source = source
+        self._theirs = theirs
+        self._ours = ours
+        self._longest = min(max_message, BATCH_BYTES)
+
+    def requests(self, read: Read) -> Requests:
+        source = self._source
+        if (
+            read.layers.stop > len(source.bases)
+            or read.heads.stop > source.shape[0]
+            or source.shape[1:] != read.into.geometry.shape[1:]
+        ):
+            raise ProtocolError("the owner has no such pages")
+        theirs, ours = paired_runs(read.source(source), read.into)
+        requests = np.array([*self._theirs.find(theirs), *self._ours.find(ours), ours[:, 1]])
+        return requests if ours[:, 1].max() <= self._longest else _cut(requests, self._longest)
+
+
+def _cut(requests: Requests, longest: int) -> Requests:
+    parts = -(-requests[4] // longest)
+    cut = requests.repeat(parts, axis=1)
+    offsets = (np.arange(cut.shape[1]) - (parts.cumsum() - parts).repeat(parts)) * longest
+    cut[1] += offsets
+    cut[3] += offsets
+    cut[4] = np.minimum(cut[4] - offsets, longest)
+    return cut
+
+
+def batches(requests: Requests, most: int) -> Iterator[tuple[Requests, int]]:
+    """Batches of at most `most` requests and BATCH_BYTES, each with its size in bytes."""
+    ends = requests[4].cumsum()
+    start = taken = 0
+    while start < len(ends):
+        stop = min(start + most, int(ends.searchsorted(taken + BATCH_BYTES, side="right")))
+        end = int(ends[stop - 1])
+        yield requests[:, start:stop], end - taken
+        start, taken = stop, end
