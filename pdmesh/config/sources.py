@@ -1,0 +1,166 @@
+"""Settings from files, variables, flags and dicts. Every error names the key and where it was set."""
+
+import codecs
+import difflib
+import os
+import tomllib
+import typing
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+
+from pdmesh.config.schema import Config, Section
+from pdmesh.errors import ConfigError
+
+MAX_FILE_BYTES = 1 << 20
+PREFIX = "PDMESH_"
+
+ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str]
+
+
+class Setting(NamedTuple):
+    key: str  # section.key
+    value: object
+    source: str
+
+
+def _keys(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for field in msgspec.structs.fields(section):
+        if isinstance(field.default, Section):
+            yield from _keys(field.type, f"{field.name}.")
+        else:
+            yield prefix + field.name, field.type
+
+
+KEYS: Mapping[str, Any] = dict(_keys(Config))  # each with its type
+SECTIONS = frozenset(key.partition(".")[0] for key in KEYS if "." in key)
+
+
+def as_config(config: ConfigLike | None) -> Config:
+    """A checked Config from a Config, a nested dict or the path of a TOML file."""
+    if isinstance(config, str | os.PathLike):
+        return apply(Config(), from_file(config))
+    table = msgspec.to_builtins(config) if isinstance(config, Config) else config or {}
+    if not isinstance(table, Mapping):
+        raise ConfigError(f"a config is a Config, a dict or a path, not {type(config).__name__}")
+    return apply(Config(), from_table(table, "the config"))
+
+
+def apply(config: Config, settings: Iterable[Setting]) -> Config:
+    """`config` with these settings. Of two for one key, the later wins."""
+    table = msgspec.to_builtins(config)
+    for setting in settings:
+        key = _known(setting)
+        section, _, name = key.rpartition(".")
+        (table[section] if section else table)[name] = _checked(setting._replace(key=key))
+    return msgspec.convert(table, Config)
+
+
+def override(config: Config, settings: Mapping[str, object]) -> Config:
+    return apply(config, from_table(settings, "the settings"))
+
+
+def from_table(table: Mapping[str, Any], source: str) -> Iterator[Setting]:
+    """Both {"cache": {"blocks": 8}} and {"cache.blocks": 8}."""
+    seen = set()
+    for name, value in table.items():
+        nested = isinstance(value, Mapping)
+        for key, leaf in ((f"{name}.{k}", v) for k, v in value.items()) if nested else [(name, value)]:
+            if _folded(key) in seen:
+                raise ConfigError(f"{source}: {key!r} is set twice")
+            seen.add(_folded(key))
+            yield Setting(key, leaf, source)
+
+
+def from_file(path: str | os.PathLike[str]) -> Iterator[Setting]:
+    source = os.fspath(path)
+    try:
+        with open(os.path.expanduser(path), "rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"cannot read the config file {source!r}: {error.strerror}") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise ConfigError(f"{source}: a config file may hold at most {MAX_FILE_BYTES:,} bytes")
+    try:
+        table = tomllib.loads(_text(data))
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{source}: not valid TOML: {error}") from None
+    return from_table(table, source)
+
+
+def from_environment(environment: Mapping[str, str]) -> Iterator[Setting]:
+    """PDMESH_SECTION_KEY. Those that name no section are someone else's: Kubernetes makes such variables."""
+    for variable, value in environment.items():
+        section, _, name = variable.removeprefix(PREFIX).lower().partition("_")
+        if variable.startswith(PREFIX) and section in SECTIONS:
+            yield Setting(f"{section}.{name}" if name else section, value, variable)
+
+
+def from_assignments(assignments: Iterable[str], source: str) -> Iterator[Setting]:
+    for assignment in assignments:
+        key, equals, value = assignment.partition("=")
+        if not equals:
+            raise ConfigError(f"{source}: write section.key=value, not {assignment!r}")
+        yield Setting(key, value, source)
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """The end of an error message that offers the nearest choice, if one is near."""
+    nearest = difflib.get_close_matches(word[:100], list(choices), n=1)
+    return f"; did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def _text(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif 0 in data[:2]:
+        encoding = "utf-16-le" if data[0] else "utf-16-be"
+    else:
+        encoding = "utf-8-sig"
+    return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _folded(key: object) -> str:
+    return str(key).strip().lower().replace("-", "_")
+
+
+def _known(setting: Setting) -> str:
+    key = _folded(setting.key)
+    if key in KEYS:
+        return key
+    if key in SECTIONS:
+        names = ", ".join(known for known in KEYS if known.startswith(f"{key}."))
+        raise ConfigError(f"{setting.source}: {key!r} is a section; its keys are {names}")
+    misplaced = [known for known in KEYS if known.endswith(f".{key.rpartition('.')[2]}")]
+    hint = f"; did you mean {misplaced[0]!r}?" if misplaced else suggestion(key, KEYS)
+    raise ConfigError(f"{setting.source}: unknown key {setting.key!r}{hint}")
+
+
+def _checked(setting: Setting) -> object:
+    kind, value = KEYS[setting.key], setting.value
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if isinstance(value, str):
+        value = _spelled(value.strip(), kind)
+    try:
+        checked = msgspec.convert(value, kind, strict=False)
+        msgspec.json.encode(checked)  # a variable or a flag may hold bytes that are not text
+    except (msgspec.ValidationError, UnicodeError) as error:
+        reason = str(error)
+        if typing.get_origin(kind) is Literal:
+            choices = [str(choice) for choice in typing.get_args(kind)]
+            reason = f"choose from {', '.join(choices)}{suggestion(str(value), choices)}"
+        raise ConfigError(f"{setting.source}: {setting.key} cannot be {setting.value!r}: {reason}") from None
+    return checked
+
+
+def _spelled(text: str, kind: Any) -> object:
+    """What a string means for a key of this type. Numbers are left to msgspec."""
+    if typing.get_origin(kind) is Literal:
+        return text.lower()
+    if typing.get_origin(kind) is tuple:
+        return [item.strip() for item in text.split(",") if item.strip()]
+    if kind is bool:
+        return {"yes": True, "on": True, "no": False, "off": False}.get(text.lower(), text)
+    return None if type(None) in typing.get_args(kind) and text.lower() in ("", "none") else text

@@ -1,0 +1,142 @@
+"""Writing chunks and errors in OpenAI's shapes."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from typing import Any, ClassVar
+
+from pdmesh.errors import Error, InvalidRequest, Overloaded, Timeout, Unavailable
+from pdmesh.mesh.messages import Chunk, Logprob
+
+Json = dict[str, Any]
+
+LEAST_LOGPROB = -9999.0  # JSON has no -inf
+STATUSES = {InvalidRequest: 400, Overloaded: 429, Unavailable: 503, Timeout: 504}
+
+
+def status_of(error: Error) -> int:
+    return STATUSES.get(type(error), 500)
+
+
+def error_body(status: int, message: str, code: str) -> Json:
+    kind = (
+        "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"
+    )
+    printable = message.encode(errors="replace").decode()
+    return {"error": {"message": printable, "type": kind, "param": None, "code": code}}
+
+
+class Reply(ABC):
+    """The reply to one request, as events or whole."""
+
+    prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    event_object: ClassVar[str]
+
+    def __init__(self, model: str) -> None:
+        self._head = {
+            "id": f"{self.prefix}-{secrets.token_hex(16)}",
+            "created": int(time.time()),
+            "model": model,
+        }
+
+    def events(self, chunk: Chunk, include_usage: bool) -> list[Json]:
+        event = {**self._head, "object": self.event_object, "choices": [self._choice([chunk], whole=False)]}
+        if not chunk.usage:
+            return [event]
+        event["handoff"] = chunk.handoff
+        return [event, {**event, "choices": [], "usage": _usage(chunk)}] if include_usage else [event]
+
+    def whole(self, chunks: list[Chunk]) -> Json:
+        choices = defaultdict(list)
+        for chunk in chunks:
+            choices[chunk.index].append(chunk)
+        return {
+            **self._head,
+            "object": self.whole_object,
+            "choices": [self._choice(choices[index], whole=True) for index in sorted(choices)],
+            "usage": _usage(chunks[-1]),
+            "handoff": chunks[-1].handoff,
+        }
+
+    def _choice(self, chunks: list[Chunk], whole: bool) -> Json:
+        index = chunks[0].index
+        tokens = [token for chunk in chunks for token in chunk.logprobs or ()]
+        return {
+            "index": index,
+            **self._text(index, "".join(chunk.text for chunk in chunks), whole),
+            "logprobs": self._logprobs(index, tokens) if tokens else None,
+            "finish_reason": chunks[-1].finish_reason,
+        }
+
+    @abstractmethod
+    def _text(self, index: int, text: str, whole: bool) -> Json: ...
+
+    @abstractmethod
+    def _logprobs(self, index: int, tokens: list[Logprob]) -> Json: ...
+
+
+class Completion(Reply):
+    prefix = "cmpl"
+    whole_object = event_object = "text_completion"
+
+    def __init__(self, model: str) -> None:
+        super().__init__(model)
+        self._offsets: dict[int, int] = defaultdict(int)
+
+    def _text(self, index: int, text: str, whole: bool) -> Json:
+        return {"text": text}
+
+    def _logprobs(self, index: int, tokens: list[Logprob]) -> Json:
+        offsets, tops = [], []
+        for token in tokens:
+            offsets.append(self._offsets[index])
+            self._offsets[index] += len(token.text)
+            top: dict[str, float] = {}
+            for each in (*token.top, token):  # where two tokens read alike, the likelier stands
+                top.setdefault(each.text, _finite(each))
+            tops.append(top)
+        return {
+            "tokens": [token.text for token in tokens],
+            "token_logprobs": [_finite(token) for token in tokens],
+            "top_logprobs": tops,
+            "text_offset": offsets,
+        }
+
+
+class ChatCompletion(Reply):
+    prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    event_object = "chat.completion.chunk"
+
+    def __init__(self, model: str) -> None:
+        super().__init__(model)
+        self._begun: set[int] = set()
+
+    def _text(self, index: int, text: str, whole: bool) -> Json:
+        role = {} if index in self._begun else {"role": "assistant"}
+        self._begun.add(index)
+        return {"message" if whole else "delta": {**role, "content": text}}
+
+    def _logprobs(self, index: int, tokens: list[Logprob]) -> Json:
+        return {"content": [{**_entry(t), "top_logprobs": [_entry(each) for each in t.top]} for t in tokens]}
+
+
+def _entry(token: Logprob) -> Json:
+    whole = "\ufffd" not in token.text  # else the token is part of a character, and its text hides its bytes
+    return {
+        "token": token.text,
+        "logprob": _finite(token),
+        "bytes": list(token.text.encode()) if whole else None,
+    }
+
+
+def _finite(token: Logprob) -> float:
+    return max(LEAST_LOGPROB, token.logprob)
+
+
+def _usage(last: Chunk) -> Json:
+    assert last.usage
+    prompt, completion = last.usage.prompt_tokens, last.usage.completion_tokens
+    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}

@@ -1,0 +1,92 @@
+"""One daemon inside a program of your own: its HTTP, control and data ports, on your event loop."""
+
+import logging
+from collections.abc import AsyncGenerator
+from contextlib import AsyncExitStack
+from typing import Self
+
+from pdmesh.address import Address
+from pdmesh.config import Config
+from pdmesh.config.sources import ConfigLike, as_config, override
+from pdmesh.errors import ConfigError, Unavailable
+from pdmesh.http.server import serving
+from pdmesh.mesh.caller import Caller
+from pdmesh.mesh.messages import Chunk, Generate, NodeStatus
+from pdmesh.mesh.node import NodeService, Progress
+from pdmesh.mesh.router import RouterService
+from pdmesh.mesh.service import Ports, Service
+
+log = logging.getLogger(__name__)
+
+
+class Daemon(Caller):
+    """It serves inside `async with`. Its HTTP port opens first, so that `/live` answers while it starts."""
+
+    def __init__(self, config: Config, service: Service) -> None:
+        self.config = config
+        self._service = service
+        self._http: Address | None = None
+        self._stack = AsyncExitStack()
+
+    async def __aenter__(self) -> Self:
+        node = self.config.node
+        listen = Address.parse(node.host, 0)
+        if listen.port:
+            raise ConfigError(f"node.host {node.host!r} has a port: give that as node.port")
+        listen = await listen._replace(port=Ports.of(node).http).for_listening(insecure=node.insecure)
+        async with AsyncExitStack() as stack:
+            bound = await stack.enter_async_context(serving(self._service, listen))
+            self._http = bound.advertised(node.advertise)._replace(port=bound.port)
+            await stack.enter_async_context(self._service.running(self._http))
+            self._stack = stack.pop_all()
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self._stack.aclose()
+
+    @property
+    def url(self) -> str:
+        """Where it serves HTTP. An OpenAI client's base URL is this and `/v1`."""
+        return f"http://{_started(self._http)}"
+
+    @property
+    def address(self) -> str:
+        """Its control address."""
+        return str(_started(self._service.address))
+
+    def _stream(self, request: Generate) -> AsyncGenerator[list[Chunk], None]:
+        return self._service.stream(request)
+
+    async def _nodes(self) -> list[NodeStatus]:
+        return await self._service.nodes()
+
+
+class Node(Daemon):
+    """A prefill, decode or `both` node. `config` is a Config, a nested dict or the path of a TOML file.
+
+    Entering it loads the model, which cancellation has to wait out. `progress` gets lines for a person, on
+    another thread; by default they are logged.
+    """
+
+    def __init__(self, config: ConfigLike | None = None, *, progress: Progress | None = None) -> None:
+        config = as_config(config)
+        super().__init__(config, NodeService(config, progress or (lambda line: log.info("%s", line))))
+
+
+class Router(Daemon):
+    """A router, whatever `node.role` says. Given `nodes`, it serves nothing until so many have joined."""
+
+    def __init__(self, config: ConfigLike | None = None, *, nodes: int = 0) -> None:
+        config = override(as_config(config), {"node.role": "router"})
+        self._router = RouterService(config, nodes)
+        super().__init__(config, self._router)
+
+    async def joined(self) -> None:
+        """Wait until the expected nodes have joined, or else the first one."""
+        await self._router.complete.wait()
+
+
+def _started(address: Address | None) -> Address:
+    if address is None:
+        raise Unavailable("the daemon is not running: use it in `async with`")
+    return address

@@ -1,0 +1,1 @@
+"""The prefill and decode roles, the router that pairs them, and a client."""

@@ -1,0 +1,77 @@
+"""`generate` and `status`: the calls that a Client, a Node, a Router and a loopback mesh all have."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing
+from typing import Any
+
+import msgspec
+
+from pdmesh.config.sources import suggestion
+from pdmesh.errors import InvalidRequest
+from pdmesh.mesh.messages import Chunk, Generate, Messages, NodeStatus, Prompt
+from pdmesh.request import Sampling
+
+OPTIONS: Mapping[str, Any] = {field.name: field.type for field in msgspec.structs.fields(Sampling)}
+
+
+class Caller(ABC):
+    @abstractmethod
+    def _stream(self, request: Generate) -> AsyncGenerator[list[Chunk], None]: ...
+
+    @abstractmethod
+    async def _nodes(self) -> list[NodeStatus]: ...
+
+    async def generate(
+        self,
+        prompt: str | Sequence[int] | None = None,
+        *,
+        messages: Sequence[Mapping[str, str]] | None = None,
+        **sampling: Any,
+    ) -> AsyncGenerator[Chunk, None]:
+        """Stream the answer to a text, to token ids, or to a chat. Closing the generator aborts the request.
+
+        An option of None keeps its default. A failure, before or after the first chunk, is a pdmesh.Error.
+        """
+        async with aclosing(self._stream(make_request(prompt, messages, sampling))) as batches:
+            async for batch in batches:
+                for chunk in batch:
+                    yield chunk
+
+    async def status(self) -> dict[str, Any]:
+        """What `GET /status` says."""
+        return {"nodes": msgspec.to_builtins(await self._nodes())}
+
+
+def make_request(prompt: object, messages: object, options: Mapping[str, object]) -> Generate:
+    """A request from a user's own values, or InvalidRequest naming the one that is wrong."""
+    if (prompt is None) == (messages is None):
+        raise InvalidRequest("give either a prompt or messages")
+    sampling = {}
+    for name, value in options.items():
+        if name not in OPTIONS:
+            raise InvalidRequest(f"unknown option {name!r}{suggestion(name, OPTIONS)}")
+        if name == "stop" and isinstance(value, str):
+            value = [value]
+        if value is not None:
+            sampling[name] = checked(name, value, OPTIONS[name])
+    if messages is None:
+        return Generate(prompt=checked("prompt", prompt, Prompt), sampling=Sampling(**sampling))
+    turns = checked("messages", messages, Messages)
+    for number, turn in enumerate(turns):
+        for key in ("role", "content"):
+            if key not in turn:
+                raise InvalidRequest(f"messages[{number}] has no {key!r}")
+    return Generate(messages=turns, sampling=Sampling(**sampling))
+
+
+def checked(name: str, value: object, kind: Any) -> Any:
+    """`value` as a `kind`. Keys may be strings, which is how JSON writes the ids of a logit_bias."""
+    try:
+        if isinstance(value, Mapping):
+            value = {str(key): item for key, item in value.items()}
+        converted = msgspec.convert(value, kind, str_keys=True)
+        msgspec.msgpack.encode(converted)  # refuses a lone surrogate
+    except (msgspec.ValidationError, UnicodeError, OverflowError) as error:
+        raise InvalidRequest(f"{name} is not valid: {str(error).replace('`$', f'`{name}')}") from None
+    return converted

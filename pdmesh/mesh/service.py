@@ -1,0 +1,66 @@
+"""What a node and a router have in common: the calls that they serve, over HTTP and the control plane."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator
+from contextlib import AbstractAsyncContextManager
+from typing import NamedTuple
+
+from pdmesh.address import Address
+from pdmesh.config.schema import NodeConfig
+from pdmesh.control.server import Server, Session
+from pdmesh.errors import ConfigError
+from pdmesh.mesh.messages import GENERATE, MODELS, STATUS, Chunk, Generate, Model, NodeStatus, Nothing
+
+
+class Ports(NamedTuple):
+    http: int
+    control: int
+    data: int
+
+    @classmethod
+    def of(cls, node: NodeConfig) -> "Ports":
+        """By default `node.port` and the next two. With port 0, the system picks each."""
+        control, data = (node.port + 1, node.port + 2) if node.port else (0, 0)
+        ports = cls(
+            node.port,
+            control if node.control_port is None else node.control_port,
+            data if node.data_port is None else node.data_port,
+        )
+        chosen = [port for port in (ports[:2] if node.role == "router" else ports) if port]
+        if max(chosen, default=0) > 65535:
+            raise ConfigError(f"node.port {node.port} leaves no room for the control and data ports after it")
+        if len(set(chosen)) < len(chosen):
+            raise ConfigError(f"the HTTP, control and data ports must differ, and are {chosen}")
+        return ports
+
+
+class Service(ABC):
+    """It can be asked from the moment it is made, and serves requests while `running`."""
+
+    address: Address | None = None  # the control address that peers dial, while it runs
+
+    @abstractmethod
+    def running(self, http: Address) -> AbstractAsyncContextManager[None]:
+        """Start, given the advertised HTTP address. Leaving the block ends every request with an error."""
+
+    @abstractmethod
+    def check_ready(self) -> None:
+        """Raise Unavailable, saying why, unless a request would be served."""
+
+    @abstractmethod
+    def stream(self, request: Generate) -> AsyncGenerator[list[Chunk], None]:
+        """The answer, in batches that are never empty. Closing the generator aborts the request."""
+
+    @abstractmethod
+    async def nodes(self) -> list[NodeStatus]: ...
+
+    @abstractmethod
+    def models(self) -> list[Model]: ...
+
+    def answer_on(self, server: Server) -> None:
+        async def status(session: Session, request: Nothing) -> AsyncGenerator[list[NodeStatus], None]:
+            yield await self.nodes()
+
+        server.stream(GENERATE, lambda session, request: self.stream(request))
+        server.stream(STATUS, status)
+        server.answer(MODELS, lambda session, request: self.models())
