@@ -5,10 +5,8 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any, Self
 
-import msgspec
-
 from pdmesh.address import Address
-from pdmesh.config.schema import TransferConfig
+from pdmesh.config.sources import as_config
 from pdmesh.connector.blocks import block_list
 from pdmesh.connector.future import LoopFuture
 from pdmesh.connector.lease import Lease, on_loop
@@ -50,7 +48,7 @@ class Connector:
         self.pool = pool
         self.address = ""  # what peers dial, once it is open
         self.bytes_read = dict.fromkeys(TRANSPORTS, 0)
-        self._config = msgspec.convert(transfer, TransferConfig)
+        self._config = as_config({"transfer": transfer}).transfer
         self._listen = Address.parse(listen, default_port=0)
         self._advertise = advertise
         self._data_port = data_port

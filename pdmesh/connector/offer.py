@@ -18,7 +18,7 @@ from pdmesh.layout import KVLayout
 
 log = logging.getLogger(__name__)
 
-# A notice waits until it is worth a read of its own, but no longer than this.
+# A notice waits until it is worth a read of its own or covers every layer, but only so long.
 NOTICE_BYTES = 1 << 20
 NOTICE_SECONDS = 0.02
 
@@ -96,8 +96,8 @@ class Offer:
                 ready = self._staged if staged else self._ready
                 if fresh := sum(ready) - sent:
                     due = due or self.loop.time() + NOTICE_SECONDS
-                    worth_it = fresh * self.source.layout.page_bytes >= NOTICE_BYTES or sent + fresh == total
-                    if worth_it or self.loop.time() >= due:
+                    large = fresh * self.source.layout.page_bytes >= NOTICE_BYTES
+                    if large or ready[0] == ready[-1] or self.loop.time() >= due:
                         sent, due = sent + fresh, None
                         yield Ready(ready, (self._ring.start, self._ring.stop) if staged else None)
                         continue

@@ -1,0 +1,87 @@
+import logging
+import sys
+
+import pytest
+
+from pdmesh import Connector, KVPool, Unavailable
+from pdmesh.data import iovec
+from tests.connector.conformance import Conformance, StagedConformance, connected
+from tests.data.test_tcp import refuse
+from tests.pools import LAYOUT, same
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="process_vm_readv is Linux's")
+NO_RDMA = {"rdma_device": "absent0"}
+
+
+class TestTcp(Conformance):
+    transport = "tcp"
+
+
+class TestStagedTcp(StagedConformance):
+    transport = "tcp"
+
+
+@linux
+class TestShm(Conformance):
+    transport = "shm"
+
+
+@linux
+class TestStagedShm(StagedConformance):
+    transport = "shm"
+
+
+async def transport_of_a_load(prefill, decode):
+    done = await decode.load((await prefill.offer([3])).manifest, [1])
+    assert same(prefill.pool, [3], decode.pool, [1])
+    return done.transport
+
+
+@linux
+async def test_auto_takes_the_best_that_both_ends_have_and_logs_why(caplog):
+    caplog.set_level(logging.INFO, "pdmesh")
+    async with connected(reader=NO_RDMA) as pair:
+        assert await transport_of_a_load(*pair) == "shm"
+    assert "over shm; no rdma: " in caplog.text
+    async with connected(owner={"transport": "tcp"}) as pair:
+        assert await transport_of_a_load(*pair) == "tcp"
+    assert 'no shm: at the peer, it is set to transport="tcp"' in caplog.text
+
+
+@linux
+async def test_shm_gives_way_to_tcp_where_the_system_forbids_it(monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "pdmesh")
+    async with connected(reader=NO_RDMA) as pair:
+        monkeypatch.setattr(iovec, "_process_vm_readv", refuse)
+        assert await transport_of_a_load(*pair) == "tcp"
+    assert "ptrace" in caplog.text
+
+
+@linux
+async def test_a_load_finishes_over_tcp_when_its_link_fails_and_the_next_tries_the_best_again(monkeypatch):
+    async with connected(reader=NO_RDMA) as pair:
+        assert await transport_of_a_load(*pair) == "shm"
+        pair[1].pool.layer(2).zero_()
+        with monkeypatch.context() as patch:
+            patch.setattr(iovec, "_process_vm_readv", refuse)
+            assert await transport_of_a_load(*pair) == "tcp"
+        assert await transport_of_a_load(*pair) == "shm"
+
+
+@linux
+async def test_a_named_transport_never_falls_back(monkeypatch):
+    async with connected(owner={"transport": "tcp"}, reader={"transport": "shm"}) as pair:
+        with pytest.raises(Unavailable, match="no shm: at the peer"):
+            await transport_of_a_load(*pair)
+    async with connected(reader={"transport": "shm"}) as pair:
+        await transport_of_a_load(*pair)
+        monkeypatch.setattr(iovec, "_process_vm_readv", refuse)
+        with pytest.raises(Unavailable, match="ptrace"):
+            await transport_of_a_load(*pair)
+        assert pair[1].bytes_read["tcp"] == 0
+
+
+async def test_a_named_transport_that_is_not_there_is_refused_at_the_start():
+    with pytest.raises(Unavailable, match="the rdma transport is not available: .+"):
+        async with Connector(KVPool(LAYOUT, 1), transport="rdma", **NO_RDMA):
+            pass

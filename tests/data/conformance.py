@@ -1,0 +1,154 @@
+"""What every transport must do. Subclass `Conformance`, and name the transport."""
+
+import asyncio
+import contextlib
+from typing import ClassVar
+
+import numpy as np
+import pytest
+import torch
+from msgspec import msgpack
+
+from pdmesh import KVLayout, KVPool, TransferError
+from pdmesh.address import Address
+from pdmesh.config.schema import TransferConfig
+from pdmesh.data.plan import Pages
+from pdmesh.data.pool import memory_of
+from pdmesh.data.transport import Read, Site
+from tests.pools import LAYOUT, contents, filled, open_descriptors, rearranged, same, until, untouched
+
+LEASE = "0" * 32
+LARGE = KVLayout(layers=2, kv_heads=4, head_dim=128, dtype="float16")  # 64 KiB a block
+
+
+class Ends:
+    """An owner's transport and a reader's, with one lease of `blocks`."""
+
+    def __init__(self, source, destination, blocks):
+        self.source, self.destination, self.blocks = source, destination, np.array(blocks)
+        self.stack = contextlib.AsyncExitStack()
+
+    def site(self, pool, config):
+        memory = memory_of(pool)
+        return Site(
+            memory.geometry, memory.regions, Address("127.0.0.1", 0), TransferConfig(**config), self.leased
+        )
+
+    def leased(self, lease, layers, positions):
+        return self.blocks[positions.start : positions.stop]
+
+    async def connect(self, stack=None):
+        stack = stack or self.stack
+
+        async def handshake(ask):
+            answer, hang_up = self.owner.accept(msgpack.decode(msgpack.encode(ask), type=self.owner.ask_type))
+            stack.callback(hang_up)
+            return msgpack.decode(msgpack.encode(answer), type=self.owner.answer_type)
+
+        link = await self.reader.connect("127.0.0.1", handshake)
+        stack.push_async_callback(link.close)
+        return link
+
+    def read(self, into, start=0, layers=None, heads=None, into_heads=None):
+        layers = layers or range(self.source.layout.layers)
+        heads = heads or self.source.layout.heads
+        positions = range(start, start + len(into))
+        pages = Pages(memory_of(self.destination).geometry, layers, np.array(into), into_heads or heads)
+        return Read(LEASE, layers, positions, self.leased(LEASE, layers, positions), heads, pages)
+
+
+class Conformance:
+    transport: ClassVar[type]
+    owner_config: ClassVar[dict] = {}
+    reader_config: ClassVar[dict] = {}
+
+    @contextlib.asynccontextmanager
+    async def ends(self, source, destination, blocks):
+        ends = Ends(source, destination, blocks)
+        async with ends.stack:
+            ends.owner = await self.transport.open(ends.site(source, self.owner_config))
+            ends.stack.push_async_callback(ends.owner.close)
+            ends.reader = await self.transport.open(ends.site(destination, self.reader_config))
+            ends.stack.push_async_callback(ends.reader.close)
+            yield ends
+
+    async def test_scattered_blocks_arrive_and_no_others_change(self):
+        blocks, into = [7, 3, 4, 5, 31, 0], [0, 9, 10, 2, 3, 15]
+        async with self.ends(filled(), KVPool(LAYOUT, 16), blocks) as ends:
+            await (await ends.connect()).read(ends.read(into))
+        assert same(ends.source, blocks, ends.destination, into)
+        assert untouched(ends.destination, apart_from=into)
+
+    async def test_a_read_takes_only_its_layers_positions_and_heads(self):
+        async with self.ends(filled(), KVPool(LAYOUT, 16), [7, 3, 9]) as ends:
+            read = ends.read([5], start=1, layers=range(1, 2), heads=range(2, 4), into_heads=range(1, 3))
+            await (await ends.connect()).read(read)
+        expected = torch.zeros_like(contents(ends.destination))
+        expected[1, 5, 1:3] = contents(ends.source)[1, 3, 2:4]
+        assert torch.equal(contents(ends.destination), expected)
+
+    @pytest.mark.parametrize(
+        ("theirs", "ours"),
+        [
+            ("kv block token head dim", "kv block token head dim"),
+            ("kv block token head dim", "block head kv token dim"),
+            ("block head kv token dim", "head block token kv dim"),
+        ],
+    )
+    async def test_pools_may_have_any_strides(self, theirs, ours):
+        source, destination = (
+            rearranged(filled(), theirs.split()),
+            rearranged(KVPool(LAYOUT, 8), ours.split()),
+        )
+        async with self.ends(source, destination, [9, 2, 3]) as ends:
+            await (await ends.connect()).read(ends.read([4, 5, 1]))
+        assert same(source, [9, 2, 3], destination, [4, 5, 1])
+        assert untouched(destination, apart_from=[4, 5, 1])
+
+    async def test_a_read_may_have_more_pieces_than_one_system_call_takes(self):
+        layout = KVLayout(layers=1, kv_heads=1, head_dim=8, block_size=2, dtype="uint8")
+        blocks, into = np.random.default_rng(0).permutation(5000), np.random.default_rng(1).permutation(5000)
+        async with self.ends(filled(layout, 5000), KVPool(layout, 5000), blocks) as ends:
+            await (await ends.connect()).read(ends.read(into))
+        assert same(ends.source, blocks, ends.destination, into)
+
+    async def test_one_link_carries_many_reads_at_once(self):
+        async with self.ends(filled(LARGE, 96), KVPool(LARGE, 96), range(95, -1, -1)) as ends:
+            link = await ends.connect()
+            await asyncio.gather(*(link.read(ends.read(range(at, at + 8), at)) for at in range(0, 96, 8)))
+        assert same(ends.source, ends.blocks, ends.destination, range(96))
+
+    @pytest.mark.parametrize("abort", [False, True])
+    async def test_nothing_is_written_once_a_cancelled_read_has_ended(self, abort):
+        async with self.ends(filled(LARGE, 128), KVPool(LARGE, 128), range(128)) as ends:
+            link = await ends.connect()
+            reading = asyncio.create_task(link.read(ends.read(range(128))))
+            await asyncio.sleep(0)
+            reading.cancel()
+            if abort:
+                link.abort()
+            await asyncio.wait([reading])
+            for layer in range(LARGE.layers):
+                ends.destination.layer(layer).zero_()
+            assert link.broken == abort
+        assert untouched(ends.destination)
+
+    async def test_an_aborted_link_stays_broken_and_a_new_one_works(self):
+        async with self.ends(filled(), KVPool(LAYOUT, 8), [1, 2]) as ends:
+            link = await ends.connect()
+            link.abort()
+            with pytest.raises(TransferError):
+                await link.read(ends.read([3, 4]))
+            await link.close()
+            assert untouched(ends.destination)
+            await (await ends.connect()).read(ends.read([3, 4]))
+        assert same(ends.source, [1, 2], ends.destination, [3, 4])
+
+    async def test_links_leave_no_descriptor_behind(self):
+        async with self.ends(filled(), KVPool(LAYOUT, 8), [1]) as ends:
+            await ends.connect()
+            before = open_descriptors()
+            for _ in range(10):
+                async with contextlib.AsyncExitStack() as stack:
+                    await (await ends.connect(stack)).read(ends.read([0]))
+            await until(lambda: open_descriptors() <= before + 5)
