@@ -86,6 +86,11 @@ class Router(Daemon):
         await self._router.complete.wait()
 
 
+def bound_address(router: Router) -> Address:
+    """For nodes on the same machine, which may not be able to reach what the router advertises."""
+    return router._router.bound
+
+
 def _started(address: Address | None) -> Address:
     if address is None:
         raise Unavailable("the daemon is not running: use it in `async with`")

@@ -45,7 +45,7 @@ async def loopback(
     async with Router(shared, nodes=len(nodes)) as router, AsyncExitStack() as stack:
         for index, node in enumerate(nodes):
             node = await asyncio.to_thread(take_memory, node, index, len(nodes))
-            await stack.enter_async_context(Node(joining(node, router.address)))
+            await stack.enter_async_context(Node(joining(node, router)))
         try:
             await asyncio.wait_for(router.joined(), JOIN_SECONDS)
         except TimeoutError:

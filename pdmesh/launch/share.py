@@ -1,6 +1,7 @@
 """Dividing one machine among the nodes of a local mesh."""
 
 import contextlib
+import ipaddress
 import math
 import os
 from collections.abc import Sequence
@@ -10,19 +11,21 @@ from pdmesh.address import Address
 from pdmesh.config import Config
 from pdmesh.config.sources import override
 from pdmesh.errors import ConfigError
+from pdmesh.launch.embed import Router, bound_address
 
 MAX_NODES = 256
 
 
 def node_configs(config: Config, *, prefill: int, decode: int, both: int) -> list[Config]:
-    """One for each node, on free ports."""
+    """One for each node, on free ports. They stay on loopback, unless they are advertised to other hosts."""
     counts = {"prefill": prefill, "decode": decode, "both": both}
     if min(counts.values()) < 0 or sum(counts.values()) > MAX_NODES:
         raise ConfigError(f"no count of nodes may be negative, and a local mesh has at most {MAX_NODES}")
     if not decode + both:
         raise ConfigError("a mesh needs at least one node of role decode or both")
     advertise = config.node.advertise and Address.parse(config.node.advertise, 0).host
-    shared = {"port": 0, "control_port": None, "data_port": None, "advertise": advertise}
+    host = config.node.host if advertise else _loopback(config.node.host)
+    shared = {"host": host, "port": 0, "control_port": None, "data_port": None, "advertise": advertise}
     return [
         override(config, {"node": {**shared, "role": role, "id": f"{role}-{number}"}})
         for role, count in counts.items()
@@ -30,8 +33,15 @@ def node_configs(config: Config, *, prefill: int, decode: int, both: int) -> lis
     ]
 
 
-def joining(config: Config, router: str) -> Config:
-    return override(config, {"node.routers": [router, *config.node.routers]})
+def joining(config: Config, router: Router) -> Config:
+    bound = bound_address(router)
+    if ipaddress.ip_address(bound.host).is_unspecified:
+        bound = bound._replace(host=_loopback(bound.host))
+    return override(config, {"node.routers": [str(bound), *config.node.routers]})
+
+
+def _loopback(host: str) -> str:
+    return "::1" if ":" in host else host if host.startswith("127.") else "127.0.0.1"
 
 
 def share_cores(cores: Sequence[int], quota: float, index: int, count: int) -> tuple[int, list[int]]:

@@ -34,6 +34,7 @@ STATUS_SECONDS = 2.0
 class RouterService(Service):
     """It serves nothing until `expected` nodes have joined; after that, any node that can decode will do."""
 
+    bound: Address
     _endpoint: Endpoint
 
     def __init__(self, config: Config, expected: int = 0) -> None:
@@ -50,8 +51,8 @@ class RouterService(Service):
             server = self._endpoint.server
             self.answer_on(server)
             server.answer(REGISTER, self._register)
-            bound = server.listen(await listen.for_listening(insecure=node.insecure))
-            self.address = bound.advertised(node.advertise)
+            self.bound = server.listen(await listen.for_listening(insecure=node.insecure))
+            self.address = self.bound.advertised(node.advertise)
             try:
                 yield
             finally:

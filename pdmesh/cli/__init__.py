@@ -1,0 +1,33 @@
+"""The `pdmesh` command. Each command imports what it needs when it runs, so that `--help` is quick."""
+
+from typing import Any
+
+import click
+
+from pdmesh.cli.daemons import serve, up
+from pdmesh.cli.doctor import doctor
+from pdmesh.cli.generate import generate
+from pdmesh.cli.terminal import printable
+from pdmesh.errors import Error
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Error as error:
+            raise click.ClickException(printable(" ".join(str(error).splitlines()))) from None
+
+
+@click.group(
+    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+)
+@click.version_option(package_name="pdmesh")
+def main() -> None:
+    """Serve an LLM from prefill nodes, which read prompts, and decode nodes, which write answers."""
+
+
+main.add_command(generate)
+main.add_command(up)
+main.add_command(serve)
+main.add_command(doctor)

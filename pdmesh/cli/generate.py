@@ -1,0 +1,126 @@
+"""`pdmesh generate`."""
+
+import sys
+import time
+from contextlib import AsyncExitStack, aclosing
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from pdmesh.cli.settings import configured
+from pdmesh.cli.terminal import Notes, duration, printable, size
+from pdmesh.config import Config
+from pdmesh.config.sources import override
+from pdmesh.errors import InvalidRequest, ProtocolError
+from pdmesh.mesh.caller import make_request
+from pdmesh.mesh.messages import Summary
+
+if TYPE_CHECKING:
+    from pdmesh.mesh.client import Client
+
+# The command's own mesh is for nobody else, whatever a shared config file says.
+PRIVATE = {"host": "127.0.0.1", "advertise": None, "port": 0, "control_port": None, "routers": ""}
+
+
+@click.command()
+@click.argument("prompt")
+@click.option("--url", help="Ask this running router or node, which has its own model and settings.")
+@click.option("--raw", is_flag=True, help="Continue the text, even if the model has a chat template.")
+@click.option("--system", help="A system message for the chat.")
+@click.option("--max-tokens", type=int, default=256, show_default=True)
+@click.option("--min-tokens", type=int)
+@click.option("--temperature", type=float, default=0.0, show_default=True)
+@click.option("--top-p", type=float)
+@click.option("--top-k", type=int)
+@click.option("--min-p", type=float)
+@click.option("--seed", type=int)
+@click.option("--presence-penalty", type=float)
+@click.option("--frequency-penalty", type=float)
+@click.option("--repetition-penalty", type=float)
+@click.option("--stop", multiple=True, help="End the answer before this text. Repeatable.")
+@click.option("--ignore-eos", is_flag=True)
+@configured()
+def generate(
+    config: Config, prompt: str, url: str | None, raw: bool, system: str | None, **sampling: Any
+) -> None:
+    """Answer one PROMPT across a prefill and a decode daemon.
+
+    The answer goes to standard output, and a summary of the hand-off to standard error. A PROMPT of - is read
+    from standard input.
+    """
+    from pdmesh.launch import process
+    from pdmesh.launch.local import local_mesh
+    from pdmesh.mesh.client import Client
+
+    if raw and system is not None:
+        raise click.UsageError("--system needs a chat, and --raw asks for none")
+    if prompt == "-":
+        prompt = _standard_input()
+    make_request(prompt, None, sampling)  # a bad option should not wait for a model to load
+    notes = Notes()
+
+    async def work() -> None:
+        async with AsyncExitStack() as stack:
+            address = url
+            if address is None:
+                private = override(config, {"node": PRIVATE})
+                mesh = local_mesh(
+                    private, prefill=1, decode=1, both=0, progress=notes.progress, log_level="warning"
+                )
+                address = (await stack.enter_async_context(mesh)).address
+            client = await stack.enter_async_context(Client(address))
+            if system is not None or (not raw and all(model.chat for model in await client.models())):
+                turns = {"system": system, "user": prompt}
+                messages = [
+                    {"role": role, "content": text} for role, text in turns.items() if text is not None
+                ]
+                await _show(client, notes, messages=messages, **sampling)
+            else:
+                await _show(client, notes, prompt=prompt, **sampling)
+
+    process.start_logging("router", "warning")
+    if signal := process.run(work()):
+        sys.exit(128 + signal)
+
+
+def _standard_input() -> str:
+    try:
+        return sys.stdin.buffer.read().decode("utf-8-sig")
+    except UnicodeError as error:
+        raise InvalidRequest(f"standard input is not UTF-8 text: {error}") from None
+
+
+async def _show(client: "Client", notes: Notes, **request: Any) -> None:
+    began, first, last = time.monotonic(), None, None
+    try:
+        async with aclosing(client.generate(**request)) as chunks:
+            async for last in chunks:
+                first = first or time.monotonic()
+                click.echo(printable(last.text) if sys.stdout.isatty() else last.text, nl=False, color=True)
+    finally:
+        if first:
+            click.echo()
+    if not (first and last and last.usage and last.handoff):
+        raise ProtocolError("the answer ended without its last chunk")
+    usage, seconds = last.usage, time.monotonic() - first
+    pace = f", {(usage.completion_tokens - 1) / seconds:.1f} tokens/s" if usage.completion_tokens > 1 else ""
+    cut = " (cut off by --max-tokens)" if last.finish_reason == "length" else ""
+    notes.say(f"\nHand-off: {_describe(last.handoff)}", "bold")
+    notes.say(
+        f"Tokens:   {usage.prompt_tokens} in, {usage.completion_tokens} out{cut}; "
+        f"the first after {duration(first - began)}{pace}"
+    )
+
+
+def _describe(handoff: Summary) -> str:
+    if handoff.outcome == "local":
+        return "none; one node did both the prefill and the decode"
+    if handoff.outcome == "recomputed":
+        return f"failed, so the decode node computed the prompt: {handoff.reason}"
+    if handoff.transport is None:
+        return "no KV moved, since the prefill node's first token ended the answer"
+    return (
+        f"{handoff.nbytes:,} bytes ({size(handoff.nbytes)}) of KV over {handoff.transport} in "
+        f"{duration(handoff.seconds)}, alongside the prefill; "
+        f"{duration(handoff.wait_seconds)} of it after the first token"
+    )

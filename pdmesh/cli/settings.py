@@ -1,0 +1,91 @@
+"""The flags that stand for settings, and the Config that they make with the environment and a file."""
+
+import functools
+import os
+import typing
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import click
+
+from pdmesh.config import Config, sources
+from pdmesh.config.schema import DEFAULT_MODEL
+
+Command = Callable[..., None]
+
+
+class Flag(NamedTuple):
+    name: str
+    key: str
+    help: str
+    metavar: str | None = None  # None: the key's choices
+
+
+SHARED = (
+    Flag("model", "model.name", f"A hub name or a folder.  [default: {DEFAULT_MODEL}]", "NAME"),
+    Flag("engine", "model.engine", "sim needs no weights and no download.  [default: torch]"),
+    Flag("dtype", "model.dtype", "auto is what is fast on the device."),
+    Flag("device", "model.device", "auto, cpu, cuda or cuda:N.", "DEVICE"),
+    Flag("transport", "transfer.transport", "auto is the best that both nodes have."),
+)
+LISTENING = (
+    Flag("host", "node.host", "The address to listen on.  [default: 127.0.0.1]", "HOST"),
+    Flag("port", "node.port", "The HTTP port; 0 makes every port a free one.  [default: 8000]", "PORT"),
+    Flag("insecure", "node.insecure", "Allow an address other than loopback, with no authentication."),
+)
+DAEMON = (
+    Flag("role", "node.role", "[default: both]"),
+    Flag("router", "node.routers", "A router to join: http://host:port, or its control address.", "ADDRESS"),
+    Flag("node-id", "node.id", "The node's name in status and logs.", "NAME"),
+    Flag("advertise", "node.advertise", "The host, or host and control port, that peers dial.", "HOST"),
+    Flag("control-port", "node.control_port", "[default: the HTTP port + 1]", "PORT"),
+    Flag("data-port", "node.data_port", "[default: the HTTP port + 2]", "PORT"),
+)
+
+
+def configured(flags: Sequence[Flag] = SHARED) -> Callable[[Command], Command]:
+    """Give a command these flags, `--config` and `--set`, and call it with the `config` that they make."""
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def run(config_file: str | None, assignments: tuple[str, ...], **arguments: Any) -> None:
+            given = ((flag, arguments.pop(flag.name.replace("-", "_"))) for flag in flags)
+            settings = [
+                *(sources.from_file(config_file) if config_file is not None else ()),
+                *sources.from_environment(os.environ),
+                *sources.from_assignments(assignments, "--set"),
+                *(
+                    sources.Setting(flag.key, value, f"--{flag.name}")
+                    for flag, value in given
+                    if value not in (None, False, ())
+                ),
+            ]
+            command(config=sources.apply(Config(), settings), **arguments)
+
+        options = [
+            *map(_option, flags),
+            click.option("--config", "config_file", metavar="FILE.toml", help="Read settings from a file."),
+            click.option(
+                "--set", "assignments", multiple=True, metavar="SECTION.KEY=VALUE", help="Set any key."
+            ),
+        ]
+        decorated: Command = run
+        for option in reversed(options):
+            decorated = option(decorated)
+        return decorated
+
+    return decorate
+
+
+def _option(flag: Flag) -> Callable[[Command], Command]:
+    """Values stay strings, so that a flag is checked just as a variable or a file is."""
+    kind = sources.KEYS[flag.key]
+    if kind is bool:
+        return click.option(f"--{flag.name}", is_flag=True, help=flag.help)
+    repeatable = typing.get_origin(kind) is tuple
+    return click.option(
+        f"--{flag.name}",
+        metavar=flag.metavar or "|".join(typing.get_args(kind)),
+        multiple=repeatable,
+        help=f"{flag.help} Repeatable." if repeatable else flag.help,
+    )
