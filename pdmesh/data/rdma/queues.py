@@ -160,7 +160,7 @@ class Requester(QueuePair):
             _, done = self._cq.poll(self.depth)
         except verbs.Error as error:
             raise TransferError(f"cannot poll for completions: {error}") from None
-        return [(wc.wr_id, verbs.cq.wc_status_to_str(wc.status) if wc.status else None) for wc in done]
+        return [(wc.wr_id, verbs.cq.cqe_status_to_str(wc.status) if wc.status else None) for wc in done]
 
     def flush(self) -> None:
         """Stop the NIC. Every request that is still posted completes with an error."""

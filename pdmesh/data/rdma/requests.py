@@ -14,7 +14,7 @@ Requests = NDArray[np.int64]  # [(rkey, remote address, lkey, local address, len
 Column = NDArray[np.int64]
 
 BATCH_REQUESTS = 256  # posted with one call, and completed by one signal
-BATCH_BYTES = 1 << 20
+BATCH_BYTES = 2 << 20
 
 
 class Keys:
