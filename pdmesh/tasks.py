@@ -51,7 +51,7 @@ class Tasks:
     async def join(self) -> None:
         """Wait until every task has ended, also those spawned meanwhile."""
         while self._running:
-            await to_the_end(asyncio.wait(self._running))
+            await to_the_end(asyncio.wait(list(self._running)))
 
     async def close(self, grace: float = 0) -> None:
         """Cancel every task that is still running after `grace` seconds, and wait until all have ended."""

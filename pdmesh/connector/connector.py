@@ -119,7 +119,7 @@ class Connector:
         return lease
 
     def flush(self) -> None:
-        """Call on the model's thread after each batch. With `staging="non_blocking"` it waits for the copies."""
+        """Call on the model's thread after a batch. With `staging="non_blocking"` it awaits the copies."""
         copier = self._transports.copier
         if self._open and copier and self._config.staging == "non_blocking" and not on_loop(self._loop):
             copier.submit(lambda: None).result()
@@ -130,8 +130,8 @@ class Connector:
         """Fill `into` with the manifest's blocks after the first `skip`, reading each layer once it is ready.
 
         Give a list when the owner has several tensor-parallel ranks. Every manifest is released, read or not.
-        If this raises, `into` holds nothing of use. Whether it returns, raises or is cancelled, nothing writes
-        to `into` afterwards.
+        If this raises, `into` holds nothing of use. Whether it returns, raises or is cancelled, nothing
+        writes to `into` afterwards.
         """
         self._check_open()
         timeout = self._config.timeout_seconds if timeout is None else timeout

@@ -1,4 +1,4 @@
-"""Moving one manifest's bytes: follow what is ready, read it in slices, and keep the lease alive meanwhile."""
+"""Moving one manifest's bytes: follow what is ready, read it in slices, and keep the lease alive."""
 
 import asyncio
 import secrets

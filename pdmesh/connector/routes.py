@@ -67,7 +67,7 @@ class Routes:
         names = list(TRANSPORTS) if self._config.transport == "auto" else [self._config.transport]
         if fall_back and not self._missing(peer, "tcp"):
             names = ["tcp"]
-        reasons = []
+        reasons: list[str] = []
         for name in names:
             if not (reason := self._missing(peer, name)):
                 route = ways.routes.get(name)

@@ -35,7 +35,7 @@ class Endpoint:
         await self.close()
 
     async def connect(self, address: Address) -> Peer:
-        """The connection to `address`, made anew if the last one failed. Raises a typed error, in bounded time."""
+        """The connection to `address`, made anew if the last one failed. The wait is bounded."""
         peer = self._live(address)
         if not peer:
             numeric = await address.resolve()
@@ -65,7 +65,7 @@ class Endpoint:
         return peer
 
     async def close(self) -> None:
-        """Cancel the calls being served and wait for their handlers, which may still call out; then hang up."""
+        """Cancel the calls being served and await their handlers, which may still call out; then hang up."""
         try:
             await self.server.close()
         finally:

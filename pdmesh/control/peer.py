@@ -31,6 +31,7 @@ from pdmesh.control.wire import Pulse, Socket, Wire, new_socket
 from pdmesh.errors import Error, Overloaded, ProtocolError, Timeout, Unavailable
 
 MAX_UNREAD = 1 << 18  # replies to one call
+NEVER_MS = 1 << 29  # turning reconnection off would also drop the last replies of a peer that closes
 
 
 class Replies(Generic[Response]):
@@ -115,9 +116,11 @@ class Peer:
         self._frames: msgspec.msgpack.Decoder[Frame] = msgspec.msgpack.Decoder(Frame)
 
         self._sock = new_socket(context, zmq.DEALER, ipv6=":" in numeric.host)
-        self._sock.reconnect_ivl = -1
+        self._sock.reconnect_ivl = NEVER_MS
         events = zmq.EVENT_CLOSED | zmq.EVENT_DISCONNECTED
-        self._monitor = Wire(self._sock.get_monitor_socket(events, f"inproc://{uuid.uuid4()}"), self._on_event)
+        self._monitor = Wire(
+            self._sock.get_monitor_socket(events, f"inproc://{uuid.uuid4()}"), self._on_event
+        )
         self._wire = Wire(self._sock, self._on_message)
         silent = Timeout(f"the peer was silent for {own.silence_seconds:g} s")
         self._pulse = Pulse(own.silence_seconds, lambda: self.send(Ping()), lambda: self.close(silent))
@@ -127,7 +130,7 @@ class Peer:
     def open(
         self, method: Method[Request, Response], request: Request, timeout: float | None = None
     ) -> Replies[Response]:
-        """Start a call. Both ends give it up after `timeout`; without one, only the peer's silence ends it."""
+        """Start a call. Both ends give it up after `timeout`, or when the other falls silent."""
         if self.failure:
             raise self.failure.at(self.address, method.name)
         if timeout is not None:

@@ -27,7 +27,7 @@ def new_socket(context: zmq.Context[Socket], kind: int, *, ipv6: bool) -> Socket
 
 
 class Wire:
-    """Passes each message's frames to `on_message`. Nothing awaits a receive, so no cancellation loses one."""
+    """Passes each message's frames to `on_message`. No receive is awaited, so no cancellation loses one."""
 
     def __init__(self, sock: Socket, on_message: Callable[[list[bytes]], None]) -> None:
         self._sock = sock

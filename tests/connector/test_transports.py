@@ -82,6 +82,6 @@ async def test_a_named_transport_never_falls_back(monkeypatch):
 
 
 async def test_a_named_transport_that_is_not_there_is_refused_at_the_start():
-    with pytest.raises(Unavailable, match="the rdma transport is not available: .+"):
+    with pytest.raises(Unavailable, match=r"the rdma transport is not available: .+"):
         async with Connector(KVPool(LAYOUT, 1), transport="rdma", **NO_RDMA):
             pass

@@ -15,7 +15,7 @@ import torch
 from pdmesh.data.memory import Memory, allocate, page_shape
 from pdmesh.data.plan import Blocks
 from pdmesh.data.staging.copier import Copier
-from pdmesh.errors import Error, LeaseLost, TransferError
+from pdmesh.errors import Error, LeaseLost
 from pdmesh.layout import KVLayout
 
 
@@ -33,6 +33,11 @@ class Parcel:
     consumed: dict[tuple[str, str], float] = field(default_factory=dict)  # by (reader, load)
     floor: int = 0  # positions below this may be gone from the ring
 
+    @property
+    def wanted(self) -> bool:
+        """Whether a reader has come for it."""
+        return any(position < len(self.blocks) for position in self.consumed.values())
+
 
 class Outbox:
     def __init__(self, pool: Memory, layout: KVLayout, nbytes: int, copier: Copier) -> None:
@@ -46,14 +51,16 @@ class Outbox:
         self.parcels: dict[Parcel, None] = {}  # in order of arrival, which is the order that rings go in
 
     def add(self, parcel: Parcel) -> None:
-        self.parcels[parcel] = None
-        self.advance(parcel)
+        if len(parcel.blocks):
+            self.parcels[parcel] = None
+            self.advance(parcel)
 
     def remove(self, parcel: Parcel) -> None:
         self.parcels.pop(parcel, None)
-        for waiting in [other for other in self.parcels if not other.ring]:
-            self.advance(waiting)
-            if not waiting.ring and len(waiting.blocks):
+        waiting = [other for other in self.parcels if not other.ring]
+        for other in sorted(waiting, key=lambda other: not other.wanted):
+            self.advance(other)
+            if not other.ring:
                 break
 
     def consume(self, parcel: Parcel, reader: str, load: str, position: float) -> None:
@@ -69,6 +76,8 @@ class Outbox:
         if parcel not in self.parcels:
             return
         parcel.ring = parcel.ring or self._find_ring(len(parcel.blocks))
+        if not parcel.ring and parcel.wanted and self._evict():
+            parcel.ring = self._find_ring(len(parcel.blocks))
         if not parcel.ring:
             return
         everyone_came = len({reader for reader, _ in parcel.consumed}) >= parcel.readers
@@ -83,7 +92,7 @@ class Outbox:
                     parcel.on_copied(parcel.ring, list(parcel.copied))
         except RuntimeError as error:
             parcel.written = list(parcel.copied)
-            parcel.on_error(TransferError(f"the copy to the staging pool failed: {error}"))
+            parcel.on_error(LeaseLost(f"the copy to the staging pool failed: {error}"))
 
     def _copy(self, parcel: Parcel, layer: int, start: int, stop: int) -> None:
         heads = range(self._pages.shape[2])
@@ -93,6 +102,16 @@ class Outbox:
             self._pool.gather(range(layer, layer + 1), parcel.blocks[start : start + len(slots)], heads, out)
             start += len(slots)
         self._copier.settle()
+
+    def _evict(self) -> bool:
+        """Take the ring of a lease that nobody reads yet. Its blocks are held, so they can be recopied."""
+        unread = next(
+            (parcel for parcel in reversed(self.parcels) if parcel.ring and not parcel.wanted), None
+        )
+        if unread:
+            unread.ring, unread.copied = range(0), [0] * len(unread.copied)
+            unread.on_copied(unread.ring, list(unread.copied))
+        return unread is not None
 
     def _find_ring(self, wanted: int) -> range:
         """The first gap that fits; failing that, half of the largest, so that later leases find room too."""

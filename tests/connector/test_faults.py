@@ -1,0 +1,189 @@
+"""Links that stall, reset and corrupt, and peers that stop and die, with bytes in flight."""
+
+import asyncio
+import contextlib
+import signal
+import sys
+
+import pytest
+
+from pdmesh import Connector, KVLayout, KVPool, LeaseLost, Manifest, Timeout, TransferError, Unavailable
+from pdmesh.connector import reading
+from pdmesh.data.transport import ThreadedLink
+from tests.connector.conformance import connected
+from tests.pools import LAYOUT, filled, refill, same, until, untouched
+from tests.relay import RELAY_HOST, Relay, free_port
+
+LARGE = KVLayout(layers=2, kv_heads=8, head_dim=128)  # 128 KiB a block
+
+
+@contextlib.asynccontextmanager
+async def relayed(source=None, **reader):
+    """A pair that talks over TCP through relays, with one load behind it."""
+    port, data_port = free_port(), free_port()
+    owner = {"listen": f"127.0.0.1:{port}", "data_port": data_port, "advertise": RELAY_HOST}
+    with Relay(port) as control, Relay(data_port) as data:
+        async with connected(source, None, owner, {"transport": "tcp", **reader}) as (prefill, decode):
+            await decode.load((await prefill.offer([0])).manifest, [0])
+            yield prefill, decode, control, data
+
+
+async def stall(relay, decode, lease, into, **arguments):
+    """A load whose first bytes have landed, while the rest are held."""
+    relay.hold(after=1000)
+    loading = asyncio.create_task(decode.load(lease.manifest, into, **arguments))
+    await until(relay.holding.is_set)
+    return loading
+
+
+async def test_held_bytes_of_a_cancelled_load_never_land_in_blocks_that_were_reused(monkeypatch):
+    monkeypatch.setattr(reading, "GRACE_SECONDS", 0.05)
+    async with relayed() as (prefill, decode, _, data):
+        first = await prefill.offer([7, 3])
+        loading = await stall(data, decode, first, [1, 2])
+        loading.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await loading
+        refill(decode.pool, seed=5)
+        data.resume()
+        assert await first.wait() == "released"
+        await decode.load((await prefill.offer([9])).manifest, [3])
+    assert same(filled(seed=5), [1, 2], decode.pool, [1, 2])
+    assert same(prefill.pool, [9], decode.pool, [3])
+
+
+async def test_a_cancelled_load_awaits_what_is_posted_and_keeps_the_connection(monkeypatch, caplog):
+    monkeypatch.setattr(reading, "GRACE_SECONDS", 600)
+    async with relayed() as (prefill, decode, _, data):
+        caplog.set_level("INFO", "pdmesh")
+        lease = await prefill.offer([7, 3])
+        loading = await stall(data, decode, lease, [1, 2])
+        for _ in range(3):
+            loading.cancel()
+            await decode.release((await prefill.offer([1])).manifest)
+        assert not loading.done()
+        data.resume()
+        with pytest.raises(asyncio.CancelledError):
+            await loading
+        assert same(prefill.pool, [7, 3], decode.pool, [1, 2])
+        await decode.load((await prefill.offer([9])).manifest, [3])
+    assert "reading from" not in caplog.text
+
+
+async def test_bytes_read_while_the_owner_reused_the_blocks_are_refused(monkeypatch):
+    monkeypatch.setattr(reading, "FIRST_RENEWAL_SECONDS", 600)  # only the confirmation can tell
+    async with relayed() as (prefill, decode, _, data):
+        lease = await prefill.offer([7, 3])
+        loading = await stall(data, decode, lease, [1, 2])
+        lease.cancel()
+        refill(prefill.pool, seed=1)
+        data.resume()
+        with pytest.raises(LeaseLost, match="stage release"):
+            await loading
+
+
+async def test_a_time_out_breaks_the_connection_and_the_other_loads_on_it_retry(monkeypatch, caplog):
+    monkeypatch.setattr(reading, "GRACE_SECONDS", 0.05)
+    async with relayed() as (prefill, decode, _, data):
+        patient = await stall(data, decode, await prefill.offer([7, 3]), [1, 2])
+        with pytest.raises(Timeout, match="stage read"):
+            await decode.load((await prefill.offer([9])).manifest, [3], timeout=0.2)
+        await until(lambda: "over tcp failed" in caplog.text)
+        data.resume()
+        await patient
+    assert same(prefill.pool, [7, 3], decode.pool, [1, 2])
+
+
+@pytest.mark.parametrize("plane", ["data", "control"])
+async def test_a_load_survives_a_reset(plane):
+    async with relayed() as (prefill, decode, control, data):
+        loading = await stall(data, decode, await prefill.offer([7, 3]), [1, 2])
+        (data if plane == "data" else control).reset()
+        data.resume()
+        await loading
+    assert same(prefill.pool, [7, 3], decode.pool, [1, 2])
+
+
+async def test_a_black_hole_on_the_data_plane_ends_in_a_typed_error_and_then_heals():
+    async with relayed(silence_seconds=0.5) as (prefill, decode, _, data):
+        loading = await stall(data, decode, await prefill.offer([7, 3]), [1, 2])
+        with pytest.raises(Unavailable, match="cannot reach the data port"):
+            await loading
+        data.resume()
+        await decode.load((await prefill.offer([7, 3])).manifest, [1, 2])
+    assert same(prefill.pool, [7, 3], decode.pool, [1, 2])
+
+
+@pytest.mark.parametrize("verify", [False, True])
+async def test_only_verify_catches_a_flipped_bit(verify):
+    async with relayed(verify=verify) as (prefill, decode, _, data):
+        data.corrupt(after=5000)
+        with pytest.raises(TransferError, match="checksum mismatch") if verify else contextlib.nullcontext():
+            await decode.load((await prefill.offer([7, 3])).manifest, [1, 2])
+    assert not same(prefill.pool, [7, 3], decode.pool, [1, 2])
+
+
+async def test_a_small_load_passes_large_ones_that_fill_their_lanes(monkeypatch):
+    gate, read = asyncio.Event(), []
+    async with connected(filled(LARGE, 65), reader={"transport": "tcp"}) as (prefill, decode):
+        original = ThreadedLink.read
+
+        async def slow_if_large(link, piece):
+            read.append(piece)
+            if len(piece.positions) > 1:
+                await gate.wait()
+            await original(link, piece)
+
+        monkeypatch.setattr(ThreadedLink, "read", slow_if_large)
+        spans = [range(start, start + 16) for start in range(0, 64, 16)]
+        large = [
+            asyncio.create_task(decode.load((await prefill.offer(span)).manifest, span)) for span in spans
+        ]
+        await until(lambda: len(read) == 2)
+        await decode.load((await prefill.offer([64])).manifest, [64], timeout=20)
+        gate.set()
+        await asyncio.gather(*large)
+    assert same(prefill.pool, range(65), decode.pool, range(65))
+
+
+OWNER = """
+import sys
+import pdmesh
+from tests.pools import filled
+
+with pdmesh.SyncConnector(filled()) as prefill:
+    for line in sys.stdin:
+        lease = prefill.offer([7, 3], ready=False)
+        lease.mark_ready(layers=int(line))
+        print(lease.manifest.to_bytes().hex(), flush=True)
+"""
+
+
+async def test_a_stopped_owner_times_out_then_serves_again_and_a_killed_one_fails_the_load():
+    pipe = asyncio.subprocess.PIPE
+    owner = await asyncio.create_subprocess_exec(sys.executable, "-c", OWNER, stdin=pipe, stdout=pipe)
+
+    async def start_load(layers, into):
+        owner.stdin.write(b"%d\n" % layers)
+        ticket = Manifest.from_bytes(bytes.fromhex((await owner.stdout.readline()).decode()))
+        loading = asyncio.create_task(decode.load(ticket, into))
+        await until(lambda: not untouched(decode.pool, apart_from=range(into[0])))
+        return loading
+
+    try:
+        async with Connector(KVPool(LAYOUT, 8), silence_seconds=1) as decode:
+            loading = await start_load(1, [0, 1])
+            owner.send_signal(signal.SIGSTOP)
+            with pytest.raises(Timeout, match="silent"):
+                await loading
+            owner.send_signal(signal.SIGCONT)
+            await (await start_load(3, [2, 3]))
+            assert same(filled(), [7, 3], decode.pool, [2, 3])
+            loading = await start_load(1, [4, 5])
+            owner.kill()
+            with pytest.raises(Unavailable):
+                await loading
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            owner.kill()
+        await owner.wait()

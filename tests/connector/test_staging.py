@@ -1,0 +1,181 @@
+import asyncio
+import threading
+
+import pytest
+import torch
+
+from pdmesh import Connector, KVPool, LeaseLost, TransferError
+from pdmesh.data.memory import Memory
+from tests.connector.conformance import connected
+from tests.pools import LAYOUT, filled, same, until, untouched
+
+STAGED = {"force_staging": True}
+TIGHT = {**STAGED, "staging_mib": 12 * LAYOUT.block_bytes / 2**20}  # 6 blocks out, after 16 pages in
+
+
+class Gate:
+    """Holds the copy engine inside one of Memory's copies."""
+
+    def __init__(self, monkeypatch, copy):
+        self.reached, self.opened = threading.Event(), threading.Event()
+        original = getattr(Memory, copy)
+
+        def gated(*arguments):
+            self.reached.set()
+            assert self.opened.wait(30)
+            original(*arguments)
+
+        monkeypatch.setattr(Memory, copy, gated)
+
+
+def broken(*arguments):
+    raise RuntimeError("an illegal memory access")
+
+
+async def round_trip(prefill, decode):
+    """Long enough for anything that could happen at either end to happen."""
+    for _ in range(5):
+        await decode.release((await prefill.offer([], ready=False)).manifest)
+
+
+@pytest.mark.parametrize(
+    ("mode", "waits_in"), [("sync", "mark_ready"), ("non_blocking", "flush"), ("async", None)]
+)
+async def test_each_mode_waits_where_it_says_and_gives_the_same_bytes(monkeypatch, mode, waits_in):
+    gate, calls = Gate(monkeypatch, "gather"), []
+    async with connected(owner={**STAGED, "staging": mode}) as (prefill, decode):
+        leases = [await prefill.offer([block, block + 8], ready=False) for block in range(8)]
+
+        def model_step():
+            calls.append("mark_ready")
+            for lease in leases:
+                lease.mark_ready()
+            calls.append("flush")
+            prefill.flush()
+            calls.append(None)
+
+        step = asyncio.create_task(asyncio.to_thread(model_step))
+        await until(lambda: gate.reached.is_set() and waits_in in calls)
+        await round_trip(prefill, decode)
+        assert calls[-1] == waits_in
+        gate.opened.set()
+        await step
+        for block, lease in enumerate(leases):
+            await decode.load(lease.manifest, [block, block + 8])
+    assert same(prefill.pool, range(16), decode.pool, range(16))
+
+
+async def test_a_layer_is_announced_and_its_blocks_are_freed_only_after_the_copy(monkeypatch):
+    gate = Gate(monkeypatch, "gather")
+    async with connected(owner=STAGED) as (prefill, decode):
+        read, revoked = await prefill.offer([7, 3]), await prefill.offer([9])
+        loading = asyncio.create_task(decode.load(read.manifest, [0, 1]))
+        await until(gate.reached.is_set)
+        revoked.cancel()
+        await round_trip(prefill, decode)
+        assert not any(decode.bytes_read.values())
+        assert revoked.outcome is None
+        gate.opened.set()
+        await loading
+        assert await revoked.wait() == "cancelled"
+    assert same(prefill.pool, [7, 3], decode.pool, [0, 1])
+
+
+async def test_a_cancelled_load_ends_only_after_its_copy_to_the_pool(monkeypatch):
+    gate = Gate(monkeypatch, "scatter")
+    async with connected(reader=STAGED) as (prefill, decode):
+        loading = asyncio.create_task(decode.load((await prefill.offer([7])).manifest, [0]))
+        await until(gate.reached.is_set)
+        loading.cancel()
+        await round_trip(prefill, decode)
+        assert not loading.done()
+        gate.opened.set()
+        await asyncio.wait([loading])
+        assert loading.cancelled()
+        await decode.load((await prefill.offer([3])).manifest, [0])
+    assert same(prefill.pool, [3], decode.pool, [0])
+
+
+@pytest.mark.parametrize(
+    ("copy", "complaint"), [("gather", "copy to the staging"), ("scatter", "copy from the")]
+)
+async def test_a_failed_copy_fails_the_load_and_the_next_one_works(monkeypatch, copy, complaint):
+    async with connected(owner=STAGED, reader=STAGED) as (prefill, decode):
+        lease = await prefill.offer([7], ready=False)
+        loading = asyncio.create_task(decode.load(lease.manifest, [0]))
+        lease.mark_ready(layers=1)
+        await until(lambda: not untouched(decode.pool))
+        with monkeypatch.context() as patch:
+            patch.setattr(Memory, copy, broken)
+            lease.mark_ready()
+            with pytest.raises(LeaseLost if copy == "gather" else TransferError, match=complaint):
+                await loading
+        await decode.load((await prefill.offer([3])).manifest, [0])
+    assert same(prefill.pool, [3], decode.pool, [0])
+
+
+@pytest.mark.parametrize("transport", ["tcp", "auto"])
+@pytest.mark.parametrize(("skip", "count"), [(0, 32), (11, 17)])
+async def test_a_lease_larger_than_the_staging_pool_streams_through_it(transport, skip, count):
+    blocks = [(block * 13) % 32 for block in range(32)]
+    async with connected(owner=TIGHT, reader={**TIGHT, "transport": transport}) as (prefill, decode):
+        await decode.load((await prefill.offer(blocks)).manifest, range(count), skip=skip)
+    assert same(prefill.pool, blocks[skip : skip + count], decode.pool, range(count))
+
+
+async def test_a_ring_waits_for_its_slowest_reader():
+    async with connected(owner=TIGHT) as (prefill, early), Connector(KVPool(LAYOUT, 32)) as late:
+        lease = await prefill.offer(range(32), readers=2)
+        loading = asyncio.create_task(early.load(lease.manifest, range(32)))
+        await until(lambda: sum(early.bytes_read.values()) == 3 * LAYOUT.block_bytes)
+        await round_trip(prefill, early)
+        await asyncio.gather(loading, late.load(lease.manifest, range(32)))
+    assert same(prefill.pool, range(32), early.pool, range(32))
+    assert same(prefill.pool, range(32), late.pool, range(32))
+
+
+async def test_a_load_that_comes_after_the_ring_has_moved_on_is_refused():
+    async with connected(owner=TIGHT) as (prefill, decode):
+        lease = await prefill.offer(range(16), ready=False)
+        lease.mark_ready(blocks=12)
+        first = asyncio.create_task(decode.load(lease.manifest, range(16)))
+        await until(lambda: sum(decode.bytes_read.values()) == 12 * LAYOUT.block_bytes)
+        with pytest.raises(LeaseLost, match="left the staging pool"):
+            await decode.load(lease.manifest, range(16, 32), timeout=10)
+        with pytest.raises(LeaseLost):
+            await first
+
+
+@pytest.mark.parametrize("order", ["at once", "last first"])
+async def test_more_offers_than_the_staging_pool_holds_all_get_through(order):
+    async with connected(owner=TIGHT) as (prefill, decode):
+        leases = [await prefill.offer([block, block + 16]) for block in range(16)]
+        loads = [decode.load(lease.manifest, lease.manifest.blocks, timeout=20) for lease in leases]
+        if order == "at once":
+            await asyncio.gather(*loads)
+        else:
+            for load in reversed(loads):
+                await load
+    assert same(prefill.pool, range(32), decode.pool, range(32))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize("mode", ["sync", "non_blocking", "async"])
+async def test_gpu_pools_are_read_only_after_the_kernels_that_write_them(mode):
+    reference, source = filled(), KVPool(LAYOUT, 32, device="cuda")
+    layers = [reference.layer(layer).cuda() for layer in range(LAYOUT.layers)]
+    options = {"transport": "tcp", "staging": mode, "verify": True}
+    async with connected(source, KVPool(LAYOUT, 32, device="cuda"), options, options) as (prefill, decode):
+        lease = await prefill.offer([7, 3, 9], ready=False)
+        loading = asyncio.create_task(decode.load(lease.manifest, [0, 1, 2]))
+
+        def model_step():
+            for number, layer in enumerate(layers):
+                torch.cuda._sleep(100_000_000)
+                source.layer(number).copy_(layer)
+                lease.mark_ready(layers=number + 1)
+            prefill.flush()
+
+        await asyncio.to_thread(model_step)
+        await loading
+    assert same(reference, [7, 3, 9], decode.pool, [0, 1, 2])

@@ -1,0 +1,64 @@
+import ctypes
+
+import numpy as np
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pdmesh import KVLayout, KVPool
+from pdmesh.data.plan import Pages, paired_runs, runs
+from pdmesh.data.pool import memory_of
+from tests.pools import LAYOUT, contents, filled, rearranged
+
+SMALL = KVLayout(layers=2, kv_heads=3, head_dim=4, block_size=2, dtype="uint8")
+orders = st.permutations(["block", "head", "kv", "token"]).map(lambda axes: [*axes, "dim"])
+block_lists = st.permutations(range(6))
+
+
+def pages(pool, blocks, layers=None, heads=None):
+    layout = pool.layout
+    return Pages(
+        memory_of(pool).geometry, layers or range(layout.layers), np.array(blocks), heads or layout.heads
+    )
+
+
+@settings(derandomize=True, deadline=None, max_examples=150)
+@given(orders, orders, block_lists, block_lists, st.integers(1, 6), st.integers(1, 3), st.booleans())
+def test_a_plan_moves_what_indexing_would(theirs, ours, blocks, into, count, heads, paired):
+    source, destination = rearranged(filled(SMALL, 6), theirs), rearranged(KVPool(SMALL, 6), ours)
+    blocks, into = blocks[:count], into[:count]
+    sent, received = (
+        pages(source, blocks, heads=range(3 - heads, 3)),
+        pages(destination, into, heads=range(heads)),
+    )
+    if paired:
+        for (start, length), (end, same_length) in zip(
+            *(side.tolist() for side in paired_runs(sent, received)), strict=True
+        ):
+            assert length == same_length
+            ctypes.memmove(end, start, length)
+    else:
+        order = sent.geometry.order
+        stream = b"".join(ctypes.string_at(*run) for run in runs(sent, order).tolist())
+        for address, length in runs(received, order).tolist():
+            ctypes.memmove(address, stream[:length], length)
+            stream = stream[length:]
+        assert not stream
+    expected = torch.zeros_like(contents(destination))
+    expected[:, into, :heads] = contents(source, blocks)[:, :, 3 - heads :]
+    assert torch.equal(contents(destination), expected)
+
+
+def test_neighbours_merge_across_blocks_and_layers():
+    pool, page = KVPool(LAYOUT, 8), LAYOUT.page_bytes
+    order = memory_of(pool).geometry.order
+    assert runs(pages(pool, range(8)), order).tolist() == [[pool.layer(0).data_ptr(), 8 * LAYOUT.block_bytes]]
+    assert runs(pages(pool, [2, 3, 4, 0], range(1)), order)[:, 1].tolist() == [3 * page, page]
+    theirs, _ = paired_runs(pages(pool, [2, 3, 4, 0], range(1)), pages(pool, [5, 6, 0, 1], range(1)))
+    assert theirs[:, 1].tolist() == [2 * page, page, page]
+
+
+def test_like_strides_move_whole_halves_even_with_tokens_before_heads():
+    pool = rearranged(KVPool(LAYOUT, 8), ["kv", "block", "token", "head", "dim"])
+    theirs, _ = paired_runs(pages(pool, [5, 2]), pages(pool, [0, 6]))
+    assert set(theirs[:, 1]) == {LAYOUT.page_bytes // 2}

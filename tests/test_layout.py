@@ -1,0 +1,35 @@
+import dataclasses
+
+import pytest
+import torch
+
+from pdmesh import ConfigError, KVLayout
+
+LLAMA = KVLayout(layers=32, kv_heads=8, head_dim=128, dtype=torch.bfloat16)
+
+
+def test_sizes_follow_from_the_shape_also_after_a_replace():
+    assert (LLAMA.dtype, LLAMA.page_bytes, LLAMA.block_bytes) == ("bfloat16", 64 << 10, 2 << 20)
+    assert dataclasses.replace(LLAMA, tp_size=2).page_bytes == 32 << 10
+
+
+@pytest.mark.parametrize(
+    ("size", "rank", "heads"), [(1, 0, range(8)), (4, 3, range(6, 8)), (16, 5, range(2, 3))]
+)
+def test_a_rank_holds_its_share_of_the_heads(size, rank, heads):
+    assert dataclasses.replace(LLAMA, tp_size=size, tp_rank=rank).heads == heads
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        ({"dtype": "bf16"}, "not one of"),
+        ({"layers": 0}, "layers must be"),
+        ({"tp_size": 3}, "cannot be shared"),
+        ({"tp_rank": 1}, "not a rank"),
+        ({"page_bytes": 100, "page_format": "mla"}, "whole heads"),
+    ],
+)
+def test_an_impossible_layout_names_its_fault(change, complaint):
+    with pytest.raises(ConfigError, match=complaint):
+        dataclasses.replace(LLAMA, **change)
