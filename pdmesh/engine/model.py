@@ -2,13 +2,15 @@
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, PreTrainedConfig
+from transformers.utils.logging import set_tqdm_hook
 
 from pdmesh.config.schema import ModelConfig
 from pdmesh.engine.attention import paged_attention
@@ -37,7 +39,7 @@ class Model:
 
 
 def load_model(settings: ModelConfig, progress: Callable[[str], None]) -> Model:
-    device = choose_device(settings.device)
+    device = _choose_device(settings.device)
     with loading(settings.name, "config") as source:
         saved, _ = PreTrainedConfig.get_config_dict(source)
         if saved.get("model_type") not in FAMILIES:
@@ -52,7 +54,7 @@ def load_model(settings: ModelConfig, progress: Callable[[str], None]) -> Model:
 
     dtype = _choose_dtype(settings.dtype, device, config.dtype)
     progress(f"Loading {settings.name} in {str(dtype).removeprefix('torch.')}, downloading it if need be")
-    with loading(settings.name, "weights") as source:
+    with loading(settings.name, "weights") as source, _without_bars():
         AttentionInterface.register(ATTENTION, paged_attention)
         module: Any
         module, report = AutoModelForCausalLM.from_pretrained(
@@ -75,7 +77,17 @@ def load_model(settings: ModelConfig, progress: Callable[[str], None]) -> Model:
     return Model(module, text_config, identity, device, dtype, max_length, eos_ids)
 
 
-def choose_device(name: str) -> torch.device:
+@contextmanager
+def _without_bars() -> Iterator[None]:
+    """Keep transformers from drawing on a daemon's log. The hub's download bars are not affected."""
+    previous = set_tqdm_hook(lambda tqdm, args, options: tqdm(*args, **{**options, "disable": True}))
+    try:
+        yield
+    finally:
+        set_tqdm_hook(previous)
+
+
+def _choose_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     kind, colon, number = name.lower().partition(":")

@@ -114,9 +114,12 @@ class Scheduler:
         for sequence in list(self._admitted):
             if not (sequence.runnable and sequence.blocks):  # reserved, or preempted a moment ago
                 continue
-            if len(sequence.tokens) - sequence.computed > 1:
+            length = len(sequence.tokens)
+            if length > len(sequence.blocks) * size and not self._grow(sequence):
+                continue
+            if length - sequence.computed > 1:
                 prompts.append(sequence)
-            elif budget and (sequence.computed < len(sequence.blocks) * size or self._grow(sequence)):
+            elif budget:
                 sequence.busy = True
                 sequences.append(sequence)
                 budget -= 1

@@ -10,6 +10,7 @@ from pdmesh.config import Config
 from pdmesh.engine.attention import PagedStep
 from pdmesh.engine.graphs import DecodeGraphs
 from pdmesh.engine.inputs import InputBuilder, Inputs, bucket
+from pdmesh.engine.layers import fuse_norms, pack_linears
 from pdmesh.engine.memory import allocate_pool
 from pdmesh.engine.model import load_model
 from pdmesh.engine.runner import OnLayer
@@ -33,6 +34,9 @@ class TorchRunner:
         self.vocab_size: int = text.vocab_size
         self.eos_ids = model.eos_ids
         self.module = model.module
+        fuse_norms(self.module)
+        if config.node.role != "prefill":
+            pack_linears(self.module)
 
         limits = config.scheduler
         useful = limits.max_running * math.ceil(model.max_length / layout.block_size)

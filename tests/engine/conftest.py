@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from tests.models import tiny_model
 
@@ -6,3 +7,12 @@ from tests.models import tiny_model
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     return tiny_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """OpenMP's threads spin while they wait for each other, which is slow on a busy machine."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
