@@ -1,13 +1,15 @@
 """Reading OpenAI's request bodies. Unknown fields and nulls are ignored: routers add their own."""
 
 import codecs
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
 from pdmesh.errors import InvalidRequest
 from pdmesh.mesh.caller import OPTIONS, checked, make_request
-from pdmesh.mesh.messages import Generate
+from pdmesh.mesh.messages import MAX_MESSAGES, Generate
+
+Turns = Annotated[list[dict[str, Any]], msgspec.Meta(max_length=MAX_MESSAGES)]
 
 COMPLETION_TOKENS = 16  # OpenAI's default for max_tokens; a chat has none
 
@@ -77,7 +79,7 @@ def _prompt(prompt: object) -> object:
 
 def _messages(messages: object) -> list[dict[str, object]]:
     turns = []
-    for number, message in enumerate(checked("messages", messages, list[dict[str, Any]])):
+    for number, message in enumerate(checked("messages", messages, Turns)):
         turn = {key: message[key] for key in ("role", "content", "name") if message.get(key) is not None}
         if isinstance(parts := turn.get("content"), list):
             if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):

@@ -68,8 +68,6 @@ def make_request(prompt: object, messages: object, options: Mapping[str, object]
 def checked(name: str, value: object, kind: Any) -> Any:
     """`value` as a `kind`. Keys may be strings, which is how JSON writes the ids of a logit_bias."""
     try:
-        if isinstance(value, Mapping):
-            value = {str(key): item for key, item in value.items()}
         converted = msgspec.convert(value, kind, str_keys=True)
         msgspec.msgpack.encode(converted)  # refuses a lone surrogate
     except (msgspec.ValidationError, UnicodeError, OverflowError) as error:

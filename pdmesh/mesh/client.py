@@ -1,7 +1,7 @@
 """Calling a daemon over the control plane."""
 
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Annotated, Self
 
 import aiohttp
@@ -10,7 +10,7 @@ import msgspec
 from pdmesh.address import Address
 from pdmesh.control.endpoint import Endpoint
 from pdmesh.control.peer import Peer
-from pdmesh.errors import ConfigError, Unavailable
+from pdmesh.errors import ConfigError, ProtocolError, Unavailable
 from pdmesh.mesh.caller import Caller
 from pdmesh.mesh.messages import GENERATE, MODELS, STATUS, Chunk, Generate, Model, NodeStatus, Nothing
 
@@ -37,13 +37,20 @@ class Target:
         return f"http://{self._address}" if self._is_url else str(self._address)
 
     async def connect(self, endpoint: Endpoint) -> Peer:
-        return await endpoint.connect(await self._look_up() if self._is_url else self._address)
+        if self._is_url:
+            return await endpoint.connect(await self._look_up())
+        try:
+            return await endpoint.connect(self._address)
+        except (Unavailable, ProtocolError):
+            with suppress(Unavailable):  # it may be a URL that lacks its http://
+                return await endpoint.connect(await self._look_up())
+            raise
 
     async def _look_up(self) -> Address:
         try:
             async with (
                 aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=ASK_SECONDS)) as session,
-                session.get(f"{self}/live", allow_redirects=False) as response,
+                session.get(f"http://{self._address}/live", allow_redirects=False) as response,
             ):
                 is_small = response.status == 200 and (response.content_length or 0) in range(1, 4096)
                 body = await response.read() if is_small else b""

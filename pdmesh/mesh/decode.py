@@ -22,7 +22,7 @@ from pdmesh.mesh.handoff import HandOff
 from pdmesh.mesh.messages import Chunk, Generate, Outcome, Summary
 from pdmesh.mesh.prefill import PREFILL, First, Offer, Prefill
 from pdmesh.request import Token
-from pdmesh.tasks import Tasks, to_the_end
+from pdmesh.tasks import Tasks
 
 log = logging.getLogger(__name__)
 
@@ -129,7 +129,7 @@ class _Fetch:
         self._ask = ask
         self._blocks = blocks
         self._events: asyncio.Queue[Offer | First | Error | tuple[str, int, float]] = asyncio.Queue()
-        self._tasks: list[asyncio.Task[None]] = []
+        self._tasks = Tasks()
 
     async def settle(self, answer: Answer) -> list[Token] | None:
         """Run the hand-off, and return the first tokens if they were added to the answer."""
@@ -157,9 +157,7 @@ class _Fetch:
 
     async def close(self) -> None:
         """End the call, which revokes a lease that is still open. Return once nothing writes the blocks."""
-        for task in self._tasks:
-            task.cancel()
-        await to_the_end(asyncio.wait(self._tasks))
+        await self._tasks.close()
 
     def _start(self, work: Callable[[], Awaitable[None]]) -> None:
         async def report() -> None:
@@ -168,10 +166,10 @@ class _Fetch:
             except Error as error:
                 self._events.put_nowait(error)
             except Exception as error:
-                log.exception("a hand-off failed in an unforeseen way")
                 self._events.put_nowait(Error(f"internal error ({type(error).__name__})"))
+                raise
 
-        self._tasks.append(asyncio.create_task(report()))
+        self._tasks.spawn(report())
 
     async def _call(self) -> None:
         endpoint, choices = endpoint_of(self._connector), list(range(self._ask.sampling.n))

@@ -1,0 +1,128 @@
+"""Joining, leaving, placement and status."""
+
+import asyncio
+import os
+
+import pytest
+
+import pdmesh
+from pdmesh.address import Address
+from pdmesh.mesh.membership import Member, Members
+from pdmesh.mesh.messages import Model, NodeStatus
+from tests.mesh.meshes import BLOCK_BYTES, FOREVER, SIM, ask, idle, node, nodes_of, shows, sim_mesh, until
+from tests.relay import free_port
+
+
+def member(port, role):
+    return Member(Address("127.0.0.1", port), NodeStatus(role, role, "ready", 1, ""), Model("sim", 8, True))
+
+
+def test_placement_takes_the_least_busy_and_then_turns():
+    members, (first, second) = Members(), (member(1, "decode"), member(2, "decode"))
+    prefill, both = member(3, "prefill"), member(4, "both")
+    members.add(prefill)
+    with pytest.raises(pdmesh.Unavailable, match="no node of role decode or both"):
+        members.place()
+    for each in (first, second, both):
+        members.add(each)
+    assert [members.place() for _ in range(4)] == [
+        (first, prefill),
+        (second, prefill),
+        (both, None),
+        (first, prefill),
+    ]
+    second.running = both.running = 1
+    members.remove(prefill)
+    assert [members.place() for _ in range(2)] == [(first, None)] * 2
+
+
+def test_the_end_of_an_old_session_does_not_remove_a_restarted_node():
+    members, old, new = Members(), member(1, "both"), member(1, "both")
+    members.add(old)
+    members.add(new)
+    members.remove(old)
+    assert members.all() == [new]
+
+
+async def test_requests_spread_over_several_pairs():
+    async with sim_mesh(prefill=2, decode=2) as mesh:
+        results = [await ask(mesh, "Hello") for _ in range(4)]
+        assert results == results[:1] * 4
+        await idle(mesh)
+        nodes = await nodes_of(mesh)
+    assert list(nodes) == ["decode-0", "decode-1", "prefill-0", "prefill-1"]
+    assert nodes["decode-1"] == {
+        "id": "decode-1",
+        "role": "decode",
+        "state": "ready",
+        "pid": os.getpid(),
+        "http": nodes["decode-1"]["http"],
+        "blocks": {"total": 64, "free": 64, "cached": 0, "held": 0},
+        "leases": 0,
+        "running": 0,
+        "kv_bytes_read": {"rdma": 0, "shm": 2 * BLOCK_BYTES, "tcp": 0},
+        "requests": {"split": 2, "local": 0, "recomputed": 0},
+    }
+
+
+async def test_a_busy_node_is_passed_over():
+    async with sim_mesh({"sim.inter_token_latency": FOREVER}, prefill=0, decode=2) as mesh:
+        busy = mesh.generate("Hello")
+        await anext(busy)
+        for _ in range(3):
+            await ask(mesh, "Hello", max_tokens=1)
+        assert sorted(status["requests"]["local"] for status in (await nodes_of(mesh)).values()) == [1, 3]
+        await busy.aclose()
+
+
+async def test_daemons_start_in_any_order_and_a_router_may_restart():
+    http, control = free_port(), free_port()
+    config = SIM | {"node.port": http, "node.control_port": control}
+    async with (
+        node("decode", router=f"http://127.0.0.1:{http}"),
+        pdmesh.Client(f"127.0.0.1:{control}") as client,
+    ):
+        for _ in range(2):
+            with pytest.raises(pdmesh.Unavailable):
+                await ask(client, "Hello")
+            async with pdmesh.Router(config) as router:
+                await router.joined()
+                assert (await ask(client, "Hello")).handoff.outcome == "local"
+                async with node("prefill", router=router.address):
+                    await shows(client, "prefill", bool)
+                    assert (await ask(client, "Hello")).handoff.outcome == "split"
+
+                async def left():
+                    return "prefill" not in await nodes_of(client)
+
+                await until(left)
+                assert (await ask(client, "Hello")).handoff.outcome == "local"
+
+
+async def test_a_node_joins_every_router():
+    async with (
+        pdmesh.Router(SIM) as one,
+        pdmesh.Router(SIM) as two,
+        node("both", {"node.routers": [one.address, two.url]}),
+    ):
+        await asyncio.gather(one.joined(), two.joined())
+        assert await ask(one, "Hello") == await ask(two, "Hello")
+
+
+async def test_an_unreachable_node_is_listed_without_blocks():
+    nowhere = {"node.advertise": f"127.0.0.1:{free_port()}"}
+    async with pdmesh.Router(SIM) as router, node("decode", nowhere, router.address):
+        status = await shows(router, "decode", bool)
+        assert (status["state"], set(status)) == ("unreachable", {"id", "role", "state", "pid", "http"})
+        with pytest.raises(pdmesh.Unavailable, match=nowhere["node.advertise"]):
+            await ask(router, "Hello")
+
+
+async def test_a_stream_ends_with_an_error_when_its_node_stops():
+    async with pdmesh.Router(SIM) as router:
+        async with pdmesh.Node(SIM | {"node.routers": [router.address], "sim.inter_token_latency": FOREVER}):
+            await router.joined()
+            chunks = router.generate("Hello")
+            await anext(chunks)
+        with pytest.raises(pdmesh.Unavailable, match="stage generate"):
+            await anext(chunks)
