@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from pdmesh.cli.bench import bench
 from pdmesh.cli.daemons import serve, up
 from pdmesh.cli.doctor import doctor
 from pdmesh.cli.generate import generate
@@ -31,3 +32,4 @@ main.add_command(generate)
 main.add_command(up)
 main.add_command(serve)
 main.add_command(doctor)
+main.add_command(bench)

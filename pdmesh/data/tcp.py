@@ -95,7 +95,8 @@ class TcpTransport(Transport[TcpAsk, TcpAnswer]):
             threads = list(self._threads.values())
             for sock in self._threads:
                 _interrupt(sock)
-        await to_the_end(asyncio.to_thread(lambda: [thread.join() for thread in threads]))  # type: ignore[func-returns-value]
+        for thread in threads:
+            await to_the_end(asyncio.to_thread(thread.join))
 
     async def _accept_connections(self) -> None:
         while True:
@@ -235,7 +236,13 @@ def _tune(sock: socket.socket, silence_seconds: float) -> None:
     sock.setblocking(True)
     _bound_waits(sock, silence_seconds)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    # BBR paces its sends, which slows bursts on a fast link. Any other choice of the system's is kept.
+    choose_congestion_control(sock)
+
+
+def choose_congestion_control(sock: socket.socket) -> str | None:
+    """Replace BBR, whose pacing slows bursts on a fast link, if allowed. Returns what replaced it."""
     with contextlib.suppress(AttributeError, OSError):
         if sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16).startswith(b"bbr"):
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"cubic")
+            return "cubic"
+    return None

@@ -1,0 +1,62 @@
+"""What splitting buys: a running stream's gaps while long prompts keep arriving, on the same cores."""
+
+import asyncio
+import time
+
+import uvloop
+
+from pdmesh.cli.bench.driver import Call, driver
+from pdmesh.cli.bench.report import Report, Slo, report
+from pdmesh.cli.bench.serve import synthetic
+from pdmesh.config.sources import as_config
+from pdmesh.launch.local import local_mesh
+
+SLO = Slo(ttft_ms=10_000, gap_ms=500)
+PROMPT_TOKENS, ARRIVALS, SECONDS_APART = 768, 6, 5.0
+MESHES = {
+    "split, budget 2048": ({"prefill": 1, "decode": 1, "both": 0}, 2048),
+    "one node, budget 2048": ({"prefill": 0, "decode": 0, "both": 1}, 2048),
+    "one node, budget 32": ({"prefill": 0, "decode": 0, "both": 1}, 32),
+}
+
+
+async def measure(nodes: dict[str, int], budget: int) -> tuple[Report, Report, Report]:
+    """The stream during the arrivals; the arrivals; and then a burst of short prompts with long answers."""
+    settings = {
+        "model.dtype": "float32",
+        "node.port": 0,
+        "cache.blocks": 1024,
+        "scheduler.token_budget": budget,
+    }
+    mesh = local_mesh(as_config(settings), **nodes, progress=lambda *_: None, log_level="error")
+    async with mesh as router, driver(router.url) as endpoint:
+
+        async def timed(calls: list[Call]) -> Report:
+            began = time.perf_counter()
+            return report(await endpoint.play(calls), time.perf_counter() - began, SLO)
+
+        await timed(list(synthetic(2, None, 64, 4, seed=0)))
+        long = synthetic(ARRIVALS, None, PROMPT_TOKENS, 8, seed=1)
+        arrivals = [call._replace(at=1 + number * SECONDS_APART) for number, call in enumerate(long)]
+        stream, arrived = await asyncio.gather(
+            timed(list(synthetic(1, None, 16, 400, seed=2))), timed(arrivals)
+        )
+        return stream, arrived, await timed(list(synthetic(16, None, 32, 64, seed=3)))
+
+
+def main() -> None:
+    print(
+        "| | Stream's gap p50, ms | p99, ms | Stream's tokens/s | Long prompts' TTFT p50, ms | Burst, tokens/s |\n"
+        "|---|---|---|---|---|---|"
+    )
+    for name, (nodes, budget) in MESHES.items():
+        stream, arrived, burst = uvloop.run(measure(nodes, budget))
+        assert stream.failed + arrived.failed + burst.failed == 0
+        print(
+            f"| {name} | {stream.gap_ms.p50:.0f} | {stream.gap_ms.p99:.0f} | {stream.output_tokens_per_second:.1f} "
+            f"| {arrived.ttft_ms.p50:,.0f} | {burst.output_tokens_per_second:.0f} |"
+        )
+
+
+if __name__ == "__main__":
+    main()

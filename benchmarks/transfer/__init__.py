@@ -1,0 +1,1 @@
+"""pdmesh against NIXL, Mooncake, gloo and pyzmq. docs/performance.md gives the method."""

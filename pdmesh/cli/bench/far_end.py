@@ -1,0 +1,122 @@
+"""The owner's end of `pdmesh bench transfer`: it makes the pool that a reader asks for, and offers blocks."""
+
+import asyncio
+import contextlib
+import resource
+import sys
+import time
+from collections.abc import AsyncGenerator, AsyncIterator
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from pdmesh.address import Address
+from pdmesh.cli.bench import limits
+from pdmesh.cli.bench.workload import fill
+from pdmesh.config.schema import TransferConfig
+from pdmesh.connector.connector import Connector
+from pdmesh.connector.manifest import Manifest
+from pdmesh.control.endpoint import Endpoint
+from pdmesh.control.messages import Method
+from pdmesh.control.server import Session
+from pdmesh.data.pool import KVPool
+from pdmesh.errors import InvalidRequest, Overloaded
+from pdmesh.layout import KVLayout
+
+MAX_POOL_BYTES = 32 << 30
+
+
+class Host(Struct):
+    layout: KVLayout
+    blocks: int
+
+
+class Limit(Struct):
+    tool: limits.Tool
+    piece_bytes: Annotated[int, Meta(ge=1, le=1 << 30)]
+
+
+class Usage(Struct):
+    cpu_seconds: float
+    peak_bytes: int
+
+    @classmethod
+    def now(cls) -> "Usage":
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return cls(time.process_time(), peak if sys.platform == "darwin" else peak * 1024)
+
+
+HOST: Method[Host, None] = Method("bench.host", Host, None)  # the pool lasts as long as the call
+OFFER: Method[list[int], Manifest] = Method("bench.offer", list[int], Manifest)
+LIMIT: Method[Limit, int] = Method("bench.limit", Limit, int)  # the port of a server that lasts as the call
+USAGE: Method[bool, Usage] = Method("bench.usage", bool, Usage)
+
+
+class _FarEnd:
+    def __init__(self, listen: Address, config: TransferConfig) -> None:
+        self._listen = listen
+        self._config = config
+        self._busy = asyncio.Lock()
+        self._connector: Connector | None = None
+
+    def _port(self, offset: int) -> Address:
+        """The ports after its own, so that a firewall can allow them."""
+        return self._listen._replace(port=self._listen.port and self._listen.port + offset)
+
+    async def host(self, session: Session, host: Host) -> AsyncGenerator[None, None]:
+        if host.blocks * host.layout.block_bytes > MAX_POOL_BYTES:
+            raise InvalidRequest(f"a pool may hold at most {MAX_POOL_BYTES >> 30} GiB")
+        if self._busy.locked():
+            raise Overloaded("another benchmark is running against this end")
+        async with self._busy:
+            pool = KVPool(host.layout, host.blocks)
+            await asyncio.to_thread(fill, pool)
+            options = msgspec.structs.asdict(self._config)
+            listen, data_port = str(self._port(1)), self._port(2).port
+            async with Connector(
+                pool, listen=listen, data_port=data_port, insecure=True, **options
+            ) as connector:
+                self._connector = connector
+                try:
+                    yield None
+                    await asyncio.Future()
+                finally:
+                    self._connector = None
+
+    async def offer(self, session: Session, blocks: list[int]) -> AsyncGenerator[Manifest, None]:
+        if not self._connector:
+            raise InvalidRequest("there is no pool yet")
+        yield (await self._connector.offer(blocks)).manifest
+
+    async def limit(self, session: Session, limit: Limit) -> AsyncGenerator[int, None]:
+        listen = limits.free_port(self._port(3))
+        async with limits.running(limits.server_command(limit.tool, listen, self._config, limit.piece_bytes)):
+            yield listen.port
+            await asyncio.Future()
+
+
+@contextlib.asynccontextmanager
+async def far_end(listen: Address, config: TransferConfig, *, insecure: bool) -> AsyncIterator[Address]:
+    numeric = await listen.for_listening(insecure=insecure)
+    end = _FarEnd(numeric, config)
+    async with Endpoint(silence_seconds=config.silence_seconds) as endpoint:
+        endpoint.server.stream(HOST, end.host)
+        endpoint.server.stream(OFFER, end.offer)
+        endpoint.server.stream(LIMIT, end.limit)
+        endpoint.server.answer(USAGE, lambda session, _: Usage.now())
+        yield endpoint.server.listen(numeric)
+
+
+async def _as_child() -> None:
+    """Under a local benchmark. The end of standard input is the end of the parent, however that came."""
+    config = msgspec.json.decode(sys.argv[1], type=TransferConfig)
+    async with far_end(Address("127.0.0.1", 0), config, insecure=False) as address:
+        print(address, flush=True)
+        await asyncio.to_thread(sys.stdin.buffer.read)
+
+
+if __name__ == "__main__":
+    import uvloop
+
+    uvloop.run(_as_child())

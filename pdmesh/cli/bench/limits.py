@@ -1,0 +1,80 @@
+"""What the link itself can carry, by the tools that operators already trust."""
+
+import asyncio
+import contextlib
+import ctypes
+import json
+import shutil
+import socket
+import time
+from collections.abc import AsyncIterator
+from typing import Literal
+
+import torch
+
+from pdmesh.address import Address
+from pdmesh.config.schema import TransferConfig
+from pdmesh.data.rdma import perftest
+from pdmesh.data.tcp import choose_congestion_control
+from pdmesh.errors import Unavailable
+from pdmesh.tasks import to_the_end
+
+Tool = Literal["iperf3", "ib_read_bw"]
+PACKAGES = {"iperf3": "iperf3", "ib_read_bw": "perftest"}
+CLIENT_ATTEMPTS = 50  # neither server says, unbuffered, when it has begun to listen
+
+
+def server_command(tool: Tool, listen: Address, config: TransferConfig, piece_bytes: int) -> list[str]:
+    if tool == "ib_read_bw":
+        return perftest.command(config, piece_bytes, listen.port, seconds=2)
+    return ["iperf3", "--server", "--one-off", "--bind", listen.host, "--port", str(listen.port)]
+
+
+async def measure(tool: Tool, server: Address, config: TransferConfig, piece_bytes: int) -> float:
+    """GB/s from the server to here, the way that KV flows."""
+    if tool == "ib_read_bw":
+        command = perftest.command(config, piece_bytes, server.port, server.host, seconds=2)
+    else:
+        with socket.socket() as sock:
+            congestion = choose_congestion_control(sock)
+        command = ["iperf3", "-c", server.host, "-p", str(server.port), "-Z", "-R", "-t", "1", "--json"]
+        command += ["-C", congestion] if congestion else []
+    for _ in range(CLIENT_ATTEMPTS):
+        async with running(command) as process, asyncio.timeout(60):
+            output = (await process.communicate())[0].decode(errors="replace")
+        if "Connection refused" not in output and "Couldn't connect" not in output:
+            break
+        await asyncio.sleep(0.1)
+    if tool == "ib_read_bw":
+        return perftest.gigabytes_per_second(output)
+    try:
+        return float(json.loads(output)["end"]["sum_received"]["bits_per_second"]) / 8e9
+    except (ValueError, KeyError):
+        raise Unavailable(f"iperf3 gave no result: {' '.join(output.split())[-200:]}") from None
+
+
+def memcpy(source: torch.Tensor, destination: torch.Tensor) -> float:
+    """GB/s of one contiguous copy on one thread."""
+    began = time.perf_counter()
+    ctypes.memmove(destination.data_ptr(), source.data_ptr(), source.nbytes)
+    return source.nbytes / (time.perf_counter() - began) / 1e9
+
+
+def free_port(listen: Address) -> Address:
+    """The address itself or, for port 0, one with a port that was free just now."""
+    with socket.create_server(listen, family=listen.family) as sock:
+        return listen._replace(port=sock.getsockname()[1])
+
+
+@contextlib.asynccontextmanager
+async def running(command: list[str]) -> AsyncIterator[asyncio.subprocess.Process]:
+    if not shutil.which(command[0]):
+        raise Unavailable(f"{command[0]} is missing: install the package {PACKAGES[command[0]]} at both ends")
+    pipe = asyncio.subprocess.PIPE
+    process = await asyncio.create_subprocess_exec(*command, stdout=pipe, stderr=asyncio.subprocess.STDOUT)
+    try:
+        yield process
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            process.kill()
+        await to_the_end(process.wait())

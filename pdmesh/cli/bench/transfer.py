@@ -1,0 +1,97 @@
+"""`pdmesh bench transfer`."""
+
+import asyncio
+import contextlib
+import dataclasses
+import json
+import sys
+from typing import TYPE_CHECKING
+
+import click
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from pdmesh.address import Address
+from pdmesh.cli.bench.progress import progress_bar
+from pdmesh.cli.settings import LISTENING, SHARED, configured
+from pdmesh.cli.terminal import Notes, printable, size
+from pdmesh.config import Config
+
+if TYPE_CHECKING:
+    from pdmesh.cli.bench.near_end import Result
+
+PORT = 8100
+FLAGS = [flag for flag in SHARED + LISTENING if flag.name in ("transport", "insecure")]
+
+
+@click.command()
+@click.option(
+    "--size-mib", type=click.IntRange(1, 16384), default=256, show_default=True, help="Of one load."
+)
+@click.option("--piece-kib", type=click.IntRange(1, 32768), default=32, show_default=True)
+@click.option("--rounds", type=click.IntRange(min=1), default=5, show_default=True)
+@click.option(
+    "--listen", metavar="HOST[:PORT]", help=f"Be the far end, on this port ({PORT}) and the next three."
+)
+@click.option(
+    "--peer", metavar="HOST[:PORT]", help="Read from that far end, not from a second local process."
+)
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@configured(FLAGS)
+def transfer(
+    config: Config,
+    size_mib: int,
+    piece_kib: int,
+    rounds: int,
+    listen: str | None,
+    peer: str | None,
+    as_json: bool,
+) -> None:
+    """Measure how fast KV moves between two processes, or two hosts.
+
+    Scattered pieces are offered, loaded, released and checked over each transport that both ends have, in
+    turn with the link's own limit: ib_read_bw, memcpy or iperf3 -Z.
+    """
+    if listen and peer:
+        raise click.UsageError("give --listen on one host, and --peer on the other")
+    address = Address.parse(listen or peer or "", PORT) if listen or peer else None
+
+    from pdmesh.cli.bench.far_end import far_end
+    from pdmesh.cli.bench.near_end import local_far_end, measure
+    from pdmesh.launch import process
+
+    async def serve(address: Address) -> None:
+        async with far_end(address, config.transfer, insecure=config.node.insecure) as bound:
+            Notes().say(f"On the other host, run: pdmesh bench transfer --peer {bound.advertised(None)}")
+            await asyncio.Future()
+
+    async def read() -> None:
+        async with contextlib.nullcontext(address) if address else local_far_end(config.transfer) as far:
+            with progress_bar("Rounds", rounds) as advance:
+                result = await measure(far, config.transfer, size_mib << 20, piece_kib << 10, rounds, advance)
+        click.echo(json.dumps(dataclasses.asdict(result), indent=2)) if as_json else _show(result)
+
+    process.start_logging("bench", "warning")
+    signal = process.run(serve(address) if address and listen else read())
+    if signal and not listen:
+        sys.exit(128 + signal)
+
+
+def _show(result: "Result") -> None:
+    table = Table("Transport", "GB/s", "CPU s/GB", "Limit", "GB/s", "Share", box=None, pad_edge=False)
+    for row in result.rows:
+        figures = (row.gb_per_second, row.cpu_seconds_per_gb, row.limit_gb_per_second, row.share_of_limit)
+        cells = ["-" if figure is None else f"{figure:.2f}" for figure in figures]
+        table.add_row(row.transport, *cells[:2], row.limit, *cells[2:])
+    console = Console(highlight=False, soft_wrap=True)
+    console.print(
+        f"{size(result.nbytes)} in scattered pieces of {size(result.piece_bytes)}, "
+        f"median of {result.rounds} rounds, bytes checked\n"
+    )
+    console.print(table)
+    console.print(
+        f"\nBeyond the pools, memory grew by {size(result.memory_growth_bytes)} over both processes."
+    )
+    for name, reason in result.skipped.items():
+        console.print(Text(printable(f"Not measured, {name}: {reason}"), "dim"))
