@@ -1,0 +1,77 @@
+# PYTHON       a Python of 3.11 or later
+# TORCH_INDEX  where to get torch, such as https://download.pytorch.org/whl/cpu
+# ENGINE       torch, or sim, which fetches no model
+PYTHON ?= python3
+ENGINE ?= torch
+PROMPT ?= Explain in two sentences why the sky is blue.
+
+VENV := .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
+export HF_HUB_DISABLE_TELEMETRY := 1
+export PROMPT
+
+.PHONY: run test test-system test-rdma lint bench bench-transfer clean
+
+run: $(VENV)/.run
+	@[ "$(ENGINE)" = sim ] || echo "The first run downloads SmolLM2-135M-Instruct (270 MB) from Hugging Face."
+	@$(BIN)/pdmesh generate --engine "$(ENGINE)" -- "$$PROMPT"
+
+test: $(VENV)/.dev
+	@echo "The first run downloads SmolLM2-135M-Instruct (270 MB) from Hugging Face."
+	$(BIN)/pytest -q
+
+# Builds and installs the package, and needs git and iperf3.
+test-system: $(VENV)/.dev
+	$(BIN)/pytest -q -m system
+
+# Needs QEMU and pyverbs: see docs/rdma.md.
+test-rdma: $(VENV)/.dev
+	tests/softroce/run-tests $(BIN)/python
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Every figure in docs/. It takes a quiet Linux machine with 16 GB free, and about a quarter of an hour.
+bench: bench-transfer
+	benchmarks/isolated $(BIN)/python -m benchmarks.handoff
+	$(BIN)/python -m benchmarks.rdma_post
+	$(BIN)/python -m benchmarks.engine
+	$(BIN)/python -m benchmarks.split
+
+bench-transfer: $(VENV)/.peers
+	PYTHONPATH=$(VENV)/peers benchmarks/isolated $(BIN)/python -m benchmarks.transfer --chart $(VENV)/transfer.svg
+
+clean:
+	rm -rf $(VENV) dist
+
+# Each step leaves its mark only once it is whole, so an interrupted set-up resumes where it stopped.
+$(VENV)/.python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || \
+		{ echo "pdmesh needs Python 3.11 or later, and '$(PYTHON)' is not: name one, as in make PYTHON=python3.12"; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+	@touch $@
+
+$(VENV)/.torch: constraints.txt | $(VENV)/.python
+	@echo "Downloading torch into $(VENV): about 200 MB for a CPU build, or 3 GB with CUDA, which is PyPI's on Linux."
+	@[ -n "$(TORCH_INDEX)" ] || echo "Without a GPU, add TORCH_INDEX=https://download.pytorch.org/whl/cpu"
+	$(PIP) --quiet $(if $(TORCH_INDEX),--no-deps --index-url "$(TORCH_INDEX)") torch
+	@touch $@
+
+$(VENV)/.run: pyproject.toml $(VENV)/.torch
+	@echo "Downloading the other dependencies, about 60 MB."
+	$(PIP) --quiet --editable .
+	@touch $@
+
+$(VENV)/.dev: $(VENV)/.run
+	@echo "Downloading the test and lint tools, about 50 MB."
+	$(PIP) --quiet --editable '.[dev]'
+	@touch $@
+
+$(VENV)/.peers: benchmarks/requirements.txt $(VENV)/.run
+	@echo "Downloading NIXL and Mooncake, 400 MB once unpacked."
+	$(PIP) --quiet --no-deps --upgrade --target $(VENV)/peers --requirement $<
+	@touch $@
