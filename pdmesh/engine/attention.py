@@ -107,7 +107,7 @@ class PagedStep:
         bias = self._biases[window]
         keys, values = memory.index_select(0, self._tiles).view(2, heads, -1, TILE, dim)
         # The query heads that share a KV head stand where a prompt's tokens would.
-        query = query.unflatten(0, (heads, -1)).transpose(1, 2)
+        query = query.view(heads, -1, batch, dim).transpose(1, 2)
         if batch == 1 and not cap:  # its tiles are one context, end to end
             keys, values = keys.view(1, heads, -1, dim), values.view(1, heads, -1, dim)
             mask = bias.view(1, -1).to(query.dtype)
@@ -121,8 +121,8 @@ class PagedStep:
         weights = scores.sub_(peak.index_select(1, owners)[..., None]).exp_()
         total = torch.zeros_like(peak).index_add_(1, owners, weights.sum(-1))
         weights /= total.index_select(1, owners)[..., None]
-        shares = (weights.to(values.dtype) @ values).float().transpose(0, 1).contiguous()
-        out = shares.new_zeros(batch, *shares.shape[1:]).index_add_(0, owners, shares)
+        shares: Tensor = (weights.to(values.dtype) @ values).float().transpose(0, 1).contiguous()
+        out = shares.new_zeros((batch, *shares.shape[1:])).index_add_(0, owners, shares)
         return out.view(batch, -1, dim).to(values.dtype)
 
     def _prefill(
@@ -142,8 +142,8 @@ class PagedStep:
             out = scaled_dot_product_attention(query, keys, values, is_causal=True, scale=scale)
             return [out[0].transpose(0, 1)]
         parts = []
-        for number, queries in enumerate(query.split(QUERIES, 2)):
-            start = chunk.start + number * QUERIES
+        for at in range(0, chunk.count, QUERIES):
+            start, queries = chunk.start + at, query[:, :, at : at + QUERIES]
             oldest, end = max(0, start - window + 1) if window else 0, start + queries.shape[2]
             hidden = _hidden(self._range(start, end)[:, None] - self._range(oldest, end), window)
             near_keys, near_values = keys[:, :, oldest:end], values[:, :, oldest:end]

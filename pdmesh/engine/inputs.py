@@ -1,5 +1,6 @@
 """A step's inputs, built and padded on the host and sent to the device in one copy."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,8 @@ TILE = 64
 NOWHERE = 2**31  # where a padding tile starts: beyond every context
 
 
-class Chunk(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Chunk:
     """`count` tokens of a prompt, from position `start`. They lie at `offset` among the step's tokens."""
 
     offset: int
@@ -84,7 +86,8 @@ class InputBuilder:
         starts[:used] = (np.arange(used) - np.repeat(spans.cumsum() - spans, spans)) * TILE
         starts[used:] = NOWHERE
 
-        chunks, offset = [], batch
+        chunks: list[Chunk] = []
+        offset = batch
         for sequence, count in zip(step.sequences[len(decodes) :], counts, strict=True):
             start, here = sequence.computed, slice(offset, offset + count)
             tokens[here] = np.frombuffer(sequence.tokens[start : start + count], np.int64)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -20,9 +21,8 @@ def fuse_norms(model: Module) -> None:
     """One call in place of eight, twice in every layer."""
     for layer in model.modules():
         if type(layer).__name__ in PLAIN_NORMS:
-            weight = layer.get_parameter("weight")
-            options = {"normalized_shape": weight.shape, "weight": weight, "eps": layer.variance_epsilon}
-            layer.forward = partial(torch.rms_norm, **options)
+            weight, eps = layer.get_parameter("weight"), cast(float, layer.variance_epsilon)
+            layer.forward = partial(torch.rms_norm, normalized_shape=weight.shape, weight=weight, eps=eps)
 
 
 def pack_linears(model: Module) -> None:
@@ -31,16 +31,18 @@ def pack_linears(model: Module) -> None:
     With few tokens, MKL's plain product spends its time repacking the weights, on one thread. Narrow
     panels that were packed beforehand are streamed from huge pages once, and shared among the threads.
     """
-    layers = [
+    layers: list[Any] = [
         layer
         for layer in model.modules()
         if type(layer) is Linear and layer.out_features % PANEL == 0
         if layer.weight.is_cpu and layer.weight.dtype == torch.float32
     ]
     sizes = [layer.weight.nbytes for layer in layers]
-    if not torch.backends.mkl.is_available() or not 0 < sum(sizes) <= MEMORY_SHARE * free_host_bytes():
+    has_mkl = torch.backends.mkl.is_available()  # type: ignore[no-untyped-call]
+    if not has_mkl or not 0 < sum(sizes) <= MEMORY_SHARE * free_host_bytes():
         return
-    for layer, memory in zip(layers, allocate(sum(sizes), torch.device("cpu")).split(sizes), strict=True):
+    parts = allocate(sum(sizes), torch.device("cpu")).split_with_sizes(sizes)
+    for layer, memory in zip(layers, parts, strict=True):
         panels = memory.view(torch.float32).view(-1, layer.in_features, PANEL)
         panels.copy_(layer.weight.unflatten(0, (-1, PANEL)).mT)
         layer.forward = _product(layer.weight, panels, layer.bias)

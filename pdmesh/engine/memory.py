@@ -33,7 +33,8 @@ def allocate_pool(config: Config, layout: KVLayout, device: torch.device, useful
             )
     if (needed := (blocks + 1) * layout.block_bytes) > free:
         raise ConfigError(
-            f"cache.blocks={blocks} needs {needed / 2**20:,.0f} MiB, and {device} has {free / 2**20:,.0f} free"
+            f"cache.blocks={blocks} needs {needed / 2**20:,.0f} MiB, "
+            f"and {device} has {free / 2**20:,.0f} MiB free"
         )
     return KVPool(layout, blocks + 1, device=device)
 

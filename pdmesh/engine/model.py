@@ -56,10 +56,10 @@ def load_model(settings: ModelConfig, progress: Callable[[str], None]) -> Model:
     progress(f"Loading {settings.name} in {str(dtype).removeprefix('torch.')}, downloading it if need be")
     with loading(settings.name, "weights") as source, _without_bars():
         AttentionInterface.register(ATTENTION, paged_attention)
-        module: Any
-        module, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             source, config=config, dtype=dtype, attn_implementation=ATTENTION, output_loading_info=True
         )
+        module, report = loaded
         if missing := sorted(report["missing_keys"]):  # transformers would make them up at random
             raise ConfigError(
                 f"the model {settings.name!r} lacks {len(missing)} weights, such as {missing[0]}"

@@ -16,5 +16,5 @@ def mix(words: Words) -> Words:
 
 def exponentials(keys: Words, count: int) -> NDArray[np.float32]:
     """For each key, `count` numbers from the exponential distribution. None is zero or infinite."""
-    bits = mix(mix(keys)[:, None] + np.arange(count, dtype=np.uint64)) >> np.uint64(12)
+    bits = mix(np.add.outer(mix(keys), np.arange(count, dtype=np.uint64))) >> np.uint64(12)
     return (-np.log((bits.astype(np.float64) + 0.5) / 2**52)).astype(np.float32)

@@ -158,7 +158,8 @@ class SimRunner:
 def _running_sums(values: Words, lengths: NDArray[np.int64], initial: Words) -> Words:
     """Cumulative sums within each of several runs that lie end to end."""
     sums, firsts = values.cumsum(), lengths.cumsum() - lengths
-    return sums + np.repeat(initial + values[firsts] - sums[firsts], lengths)
+    sums += np.repeat(initial + values[firsts] - sums[firsts], lengths)
+    return sums
 
 
 def _syllables(vocab_size: int) -> NDArray[np.float32]:

@@ -22,7 +22,7 @@ CHAT = [{"role": "user", "content": "hé {{ 1 }}"}]
 
 @pytest.fixture(scope="module")
 def tokenizers(llama, tmp_path_factory):
-    """The sim's, byte-level BPE, and one like SentencePiece, which drops a first space and has no template."""
+    """The sim's, byte-level BPE, and one with no template that drops a first space, as SentencePiece."""
     folder = tmp_path_factory.mktemp("pieces")
     pieces = ["</s>", "▁", "a", "b", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
     inner = Tokenizer(
