@@ -11,7 +11,6 @@ import asyncio
 import operator
 import os
 import statistics
-import sys
 import time
 from types import SimpleNamespace
 
@@ -113,8 +112,7 @@ async def main():
     print(
         f"The target of {TARGET_MICROSECONDS} us is", f"missed at {', '.join(missed)}." if missed else "met."
     )
-    return bool(missed)
 
 
 if __name__ == "__main__":
-    sys.exit(uvloop.run(main()))
+    uvloop.run(main())

@@ -10,6 +10,7 @@ BLOCK = 16
 BLOCK_BYTES = 2 * 2 * 2 * BLOCK * 16 * 4  # layers, K and V, heads, tokens, dimensions, float32
 
 
+@pytest.mark.timeout(400)  # mostly for importing the model's code
 async def test_a_real_model_answers_across_rdma_as_it_does_unsplit(tmp_path):
     model = tiny_model(tmp_path)
     prompts = [list(range(first, first + length)) for first, length in [(2, 15), (50, 16), (100, 49)]]

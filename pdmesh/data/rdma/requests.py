@@ -22,15 +22,16 @@ class Keys:
 
     def __init__(self, windows: Sequence[Window]) -> None:
         rows = sorted((w.address, w.address + w.length, w.iova - w.address, w.key) for w in windows)
-        self._starts, self._stops, self._shifts, self._keys = np.array(rows, dtype=np.int64).T.copy()
+        self._table = np.array(rows, dtype=np.int64).T.copy()
+        self._edges = self._table[0, 1:]
 
     def find(self, runs: Runs) -> tuple[Column, Column]:
         """Each run's key, and its address as the NIC knows it. A stray run would break both queue pairs."""
         addresses = runs[:, 0]
-        window = self._starts.searchsorted(addresses, side="right") - 1
-        if window.min() < 0 or (runs[:, 1] > self._stops[window] - addresses).any():
+        starts, stops, shifts, keys = self._table.take(self._edges.searchsorted(addresses, "right"), axis=1)
+        if np.count_nonzero((addresses < starts) | (runs[:, 1] > stops - addresses)):
             raise ProtocolError("the read names pages outside the registered memory")
-        return self._keys[window], addresses + self._shifts[window]
+        return keys, addresses + shifts
 
 
 class Planner:
