@@ -238,5 +238,6 @@ async def test_a_client_that_never_reads_delays_nobody_and_is_dropped(monkeypatc
         writer.write(f"{head}{body}".encode())
         await reader.readline()
         assert len((await ask(mesh, "Hello")).tokens) == 8
-        await idle(mesh)  # its 16 choices would take minutes to end by themselves
+        await idle(mesh)
+        assert b"[DONE]" not in await reader.read()
         writer.close()
