@@ -145,7 +145,6 @@ class Ranks(End):
     async def take(self, requests: list[Request]) -> None:
         manifests = [pdmesh.Manifest.from_bytes(ticket) for ticket in self.pipe.recv()]
         await asyncio.gather(*(rank.load(manifests, requests[0].into) for rank in self.ranks))
-        await asyncio.gather(*(rank.release(manifests) for rank in self.ranks))  # those that were not needed
 
 
 def tensor_parallelism() -> None:

@@ -26,7 +26,7 @@ class Address(NamedTuple):
     def parse(cls, text: str, default_port: int | None = None) -> "Address":
         """Read `host:port` or `[ipv6]:port`. Given a default, the port may be left out."""
         text = text.strip()
-        match = _HOST_AND_PORT.fullmatch(f"[{text}]" if ":" in text and _as_ip(text) else text)
+        match = _HOST_AND_PORT.fullmatch(f"[{text}]" if text.count(":") > 1 and _as_ip(text) else text)
         if not match or (match["ipv6"] and not _as_ip(match["ipv6"])):
             raise ConfigError(f"{text!r} is not an address: write host:port, or [::1]:port for IPv6")
         address = cls(match["ipv6"] or match["name"], int(match["port"] or default_port or 0))

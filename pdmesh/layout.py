@@ -78,6 +78,8 @@ def head_bytes(layout: KVLayout) -> int:
 
 def check_compatible(ours: KVLayout, theirs: KVLayout) -> None:
     """Raise Mismatch unless the two describe one cache. They may be different ranks' shares of it."""
+    if ours == theirs:
+        return
     for name in ("dtype", "layers", "kv_heads", "head_dim", "block_size", "page_format"):
         check_equal(name, getattr(ours, name), getattr(theirs, name))
     check_equal("page_bytes per head", head_bytes(ours), head_bytes(theirs))

@@ -1,5 +1,7 @@
 """Checks a caller's list of blocks, before any address is computed from it."""
 
+from array import array
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,17 +13,14 @@ from pdmesh.errors import InvalidRequest
 def block_list(name: str, given: Sequence[int], pool_blocks: int, *, distinct: bool = False) -> Blocks:
     """A private copy of `given`, which may also be an array or a tensor."""
     try:
-        blocks = np.array(given.tolist() if hasattr(given, "tolist") else given)
-    except ValueError:
-        blocks = np.array(None)
-    if blocks.ndim != 1 or (len(blocks) and blocks.dtype.kind != "i"):
-        raise InvalidRequest(f"`{name}` must be a flat list of block numbers")
-    ordered = np.sort(blocks)
-    for block in ordered[:1].tolist() + ordered[-1:].tolist():
+        blocks = array("q", given.tolist() if hasattr(given, "tolist") else list(given))
+    except (TypeError, OverflowError):
+        raise InvalidRequest(f"`{name}` must be a flat list of block numbers") from None
+    for block in (min(blocks), max(blocks)) if blocks else ():
         if not 0 <= block < pool_blocks:
             raise InvalidRequest(
                 f"block {block} of `{name}` is outside the pool, which has {pool_blocks} blocks"
             )
-    if distinct and len(repeated := ordered[1:][ordered[1:] == ordered[:-1]]):
-        raise InvalidRequest(f"block {repeated[0]} is in `{name}` twice")
-    return blocks.astype(np.int64, copy=False)
+    if distinct and len(set(blocks)) < len(blocks):
+        raise InvalidRequest(f"block {Counter(blocks).most_common(1)[0][0]} is in `{name}` twice")
+    return np.frombuffer(blocks, dtype=np.int64)

@@ -76,9 +76,9 @@ class Fetch:
 
     async def decline(self) -> None:
         """Release without reading. The pooled connection may turn out to be stale, so try a fresh one too."""
-        with contextlib.suppress(Unavailable):
+        try:
             await self._release(await self._target.endpoint.connect(self.address), digest=0)
-        if not self.released:
+        except Unavailable:
             await self._release(await self._target.endpoint.connect(self.address), digest=0)
 
     async def _release(self, peer: Peer, digest: int) -> bool:

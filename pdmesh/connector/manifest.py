@@ -35,6 +35,9 @@ class Manifest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @classmethod
     def from_bytes(cls, data: bytes) -> "Manifest":
         try:
-            return decode(msgspec.msgpack.Decoder(cls), data)
+            return decode(_DECODER, data)
         except ProtocolError as error:
             raise ProtocolError(f"these bytes are not a manifest: {error.message}") from None
+
+
+_DECODER = msgspec.msgpack.Decoder(Manifest)

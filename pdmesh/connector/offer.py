@@ -67,7 +67,7 @@ class Offer:
         """Returns the copy that this started, if any."""
 
         def mark() -> None:
-            self._ready = [max(count, blocks) for count in self._ready[:layers]] + self._ready[layers:]
+            self._ready = [n if n > blocks else blocks for n in self._ready[:layers]] + self._ready[layers:]
             self._notify()
             if self.source.outbox:
                 self._parcel.written = self._ready

@@ -63,7 +63,7 @@ class Release(Struct, omit_defaults=True):
 
 
 def digest(blocks: Blocks) -> int:
-    return zlib.crc32(blocks.astype("<i8").tobytes())
+    return zlib.crc32(blocks.astype("<i8", copy=False).data)
 
 
 def ring_blocks(ring: range, positions: range) -> Blocks:

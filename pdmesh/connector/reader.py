@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from pdmesh.connector.blocks import block_list
@@ -65,10 +65,7 @@ class Reader:
             )
             raise why.at(late.address, late.stage) from None
         finally:
-            # In the background, since the caller need not wait for an owner that may be the very trouble.
-            for fetch in fetches:
-                if not fetch.released:
-                    self._releases.spawn(self._decline_quietly(fetch))
+            self._let_go(fetches)
             self._loads.pop(budget).set_result(None)
         return Loaded(
             used.transport, len(blocks) * self._target.layout.block_bytes, time.perf_counter() - started
@@ -98,6 +95,7 @@ class Reader:
                 layouts.append(await fetch.identify())
         with _blaming(fetches[0]):
             shares = assign_heads(self._target.layout, layouts)
+        self._let_go(fetch for index, fetch in enumerate(fetches) if index not in shares)
         parts = [(fetches[index], layouts[index], heads, wanted) for index, heads in shares.items()]
         if len(parts) == 1:
             await _run(*parts[0])
@@ -110,11 +108,19 @@ class Reader:
                 raise failures.exceptions[0] from None
         return parts[-1][0]
 
-    async def _decline_quietly(self, fetch: Fetch) -> None:
-        try:
-            await fetch.decline()
-        except Error as error:
-            log.debug("a lease is left to lapse: %s", error)
+    def _let_go(self, fetches: Iterable[Fetch]) -> None:
+        """Release in the background: the caller need not wait for an owner that may be the very trouble."""
+        for fetch in fetches:
+            if not fetch.released:
+                fetch.released = True
+                self._releases.spawn(_decline_quietly(fetch))
+
+
+async def _decline_quietly(fetch: Fetch) -> None:
+    try:
+        await fetch.decline()
+    except Error as error:
+        log.debug("a lease is left to lapse: %s", error)
 
 
 async def _run(fetch: Fetch, theirs: KVLayout, heads: range, wanted: Wanted) -> None:

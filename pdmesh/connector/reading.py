@@ -105,8 +105,8 @@ class Reading:
                 reported = self.schedule.consumed
                 consumed = protocol.Consumed(self._manifest.lease, self.id, reported)
                 self._spawn(peer.call(protocol.CONSUMED, consumed))
-            # One more than the lanes, so that the next slice is always waiting at the gate.
-            while self._reads <= self._target.config.streams and (taken := self.schedule.take(most_pages)):
+            # Twice the streams, so that each always has its next slice waiting.
+            while self._reads < 2 * self._target.config.streams and (taken := self.schedule.take(most_pages)):
                 self._reads += 1
                 self._spawn(self._read(route, taken))
             self._changed.clear()

@@ -15,30 +15,24 @@ from pdmesh.connector.transports import TRANSPORTS, Transports
 from pdmesh.control.messages import Hello, decode, encode
 from pdmesh.control.peer import Peer
 from pdmesh.data.staging.inbox import Inbox
-from pdmesh.data.transport import SLICE_BYTES, Link, Read
+from pdmesh.data.transport import SLICE_BYTES, Link
 from pdmesh.errors import Unavailable
 from pdmesh.tasks import Tasks
 
 log = logging.getLogger(__name__)
 
-SMALL_BYTES = 1 << 20
 RETRY_SECONDS = 30.0  # before a better transport that would not connect is tried again
 
 
 class Route:
-    """A link with its lanes. Small reads have lanes of their own, so they never queue behind large ones."""
+    """A link, and the staging at either end of it."""
 
-    def __init__(self, name: str, link: Link, *, staged: bool, inbox: Inbox | None, lanes: int) -> None:
+    def __init__(self, name: str, link: Link, *, staged: bool, inbox: Inbox | None) -> None:
         self.name = name
         self.link = link
         self.staged = staged  # at the owner's end
         self.slice_bytes = inbox.slot_bytes if inbox else SLICE_BYTES
-        self._inbox = inbox
-        self._small, self._large = asyncio.Semaphore(lanes), asyncio.Semaphore(lanes)
-
-    async def read(self, read: Read) -> None:
-        async with self._small if read.into.nbytes <= SMALL_BYTES else self._large:
-            await (self._inbox.receive(read, self.link.read) if self._inbox else self.link.read(read))
+        self.read = inbox.before(link) if inbox else link.read
 
 
 @dataclass
@@ -120,7 +114,7 @@ class Routes:
             raise peer.failure.at(peer.address, "link")
         log.info("reading from %s over %s%s", peer.address, name, "".join(f"; {why}" for why in reasons))
         inbox = self._transports.inbox if name in self._transports.staged else None
-        route = ways.routes[name] = Route(name, link, staged=staged, inbox=inbox, lanes=self._config.streams)
+        route = ways.routes[name] = Route(name, link, staged=staged, inbox=inbox)
         return route
 
     def _drop(self, peer: Peer) -> None:

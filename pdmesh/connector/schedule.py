@@ -32,15 +32,15 @@ class Schedule:
 
     def take(self, most_pages: int) -> Slice | None:
         """The next slice to read, or None until more is ready."""
-        spans = [
-            (posted, min(ready, self._stop)) for posted, ready in zip(self._posted, self.ready, strict=True)
-        ]
-        first = next((layer for layer, (start, stop) in enumerate(spans) if start < stop), None)
-        if first is None:
+        posted, ready = self._posted, self.ready
+        for first, start in enumerate(posted):
+            if start < self._stop and start < ready[first]:
+                break
+        else:
             return None
-        positions = range(*spans[first])[:most_pages]
-        end, limit = first + 1, min(len(spans), first + most_pages // len(positions))
-        while end < limit and spans[end] == spans[first]:
+        positions = range(start, min(ready[first], self._stop, start + most_pages))
+        end, limit = first + 1, min(len(posted), first + most_pages // len(positions))
+        while end < limit and posted[end] == start and ready[end] >= positions.stop:
             end += 1
         self._posted[first:end] = [positions.stop] * (end - first)
         taken = Slice(range(first, end), positions)

@@ -6,8 +6,9 @@ strides do so in long runs.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -51,6 +52,18 @@ class Geometry:
         outer, middle, inner = sorted((HEAD, HALF, ROW), key=lambda axis: -self.strides[axis])
         return outer, middle, inner
 
+    @cached_property
+    def walk(self) -> Callable[[range, Order, int], "Walk"]:
+        """`_walk`, remembered: every read of a link asks the same."""
+        return lru_cache(maxsize=64)(partial(_walk, self))
+
+
+class Walk(NamedTuple):
+    """The way through some heads of block 0, in pieces of one size."""
+
+    piece: int
+    addresses: NDArray[np.int64]  # [layer, 1, piece]
+
 
 class Pages(NamedTuple):
     """Some heads of some blocks in some layers."""
@@ -67,50 +80,48 @@ class Pages(NamedTuple):
 
 def runs(pages: Pages, order: Order) -> Runs:
     """The ranges that hold `pages`, with neighbours merged."""
-    piece = _piece_bytes(pages, order)
-    addresses = _addresses(pages, order, piece)
-    firsts, lengths = _merge(addresses[1:] - addresses[:-1] == piece, piece)
+    walk = pages.geometry.walk(pages.heads, order, 0)
+    addresses = _addresses(pages, walk)
+    firsts, lengths = _merge(addresses[1:] - addresses[:-1] == walk.piece, walk.piece)
     return _pack(addresses[firsts], lengths)
 
 
 def paired_runs(source: Pages, into: Pages) -> tuple[Runs, Runs]:
     """Ranges of equal length, pair by pair, merged where both sides are neighbours."""
-    order = source.geometry.order
-    piece = min(_piece_bytes(source, order), _piece_bytes(into, order))
-    theirs, ours = _addresses(source, order, piece), _addresses(into, order, piece)
+    order, sides = source.geometry.order, (source, into)
+    piece = min(side.geometry.walk(side.heads, order, 0).piece for side in sides)
+    theirs, ours = (_addresses(side, side.geometry.walk(side.heads, order, piece)) for side in sides)
     firsts, lengths = _merge((theirs[1:] - theirs[:-1] == piece) & (ours[1:] - ours[:-1] == piece), piece)
     return _pack(theirs[firsts], lengths), _pack(ours[firsts], lengths)
 
 
-def _sizes(pages: Pages) -> tuple[int, int, int]:
-    return len(pages.heads), pages.geometry.shape[HALF], pages.geometry.shape[ROW]
-
-
-def _piece_bytes(pages: Pages, order: Order) -> int:
-    """How many bytes of a page lie together when it is walked in this order."""
-    sizes, piece = _sizes(pages), pages.geometry.shape[-1]
-    for axis in reversed(order):
-        if sizes[axis] > 1 and pages.geometry.strides[axis] != piece:
-            break
-        piece *= sizes[axis]
-    return piece
-
-
-def _addresses(pages: Pages, order: Order, piece: int) -> NDArray[np.int64]:
-    """The address of every piece, in walking order."""
-    geometry, sizes = pages.geometry, _sizes(pages)
-    walk = [sizes[axis] for axis in order]
-    index = np.unravel_index(np.arange(0, math.prod(walk), piece // geometry.shape[-1]), walk)
+def _walk(geometry: Geometry, heads: range, order: Order, piece: int) -> Walk:
+    """With `piece` 0, the pieces are as large as lie together in this order."""
+    sizes, row_bytes = (len(heads), geometry.shape[HALF], geometry.shape[ROW]), geometry.shape[-1]
+    if not piece:
+        piece = row_bytes
+        for axis in reversed(order):
+            if sizes[axis] > 1 and geometry.strides[axis] != piece:
+                break
+            piece *= sizes[axis]
+    index = np.unravel_index(
+        np.arange(0, math.prod(sizes), piece // row_bytes), [sizes[axis] for axis in order]
+    )
     head, half, row = (index[order.index(axis)] for axis in (HEAD, HALF, ROW))
-    within = (head + pages.heads.start) * geometry.head_stride + row * geometry.row_stride
-    in_block_zero = geometry.base_array[pages.layers.start : pages.layers.stop, half] + within
-    addresses: NDArray[np.int64] = in_block_zero[:, None, :] + (pages.blocks * geometry.block_stride)[:, None]
-    return addresses.ravel()
+    within = (head + heads.start) * geometry.head_stride + row * geometry.row_stride
+    return Walk(piece, geometry.base_array[:, None, half] + within)
+
+
+def _addresses(pages: Pages, walk: Walk) -> NDArray[np.int64]:
+    """The address of every piece, in walking order."""
+    offsets = pages.blocks[:, None] * pages.geometry.block_stride
+    return (walk.addresses[pages.layers.start : pages.layers.stop] + offsets).ravel()
 
 
 def _merge(follows: NDArray[np.bool_], piece: int) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
     """Each run's first piece and its length, given which pieces follow straight on from the one before."""
-    edges = np.ones(len(follows) + 2, dtype=np.bool_)
+    edges = np.empty(len(follows) + 2, dtype=np.bool_)
+    edges[0] = edges[-1] = True
     np.logical_not(follows, out=edges[1:-1])
     (bounds,) = edges.nonzero()
     return bounds[:-1], (bounds[1:] - bounds[:-1]) * piece

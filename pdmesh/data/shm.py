@@ -64,7 +64,7 @@ class ShmTransport(Transport[ShmAsk, ShmAnswer]):
             raise Unavailable(f"cannot read process {answer.pid}: {error.strerror}; {HOW_TO_ALLOW}") from None
         if found != answer.proof:
             raise Unavailable(f"process {answer.pid} here is not the peer; {HOW_TO_ALLOW}")
-        return _ShmLink(answer)
+        return _ShmLink(answer, self._site.config.streams)
 
     async def close(self) -> None:
         """Nothing runs at the owner's end."""
@@ -73,8 +73,8 @@ class ShmTransport(Transport[ShmAsk, ShmAnswer]):
 class _ShmLink(ThreadedLink):
     """Should the owner die and its pid be reused, no owner confirms the lease, so no such byte is trusted."""
 
-    def __init__(self, owner: ShmAnswer) -> None:
-        super().__init__("shm")
+    def __init__(self, owner: ShmAnswer, streams: int) -> None:
+        super().__init__("shm", streams)
         self._owner = owner
 
     def _read(self, read: Read) -> None:

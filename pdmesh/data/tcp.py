@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from pdmesh.address import Address
+from pdmesh.config.schema import TransferConfig
 from pdmesh.data import iovec
 from pdmesh.data.plan import Order, Pages, runs
 from pdmesh.data.transport import HangUp, Link, Read, Site, ThreadedLink, Transport
@@ -79,7 +80,7 @@ class TcpTransport(Transport[TcpAsk, TcpAnswer]):
         answer = await handshake(TcpAsk())
         if len(set(answer.order)) != 3 or answer.port not in range(65536):
             raise ProtocolError("the peer's TCP handshake makes no sense")
-        link = _TcpLink(Address(host, answer.port), answer, self._site.config.silence_seconds)
+        link = _TcpLink(Address(host, answer.port), answer, self._site.config)
         try:
             await link.prove()
         except BaseException:
@@ -155,17 +156,17 @@ class TcpTransport(Transport[TcpAsk, TcpAnswer]):
 class _TcpLink(ThreadedLink):
     """Each read has a connection to itself. Idle connections are kept for the next."""
 
-    def __init__(self, address: Address, answer: TcpAnswer, silence_seconds: float) -> None:
-        super().__init__("tcp")
+    def __init__(self, address: Address, answer: TcpAnswer, config: TransferConfig) -> None:
+        super().__init__("tcp", config.streams)
         self._address = address
         self._answer = answer
-        self._silence_seconds = silence_seconds
+        self._silence_seconds = config.silence_seconds
         self._sockets: list[socket.socket] = []  # closed only once no thread is left to use them
         self._idle: list[socket.socket] = []
 
     async def prove(self) -> None:
         try:
-            self._idle.append(await asyncio.get_running_loop().run_in_executor(self._threads, self._dial))
+            self._idle.append(await asyncio.get_running_loop().run_in_executor(self._small, self._dial))
         except OSError as error:
             raise Unavailable(f"cannot reach the data port at {self._address}: {error}") from None
 

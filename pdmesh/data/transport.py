@@ -15,6 +15,7 @@ from pdmesh.errors import TransferError
 from pdmesh.tasks import to_the_end
 
 SLICE_BYTES = 8 << 20  # the most that one read carries, unless a single page is larger
+SMALL_BYTES = 1 << 20  # a read of up to this much never queues behind a larger one
 
 Ask = TypeVar("Ask")
 Answer = TypeVar("Answer")
@@ -100,27 +101,49 @@ class Transport(ABC, Generic[Ask, Answer]):
 
 
 class ThreadedLink(Link):
-    """A link whose reads are blocking calls. Its threads are its own, so a stalled peer delays no other."""
+    """A link whose reads are blocking calls. Its threads are its own, so a stalled peer delays no other.
 
-    def __init__(self, name: str) -> None:
-        self._threads = ThreadPoolExecutor(max_workers=64, thread_name_prefix=f"pdmesh-{name}")
+    Small and large reads each have `streams` threads. One that ends a read takes the next from its queue
+    at once, without a turn of the event loop.
+    """
+
+    def __init__(self, name: str, streams: int) -> None:
+        self._small, self._large = (ThreadPoolExecutor(streams, f"pdmesh-{name}") for _ in range(2))
 
     @abstractmethod
     def _read(self, read: Read) -> None:
         """Runs on a worker thread. An OSError breaks the link."""
 
     async def read(self, read: Read) -> None:
-        if self.broken:
-            raise TransferError("the link is broken")
+        self._check()
+        loop, ended = asyncio.get_running_loop(), asyncio.Event()
+        work = (self._small if read.into.nbytes <= SMALL_BYTES else self._large).submit(self._run, read)
+        work.add_done_callback(lambda _: loop.call_soon_threadsafe(ended.set))
         try:
-            await to_the_end(asyncio.get_running_loop().run_in_executor(self._threads, self._read, read))
+            await ended.wait()
+        except asyncio.CancelledError:
+            if not work.cancel():
+                await to_the_end(ended.wait())
+            raise
+        work.result()
+
+    def _run(self, read: Read) -> None:
+        self._check()
+        try:
+            self._read(read)
         except OSError as error:
             self.abort()
             raise TransferError(f"the read failed: {error}") from None
+
+    def _check(self) -> None:
+        if self.broken:
+            raise TransferError("the link is broken")
 
     def abort(self) -> None:
         self.broken = True
 
     async def close(self) -> None:
         self.abort()
-        await to_the_end(asyncio.to_thread(self._threads.shutdown))
+        await to_the_end(
+            asyncio.gather(*(asyncio.to_thread(lane.shutdown) for lane in (self._small, self._large)))
+        )

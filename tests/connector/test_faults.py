@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 import signal
 import sys
+import threading
 
 import pytest
 
 from pdmesh import Connector, KVLayout, KVPool, LeaseLost, Manifest, Timeout, TransferError, Unavailable
 from pdmesh.connector import reading
-from pdmesh.data.transport import ThreadedLink
+from pdmesh.data import iovec
+from pdmesh.data.transport import SMALL_BYTES
 from tests.connector.conformance import connected
 from tests.pools import LAYOUT, filled, refill, same, until, untouched
 from tests.relay import RELAY_HOST, Relay, free_port
@@ -123,31 +125,34 @@ async def test_only_verify_catches_a_flipped_bit(verify):
     assert not same(prefill.pool, [7, 3], decode.pool, [1, 2])
 
 
-async def test_a_small_load_passes_large_ones_that_fill_their_lanes(monkeypatch):
-    gate, read = asyncio.Event(), []
-    async with connected(filled(LARGE, 65), reader={"transport": "tcp"}) as (prefill, decode):
-        original = ThreadedLink.read
+@pytest.mark.parametrize("staged", [False, True])
+async def test_a_small_load_passes_large_ones_that_fill_their_lanes(monkeypatch, staged):
+    gate, held, receive = threading.Event(), [], iovec.receive
 
-        async def slow_if_large(link, piece):
-            read.append(piece)
-            if len(piece.positions) > 1:
-                await gate.wait()
-            await original(link, piece)
+    def slow_if_large(sock, runs):
+        if runs[:, 1].sum() > SMALL_BYTES:
+            held.append(sock)
+            gate.wait(30)
+        receive(sock, runs)
 
-        monkeypatch.setattr(ThreadedLink, "read", slow_if_large)
-        spans = [range(start, start + 16) for start in range(0, 64, 16)]
+    monkeypatch.setattr(iovec, "receive", slow_if_large)
+    reader = {"transport": "tcp", "force_staging": staged}
+    async with connected(filled(LARGE, 201), reader=reader) as (prefill, decode):
+        spans = [range(start, start + 10) for start in range(0, 200, 10)]
         large = [
             asyncio.create_task(decode.load((await prefill.offer(span)).manifest, span)) for span in spans
         ]
-        await until(lambda: len(read) == 2)
-        await decode.load((await prefill.offer([64])).manifest, [64], timeout=20)
+        await until(lambda: len(held) == 2)
+        await decode.load((await prefill.offer([200])).manifest, [200], timeout=20)
+        assert not any(load.done() for load in large)
         gate.set()
         await asyncio.gather(*large)
-    assert same(prefill.pool, range(65), decode.pool, range(65))
+    assert same(prefill.pool, range(201), decode.pool, range(201))
 
 
 OWNER = """
 import sys
+import threading
 import pdmesh
 from tests.pools import filled
 

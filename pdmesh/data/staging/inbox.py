@@ -9,7 +9,7 @@ import torch
 from pdmesh.data.memory import Memory, Region, allocate
 from pdmesh.data.plan import Geometry, Pages
 from pdmesh.data.staging.copier import Copier
-from pdmesh.data.transport import Read
+from pdmesh.data.transport import SMALL_BYTES, Link, Read
 from pdmesh.errors import TransferError
 from pdmesh.tasks import to_the_end
 
@@ -28,15 +28,24 @@ class Inbox:
         for slot in memory.split(slot_bytes):  # type: ignore[no-untyped-call]
             self._free.put_nowait(slot)
 
-    async def receive(self, read: Read, fill: Callable[[Read], Awaitable[None]]) -> None:
-        """Like Link.read, through a slot. When none is free it waits, which holds back the link."""
+    def before(self, link: Link) -> Callable[[Read], Awaitable[None]]:
+        """`link.read`, through the slots. One link gets only some, so that a stalled peer cannot take all."""
+        small, large = asyncio.Semaphore(SLOTS // 8), asyncio.Semaphore(SLOTS // 4)
+
+        async def read(read: Read) -> None:
+            async with small if read.into.nbytes <= SMALL_BYTES else large:
+                await self._receive(read, link)
+
+        return read
+
+    async def _receive(self, read: Read, link: Link) -> None:
         _, layers, blocks, heads = read.into
         slot = await self._free.get()
         try:
             pages = slot[: read.into.nbytes].view(
                 len(layers), len(blocks), len(heads), *read.into.geometry.shape[1:]
             )
-            await fill(read._replace(into=_whole(pages)))
+            await link.read(read._replace(into=_whole(pages)))
             try:
                 copy = self._copier.submit(lambda: self._pool.scatter(layers, blocks, heads, pages))
                 await to_the_end(asyncio.wrap_future(copy))
