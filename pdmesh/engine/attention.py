@@ -66,6 +66,7 @@ class PagedStep:
             newest = inputs.positions[inputs.tile_owners, None]
             self._ages = newest - positions  # negative past the end, where the newest token is read again
             self._tiles = self._context(inputs.rows[inputs.tile_owners, None], positions.minimum(newest))
+            self._gathered = pool.layer(0).new_empty((len(self._tiles), self._dim))  # reused by every layer
 
     def write(self, layer: int, key: Tensor, value: Tensor) -> None:
         vectors = torch.cat([key, value]).view(-1, self._dim)
@@ -105,7 +106,8 @@ class PagedStep:
             hidden = _hidden(self._ages, window)
             self._biases[window] = torch.where(hidden, -math.inf, 0.0)[:, None]
         bias = self._biases[window]
-        keys, values = memory.index_select(0, self._tiles).view(2, heads, -1, TILE, dim)
+        torch.index_select(memory, 0, self._tiles, out=self._gathered)
+        keys, values = self._gathered.view(2, heads, -1, TILE, dim)
         # The query heads that share a KV head stand where a prompt's tokens would.
         query = query.view(heads, -1, batch, dim).transpose(1, 2)
         if batch == 1 and not cap:  # its tiles are one context, end to end

@@ -50,7 +50,7 @@ class TorchRunner:
             self._graphs = DecodeGraphs(self.compute, logits)
 
     def forward(self, step: Step, on_layer: OnLayer) -> Tensor:
-        inputs = self.builder.build(step)
+        inputs = self.builder.build(step, pad=self._graphs is not None)  # padding only pays for a graph
         if self._graphs is None or inputs.chunks:
             return self.compute(inputs, on_layer)
         logits = self._graphs.run(inputs)
