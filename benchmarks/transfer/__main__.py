@@ -11,6 +11,7 @@ import torch
 from benchmarks.transfer.chart import bars
 from benchmarks.transfer.contenders import ON_ONE_HOST, OVER_TCP
 from benchmarks.transfer.pair import LLAMA, SCATTERED, Case, Sample, race
+from pdmesh import KVPool
 from pdmesh.address import Address
 from pdmesh.cli.bench import limits
 from pdmesh.cli.bench.workload import layout_of
@@ -30,8 +31,9 @@ CASES = [
 
 async def iperf3() -> float:
     listen, config = limits.free_port(Address("127.0.0.1", 0)), TransferConfig()
-    async with limits.running(limits.server_command("iperf3", listen, config, 0)):
-        return await limits.measure("iperf3", listen, config, 0)
+    pool = KVPool(SCATTERED.layout, 1)
+    async with limits.running(limits.server_command("iperf3", listen, config, pool)):
+        return await limits.measure("iperf3", listen, config, pool)
 
 
 def speed(case: Case, sample: Sample) -> float:

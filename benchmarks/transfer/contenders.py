@@ -194,8 +194,10 @@ _SEGMENTS = {"UCX_TCP_TX_SEG_SIZE": "256k", "UCX_TCP_RX_SEG_SIZE": "256k"}
 OVER_TCP = [
     Contender("pdmesh tcp", Pdmesh, {"transport": "tcp"}),
     Contender("NIXL default", Nixl, {"progress_thread": True, "pause": 0}, _NIXL_TCP),
-    Contender("NIXL tuned", Nixl, {"progress_thread": True, "pause": 50e-6}, _NIXL_TCP | _SEGMENTS),
-    Contender("Mooncake", Mooncake, environment={"GLOG_minloglevel": "2"}),
+    # On few cores the progress thread only takes time from the polling ones.
+    Contender("NIXL tuned", Nixl, {"progress_thread": False, "pause": 50e-6}, _NIXL_TCP | _SEGMENTS),
+    Contender("NIXL tuned, spinning", Nixl, {"progress_thread": False, "pause": 0}, _NIXL_TCP | _SEGMENTS),
+    Contender("Mooncake", Mooncake, environment={"MC_LOG_LEVEL": "ERROR"}),
     Contender("gloo", Gloo, environment={"GLOO_SOCKET_IFNAME": "lo"}),
     Contender("pyzmq", Pyzmq),
 ]

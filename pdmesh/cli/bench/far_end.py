@@ -6,10 +6,9 @@ import resource
 import sys
 import time
 from collections.abc import AsyncGenerator, AsyncIterator
-from typing import Annotated
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from pdmesh.address import Address
 from pdmesh.cli.bench import limits
@@ -34,7 +33,6 @@ class Host(Struct):
 
 class Limit(Struct):
     tool: limits.Tool
-    piece_bytes: Annotated[int, Meta(ge=1, le=1 << 30)]
 
 
 class Usage(Struct):
@@ -84,14 +82,19 @@ class _FarEnd:
                 finally:
                     self._connector = None
 
-    async def offer(self, session: Session, blocks: list[int]) -> AsyncGenerator[Manifest, None]:
+    def _hosting(self) -> Connector:
         if not self._connector:
             raise InvalidRequest("there is no pool yet")
-        yield (await self._connector.offer(blocks)).manifest
+        return self._connector
+
+    async def offer(self, session: Session, blocks: list[int]) -> AsyncGenerator[Manifest, None]:
+        yield (await self._hosting().offer(blocks)).manifest
 
     async def limit(self, session: Session, limit: Limit) -> AsyncGenerator[int, None]:
         listen = limits.free_port(self._port(3))
-        async with limits.running(limits.server_command(limit.tool, listen, self._config, limit.piece_bytes)):
+        async with limits.running(
+            limits.server_command(limit.tool, listen, self._config, self._hosting().pool)
+        ):
             yield listen.port
             await asyncio.Future()
 

@@ -14,6 +14,7 @@ import torch
 
 from pdmesh.address import Address
 from pdmesh.config.schema import TransferConfig
+from pdmesh.data.pool import KVPool, memory_of
 from pdmesh.data.rdma import perftest
 from pdmesh.data.tcp import choose_congestion_control
 from pdmesh.errors import Unavailable
@@ -24,16 +25,16 @@ PACKAGES = {"iperf3": "iperf3", "ib_read_bw": "perftest"}
 CLIENT_ATTEMPTS = 50  # neither server says, unbuffered, when it has begun to listen
 
 
-def server_command(tool: Tool, listen: Address, config: TransferConfig, piece_bytes: int) -> list[str]:
+def server_command(tool: Tool, listen: Address, config: TransferConfig, pool: KVPool) -> list[str]:
     if tool == "ib_read_bw":
-        return perftest.command(config, piece_bytes, listen.port, seconds=2)
+        return _ib_read_bw(config, pool, listen.port)
     return ["iperf3", "--server", "--one-off", "--bind", listen.host, "--port", str(listen.port)]
 
 
-async def measure(tool: Tool, server: Address, config: TransferConfig, piece_bytes: int) -> float:
+async def measure(tool: Tool, server: Address, config: TransferConfig, pool: KVPool) -> float:
     """GB/s from the server to here, the way that KV flows."""
     if tool == "ib_read_bw":
-        command = perftest.command(config, piece_bytes, server.port, server.host, seconds=2)
+        command = _ib_read_bw(config, pool, server.port, server.host)
     else:
         with socket.socket() as sock:
             congestion = choose_congestion_control(sock)
@@ -51,6 +52,13 @@ async def measure(tool: Tool, server: Address, config: TransferConfig, piece_byt
         return float(json.loads(output)["end"]["sum_received"]["bits_per_second"]) / 8e9
     except (ValueError, KeyError):
         raise Unavailable(f"iperf3 gave no result: {' '.join(output.split())[-200:]}") from None
+
+
+def _ib_read_bw(config: TransferConfig, pool: KVPool, port: int, server: str | None = None) -> list[str]:
+    """With the pool's piece size, on the NIC that the pool would use."""
+    return perftest.command(
+        config, pool.layout.page_bytes, port, server, regions=memory_of(pool).regions, seconds=2
+    )
 
 
 def memcpy(source: torch.Tensor, destination: torch.Tensor) -> float:

@@ -80,11 +80,10 @@ class _NearEnd:
         if LIMITS[transport] in self._result.skipped:
             return None
         tool: limits.Tool = "iperf3" if transport == "tcp" else "ib_read_bw"
-        piece_bytes = self._result.piece_bytes
         try:
-            with self._peer.open(LIMIT, Limit(tool, piece_bytes)) as server:
+            with self._peer.open(LIMIT, Limit(tool)) as server:
                 address = Address(self._peer.host, await server.one())
-                return await limits.measure(tool, address, self._config, piece_bytes)
+                return await limits.measure(tool, address, self._config, self._pool)
         except Unavailable as error:
             self._result.skipped[LIMITS[transport]] = error.message
             return None
