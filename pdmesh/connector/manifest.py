@@ -27,6 +27,7 @@ class Manifest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     lease: LeaseId = ""
     layout: KVLayout | None = None
     blocks: tuple[Annotated[int, Meta(ge=0, lt=2**31)], ...] = ()
+    seconds: Annotated[float, Meta(ge=0, le=86400)] = 0.0  # how long the lease lasts from each renewal
     ready: bool = False  # every block was, so the reader need not ask
 
     def to_bytes(self) -> bytes:

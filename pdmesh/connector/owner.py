@@ -45,6 +45,7 @@ class Owner:
             lease=term.id,
             layout=self._source.layout,
             blocks=tuple(blocks.tolist()),
+            seconds=self.table.seconds,
         )
         made = self._offers[term.id] = offer, Lease(offer, manifest)
         self._watch(offer)
@@ -112,9 +113,8 @@ class Owner:
     def _consumed(self, session: Session, consumed: protocol.Consumed) -> None:
         self._open(consumed.lease).consume(session.hello.epoch, consumed.load, consumed.position)
 
-    def _renew(self, session: Session, renew: protocol.Renew) -> float:
+    def _renew(self, session: Session, renew: protocol.Renew) -> None:
         self.table.renew(self._open(renew.lease).term, renew.budget, self._loop.time())
-        return self.table.seconds
 
     async def _checksum(self, session: Session, ask: protocol.Checksum) -> AsyncGenerator[int, None]:
         self._hello.check_kv(session.hello)

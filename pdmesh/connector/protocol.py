@@ -75,6 +75,6 @@ LINK: Method[LinkAsk, LinkAnswer] = Method("link", LinkAsk, LinkAnswer)
 FIND: Method[str, Manifest] = Method("find", str, Manifest)
 FOLLOW: Method[Follow, Ready] = Method("follow", Follow, Ready)
 CONSUMED: Method[Consumed, None] = Method("consumed", Consumed, None)
-RENEW: Method[Renew, float] = Method("renew", Renew, float)  # the owner's lease_seconds
+RENEW: Method[Renew, None] = Method("renew", Renew, None)
 CHECKSUM: Method[Checksum, int] = Method("checksum", Checksum, int)
 RELEASE: Method[Release, bool] = Method("release", Release, bool)  # whether the lease was intact

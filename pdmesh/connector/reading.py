@@ -22,7 +22,7 @@ from pdmesh.errors import InvalidRequest, ProtocolError, TransferError
 from pdmesh.layout import KVLayout, head_bytes
 from pdmesh.tasks import to_the_end
 
-FIRST_RENEWAL_SECONDS = 0.01  # a ticket may be old, so renew early; but most small loads are over by then
+FIRST_RENEWAL_SECONDS = 0.25  # a ticket may be old, so renew early; but most loads are over by then
 GRACE_SECONDS = 1.0  # for posted reads to end by themselves, before their link is broken
 
 
@@ -81,7 +81,9 @@ class Reading:
         self.schedule.rewind()
         self._failure, self._reads = None, 0
         loop = asyncio.get_running_loop()
-        renewal = loop.call_later(FIRST_RENEWAL_SECONDS, lambda: self._spawn(self._renew(peer)))
+        every = max(0.001, self._manifest.seconds / 4)
+        first = min(FIRST_RENEWAL_SECONDS, every / 4)
+        renewal = loop.call_later(first, lambda: self._spawn(self._renew(peer, every)))
         try:
             if self._manifest.ready and not route.staged:
                 self.schedule.ready = [len(self.blocks)] * self._target.layout.layers
@@ -137,11 +139,11 @@ class Reading:
                 self.schedule.ready = notice.blocks
                 self._changed.set()
 
-    async def _renew(self, peer: Peer) -> None:
+    async def _renew(self, peer: Peer, every: float) -> None:
         while True:
             budget = max(0.0, self._wanted.deadline - asyncio.get_running_loop().time())
-            seconds = await peer.call(protocol.RENEW, protocol.Renew(self._manifest.lease, budget))
-            await asyncio.sleep(max(FIRST_RENEWAL_SECONDS, seconds / 4))
+            await peer.call(protocol.RENEW, protocol.Renew(self._manifest.lease, budget))
+            await asyncio.sleep(every)
 
     async def _verify(self, peer: Peer) -> None:
         """Compare the two pools themselves, so that staging copies are covered too."""

@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import ctypes
 import json
+import os
 import shutil
+import signal
 import socket
 import time
 from collections.abc import AsyncIterator
@@ -84,5 +86,6 @@ async def running(command: list[str]) -> AsyncIterator[asyncio.subprocess.Proces
         yield process
     finally:
         with contextlib.suppress(ProcessLookupError):
-            process.kill()
+            if process.returncode is None:
+                os.kill(process.pid, signal.SIGKILL)  # process.kill() could reap it behind the loop's back
         await to_the_end(process.wait())

@@ -57,7 +57,8 @@ class _NearEnd:
         self._config = config
         self._result = result
         self._seeds = itertools.count()
-        self._buffers = [allocate(MEMCPY_BYTES, torch.device("cpu")).fill_(1) for _ in range(2)]
+        sizes = [MEMCPY_BYTES] * 2 if config.transport in ("auto", "shm") else []
+        self._buffers = [allocate(size, torch.device("cpu")).fill_(1) for size in sizes]
 
     async def usage(self) -> Usage:
         ours, theirs = Usage.now(), await self._peer.call(USAGE, True)

@@ -15,15 +15,18 @@ class Copier:
         self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="pdmesh-copy")
 
     def submit(self, job: Callable[[], object]) -> Future[None]:
-        """Run `job` after the kernels that the calling thread has queued. The future ends with its copies."""
-        written = torch.cuda.current_stream(self._device).record_event() if self._stream else None
+        """Run `job` once the kernels that the calling thread has queued have ended.
+
+        The future ends when the job's own copies have.
+        """
+        written = _event(torch.cuda.current_stream(self._device)) if self._stream else None
 
         def run() -> None:
-            if self._stream is None or written is None:
+            if written is None:
                 job()
                 return
+            written.synchronize()  # on the host, since a job may tell a NIC that the pages are there
             with torch.cuda.stream(self._stream):
-                self._stream.wait_event(written)
                 try:
                     job()
                 finally:
@@ -32,12 +35,17 @@ class Copier:
         return self._thread.submit(run)
 
     def settle(self) -> None:
-        """From within a job: wait for the event that follows all it has queued."""
+        """From within a job: wait for all that it has queued."""
         if self._stream:
-            copied = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
-            copied.record(self._stream)
-            copied.synchronize()
+            _event(self._stream).synchronize()
 
     def close(self) -> None:
         """Blocks until every job has ended."""
         self._thread.shutdown()
+
+
+def _event(stream: torch.cuda.Stream) -> torch.cuda.Event:
+    """One that follows all that is queued on `stream`, and whose waiter sleeps instead of spinning."""
+    event = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
+    event.record(stream)
+    return event
