@@ -35,12 +35,12 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Every figure in docs/. It takes a quiet Linux machine with 16 GB free, and about a quarter of an hour.
+# Every figure in docs/. It takes a quiet Linux machine with 16 GB free, and about 20 minutes.
 bench: bench-transfer
 	benchmarks/isolated $(BIN)/python -m benchmarks.handoff
 	$(BIN)/python -m benchmarks.rdma_post
-	$(BIN)/python -m benchmarks.engine
 	$(BIN)/python -m benchmarks.split
+	$(BIN)/python -m benchmarks.engine
 
 bench-transfer: $(VENV)/.peers
 	PYTHONPATH=$(VENV)/peers benchmarks/isolated $(BIN)/python -m benchmarks.transfer --chart $(VENV)/transfer.svg
