@@ -39,7 +39,7 @@ def test_a_shell_example_uses_real_commands_flags_and_targets(code):
     for line in re.findall(
         r"^(?:\$ )?(?:\S+=\S+ )*(?:\S*/)?((?:pdmesh|make) .*)", code.replace("\\\n", " "), re.M
     ):
-        program, *words = shlex.split(line.split(" & ")[0].removesuffix("&"), comments=True)
+        program, *words = shlex.split(re.split(r" [<>&|]", line)[0], comments=True)
         if program == "make":
             assert f"\n{words[0]}:" in (ROOT / "Makefile").read_text()
             continue
