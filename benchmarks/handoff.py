@@ -1,4 +1,4 @@
-"""What the hand-off's parts cost: overlap, staging, unequal TP, checksums, scale and the event loop's delay."""
+"""What the hand-off's parts cost: overlap, staging, unequal TP, checksums, size and the loop's delay."""
 
 import asyncio
 import contextlib
@@ -69,7 +69,7 @@ def _read_tickets(layout: pdmesh.KVLayout, pipe: Connection) -> None:
 
 
 async def _staged_batch(engine: Engine, mode: str, reader: Connection) -> tuple[float, float, int]:
-    """The model thread's seconds inside the connector, the prefill's seconds, and a checksum of what arrived."""
+    """The model thread's seconds in the connector, the prefill's seconds, and a checksum of what arrived."""
     waited = 0.0
 
     def timed(call):

@@ -45,16 +45,13 @@ async def measure(nodes: dict[str, int], budget: int) -> tuple[Report, Report, R
 
 
 def main() -> None:
-    print(
-        "| | Stream's gap p50, ms | p99, ms | Stream's tokens/s | Long prompts' TTFT p50, ms | Burst, tokens/s |\n"
-        "|---|---|---|---|---|---|"
-    )
     for name, (nodes, budget) in MESHES.items():
         stream, arrived, burst = uvloop.run(measure(nodes, budget))
         assert stream.failed + arrived.failed + burst.failed == 0
         print(
-            f"| {name} | {stream.gap_ms.p50:.0f} | {stream.gap_ms.p99:.0f} | {stream.output_tokens_per_second:.1f} "
-            f"| {arrived.ttft_ms.p50:,.0f} | {burst.output_tokens_per_second:.0f} |"
+            f"{name}: the stream's gap is {stream.gap_ms.p50:.0f} ms at p50 and {stream.gap_ms.p99:.0f} at "
+            f"p99, with {stream.output_tokens_per_second:.1f} tokens/s; long prompts' TTFT is "
+            f"{arrived.ttft_ms.p50:,.0f} ms; the burst gets {burst.output_tokens_per_second:.0f} tokens/s"
         )
 
 

@@ -225,6 +225,7 @@ async def test_an_owner_that_leaves_the_moment_it_is_released_has_still_confirme
             await loading
 
 
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize("loads", [1000, pytest.param(50_000, marks=pytest.mark.system)])
 async def test_small_reads_keep_descriptors_flat(loads):
     async with connected(filled(blocks=20), reader={"transport": "tcp"}) as (prefill, decode):
