@@ -43,6 +43,13 @@ class CacheConfig(Section, frozen=True):
     blocks: Count | None = None
     block_size: Annotated[int, Meta(ge=1, le=65536)] = 16
     memory_fraction: Annotated[float, Meta(gt=0, le=1)] | None = None
+    host_blocks: Annotated[int, Meta(ge=0, lt=2**31)] = 0
+    disk_path: str | None = None
+    disk_gib: Annotated[float, Meta(gt=0, le=2**24)] = 10.0
+    store_url: str | None = None
+    store_ttl_seconds: Count = 3600
+    prefetch_seconds: Seconds = 2.0
+    buffer_mib: Annotated[float, Meta(gt=0, le=2**24)] = 1024.0
 
 
 class SchedulerConfig(Section, frozen=True):
@@ -71,6 +78,13 @@ class TransferConfig(Section, frozen=True):
 
 class RoutingConfig(Section, frozen=True):
     prefill_wait_seconds: Seconds = 30.0
+    peer_wait_seconds: Seconds = 5.0
+
+
+class EventsConfig(Section, frozen=True):
+    endpoint: str | None = None
+    topic: str | None = None
+    backlog: Count = 262144
 
 
 class SimConfig(Section, frozen=True):
@@ -91,4 +105,5 @@ class Config(Section, frozen=True):
     scheduler: SchedulerConfig = SchedulerConfig()
     transfer: TransferConfig = TransferConfig()
     routing: RoutingConfig = RoutingConfig()
+    events: EventsConfig = EventsConfig()
     sim: SimConfig = SimConfig()

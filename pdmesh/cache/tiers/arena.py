@@ -1,0 +1,56 @@
+"""The host memory that every tier's blocks pass through, and that the host tier's stay in."""
+
+import threading
+from collections.abc import Callable, Iterable
+
+import torch
+
+from pdmesh.data.memory import allocate
+
+
+class Arena:
+    """Slots of one block each. A slot is written by whoever took it, and never again until it is free."""
+
+    def __init__(self, slots: int, block_bytes: int, *, pinned: bool = False) -> None:
+        self.slots = slots
+        self.block_bytes = block_bytes
+        self.tensor = allocate(slots * block_bytes, torch.device("cpu"), pinned=pinned).view(slots, -1)
+        self.lock = threading.RLock()
+        self.reclaim: Callable[[int], None] = lambda count: None  # asked to free so many slots
+        self._array = self.tensor.numpy()
+        self._holders = [0] * slots
+        self._free = list(reversed(range(slots)))  # a stack, so that pages never needed are never touched
+
+    def view(self, slot: int) -> memoryview:
+        return memoryview(self._array[slot])
+
+    def take(self, count: int) -> list[int]:
+        """Up to `count` slots, each held once."""
+        with self.lock:
+            if count > len(self._free):
+                self.reclaim(count - len(self._free))
+            slots = [self._free.pop() for _ in range(min(count, len(self._free)))]
+            self.hold(slots)
+            return slots
+
+    def hold(self, slots: Iterable[int]) -> None:
+        with self.lock:
+            for slot in slots:
+                self._holders[slot] += 1
+
+    def release(self, slots: Iterable[int]) -> None:
+        with self.lock:
+            for slot in slots:
+                assert self._holders[slot], f"slot {slot} is not held"
+                self._holders[slot] -= 1
+                if not self._holders[slot]:
+                    self._free.append(slot)
+
+    def holders(self, slot: int) -> int:
+        return self._holders[slot]
+
+    @property
+    def holds(self) -> int:
+        """Over all slots. When nothing moves, there is one for each block of the host tier."""
+        with self.lock:
+            return sum(self._holders)

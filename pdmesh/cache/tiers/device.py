@@ -1,0 +1,138 @@
+"""Copies between the pool and the arena."""
+
+import contextlib
+import ctypes
+import threading
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+
+from pdmesh.cache.tiers.arena import Arena
+from pdmesh.cache.tiers.lane import promise
+from pdmesh.data.memory import allocate
+from pdmesh.data.plan import Blocks
+from pdmesh.data.pool import KVPool, memory_of
+from pdmesh.data.staging.copier import Copier
+from pdmesh.errors import TransferError
+
+BUFFER_BYTES = 32 << 20
+LAYER_GROUPS = 4
+
+
+class Channel:
+    """One direction's thread and stream. `save` and `load` are for jobs of its `copier`.
+
+    A pool lies layer by layer and a slot holds one block, so pages change order in a buffer on the pool's
+    device. What crosses the bus is then one dense piece of pinned memory for each block.
+    """
+
+    def __init__(self, pool: KVPool, arena: Arena) -> None:
+        self.layers = pool.layout.layers
+        self._memory = memory_of(pool)
+        self._page = self._memory.geometry.shape
+        self._page_bytes = pool.layout.page_bytes
+        self._heads = range(self._page[0])
+        self._slots = arena.tensor.view(arena.slots, self.layers, *self._page)
+        size = min(BUFFER_BYTES, pool.blocks * arena.block_bytes)
+        self._buffer = allocate(max(size, arena.block_bytes), pool.device)
+        self.copier = Copier(pool.device)
+        self.copier.submit(_compute_alone)
+
+    @torch.inference_mode()
+    def save(self, blocks: Sequence[int], slots: Sequence[int]) -> None:
+        layers = range(self.layers)
+        try:
+            for some, places, buffer in self._pieces(layers, blocks, slots):
+                self._memory.gather(layers, some, self._heads, buffer)
+                for slot, pages in zip(places, buffer.unbind(1), strict=True):
+                    self._slots[slot].copy_(pages, non_blocking=True)
+        finally:
+            self.copier.settle()
+
+    @torch.inference_mode()
+    def load(self, layers: range, blocks: Sequence[int], slots: Sequence[int]) -> None:
+        source = self._slots[:, layers.start : layers.stop]
+        try:
+            for some, places, buffer in self._pieces(layers, blocks, slots):
+                for slot, pages in zip(places, buffer.unbind(1), strict=True):
+                    pages.copy_(source[slot], non_blocking=True)
+                self._memory.scatter(layers, some, self._heads, buffer)
+        finally:
+            self.copier.settle()
+
+    def _pieces(
+        self, layers: range, blocks: Sequence[int], slots: Sequence[int]
+    ) -> Iterator[tuple[Blocks, Sequence[int], torch.Tensor]]:
+        each = len(layers) * self._page_bytes
+        step = len(self._buffer) // each
+        for start in range(0, len(blocks), step):
+            some = np.array(blocks[start : start + step], dtype=np.int64)
+            buffer = self._buffer[: len(some) * each].view(len(layers), len(some), *self._page)
+            yield some, slots[start : start + step], buffer
+
+
+class Load:
+    """A copy into the pool, first layers first, so that a forward pass can start before it ends.
+
+    `done` ends once the blocks are no longer written, with a TransferError if they are not whole.
+    """
+
+    def __init__(self, channel: Channel, arena: Arena, slots: list[int], blocks: list[int]) -> None:
+        self.done = promise()
+        self._channel = channel
+        self._arena = arena
+        self._slots = slots
+        self._blocks = blocks
+        self._ready = 0
+        self._failure: str | None = None
+        self._progress = threading.Condition()
+        arena.hold(slots)
+        try:
+            channel.copier.submit(self._copy)
+        except RuntimeError as error:  # the tiers are closed
+            self._end(error)
+
+    def wait(self, layer: int) -> None:
+        """Block until this layer, and all before it, are in the pool."""
+        if layer < self._ready:
+            return
+        with self._progress:
+            self._progress.wait_for(lambda: layer < self._ready or self._failure)
+            if layer >= self._ready:
+                raise TransferError(str(self._failure))
+
+    def _copy(self) -> None:
+        layers = range(self._channel.layers)
+        step = -(-len(layers) // LAYER_GROUPS)
+        try:
+            for start in layers[::step]:
+                group = layers[start : start + step]
+                self._channel.load(group, self._blocks, self._slots)
+                with self._progress:
+                    self._ready = group.stop
+                    self._progress.notify_all()
+        except Exception as error:
+            self._end(error)
+        else:
+            self._end(None)
+
+    def _end(self, error: Exception | None) -> None:
+        self._arena.release(self._slots)
+        if error is None:
+            self.done.set_result(None)
+            return
+        with self._progress:
+            self._failure = f"cached blocks could not be copied to the pool: {error}"
+            self._progress.notify_all()
+        self.done.set_exception(TransferError(self._failure))
+
+
+def _compute_alone() -> None:
+    """Keep torch from starting a second OpenMP team for this thread, which would fight the model's.
+
+    `torch.set_num_threads` would also change the default of every thread that starts later.
+    """
+    torch.get_num_threads()  # torch sets a thread's number at its first use, and must not do so after us
+    with contextlib.suppress(AttributeError, OSError):
+        ctypes.CDLL(None).omp_set_num_threads(1)

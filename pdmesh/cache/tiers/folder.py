@@ -1,0 +1,145 @@
+"""A folder of block files, bounded in size, that several processes may share.
+
+The files are the only index, and a file's modification time is its last use, so a crash leaves nothing to
+repair. Readers take no lock. Writers take turns under `flock`, which the kernel frees when one dies.
+"""
+
+import contextlib
+import fcntl
+import os
+import re
+import stat
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from pdmesh.cache.tiers import record
+
+NAME = re.compile(r"[0-9a-f]{64}\.kv")
+FILE_UNIT = 4096  # a file takes up whole blocks of the file system
+LOCK_SECONDS = 10.0
+
+
+def footprint(size: int) -> int:
+    return -(-size // FILE_UNIT) * FILE_UNIT
+
+
+def open_private(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
+
+
+class Folder:
+    """`add`, `evict` and `remove` need `locked`, which also keeps this process's threads apart."""
+
+    def __init__(self, root: Path, capacity: int) -> None:
+        self.path = root / f"pdmesh-kv-v{record.VERSION}"
+        self.capacity = capacity
+        self.used = 0  # by every process; the lock file carries it from one turn to the next
+        self._lock = -1
+        self._counted = False
+        self._oldest: list[tuple[int, bytes]] = []  # as of the last scan, the oldest last
+        self._create()
+
+    def file(self, key: bytes) -> str:
+        return f"{self.path}/{key.hex()}.kv"
+
+    def keys(self) -> list[bytes]:
+        return [bytes.fromhex(name[:64]) for name in os.listdir(self.path) if NAME.fullmatch(name)]
+
+    def touch(self, key: bytes, stamp: int) -> bool:
+        """False if there is no such block."""
+        try:
+            os.utime(self.file(key), ns=(stamp, stamp), follow_symlinks=False)
+        except FileNotFoundError:
+            return False
+        return True
+
+    @contextlib.contextmanager
+    def locked(self, seconds: float = LOCK_SECONDS) -> Iterator[None]:
+        self._create()  # someone may have cleared the cache by removing it
+        lock = open_private(f"{self.path}/lock", os.O_RDWR | os.O_CREAT)
+        try:
+            _acquire(lock, seconds)
+            self._lock = lock
+            total = os.pread(lock, 20, 0)
+            self._counted &= len(total) == 20 and total.isdigit()
+            if self._counted:
+                self.used = int(total)
+            yield
+        finally:
+            os.close(lock)
+
+    @property
+    def counted(self) -> bool:
+        """Whether `used` can be trusted. If not, `scan` mends it."""
+        return self._counted
+
+    def scan(self) -> list[bytes]:
+        """Count the files, and rank them for eviction. The next scan is due when all those are gone or used."""
+        ranked, used = [], 0
+        for key in self.keys():
+            with contextlib.suppress(FileNotFoundError):
+                if stat.S_ISREG((status := os.lstat(self.file(key))).st_mode):
+                    ranked.append((status.st_mtime_ns, key))
+                    used += footprint(status.st_size)
+        self._oldest = sorted(ranked, reverse=True)
+        self._account(used)
+        self._counted = True
+        return [key for _, key in ranked]
+
+    def add(self, key: bytes, pages: memoryview, stamp: int) -> None:
+        """The file is counted first and named last: a crash leaves too high a count, and no half block."""
+        size, partial = footprint(record.HEADER_BYTES + len(pages)), f"{self.path}/partial"
+        self._account(self.used + size)
+        try:
+            with open(partial, "wb", opener=open_private) as file:
+                file.write(record.header(key, pages))
+                file.write(pages)
+            os.utime(partial, ns=(stamp, stamp))
+            os.rename(partial, self.file(key))
+        except OSError:
+            with contextlib.suppress(OSError):
+                os.unlink(partial)
+            self._account(self.used - size)
+            raise
+
+    def evict(self) -> bytes | None:
+        """Remove the least recently used block. None if it takes a new scan to tell which that is."""
+        while self._oldest:
+            stamp, key = self._oldest.pop()
+            with contextlib.suppress(FileNotFoundError):
+                if os.lstat(self.file(key)).st_mtime_ns == stamp and self.remove(key):
+                    return key
+        return None
+
+    def remove(self, key: bytes) -> bool:
+        with open(self.file(key), "rb", buffering=0, opener=open_private) as file:
+            if record.is_later(file.read(record.HEADER_BYTES)):
+                return False
+            size = os.fstat(file.fileno()).st_size
+        os.unlink(self.file(key))
+        self._account(max(0, self.used - footprint(size)))
+        return True
+
+    def _account(self, used: int) -> None:
+        self.used = used
+        os.pwrite(self._lock, b"%020d" % used, 0)
+
+    def _create(self) -> None:
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        status = self.path.lstat()
+        if status.st_uid != os.geteuid() or not stat.S_ISDIR(status.st_mode):
+            raise PermissionError(f"{self.path.name} in it is a link, or belongs to another user")
+        if status.st_mode & 0o077:
+            self.path.chmod(0o700)
+
+
+def _acquire(lock: int, seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if time.monotonic() >= deadline:
+                raise TimeoutError(f"another process has kept the folder locked for {seconds:g} s") from None
+            time.sleep(0.01)

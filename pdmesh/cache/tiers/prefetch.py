@@ -1,0 +1,181 @@
+"""Bringing a prompt's blocks to host memory while its request waits."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Sequence
+from functools import partial
+
+from pdmesh.cache.tiers.arena import Arena
+from pdmesh.cache.tiers.device import Channel, Load
+from pdmesh.cache.tiers.host import HostTier
+from pdmesh.cache.tiers.lane import Lane, promise
+from pdmesh.cache.tiers.tier import Move, Tier
+from pdmesh.errors import InvalidRequest
+
+Source = tuple[Tier, Lane | None]  # a tier that can block is read on its own thread
+
+
+class Prefetch:
+    """The leading blocks of a chain, from whichever tiers have them, the nearest first.
+
+    `done` ends at the first block that no tier has, or when the prefetch is stopped.
+    """
+
+    def __init__(
+        self,
+        hashes: Sequence[bytes],
+        sources: Sequence[Source],
+        host: HostTier | None,
+        arena: Arena,
+        channel: Channel,
+    ) -> None:
+        self.done = promise()
+        self._hashes = list(hashes)
+        self._sources = sources
+        self._host = host
+        self._arena = arena
+        self._channel = channel
+        self._lock = threading.Lock()
+        self._arrived: list[Move] = []
+        self._stopped = False
+        self._missed: dict[Tier, int] = {}  # the position at which each tier last came up short
+        self._reading: Tier | None = None
+        self._advance()
+
+    def take(self) -> int:
+        """Stop, and say how many blocks have arrived. They stay in host memory until `close`."""
+        with self._lock:
+            first, self._stopped = not self._stopped, True
+            count = len(self._arrived)
+        if first:
+            self.done.set_result(None)
+        return count
+
+    def load(self, start: int, blocks: Sequence[int]) -> Load:
+        """Copy the chain from position `start` on into these blocks of the pool."""
+        with self._lock:
+            if not 0 <= start <= len(self._arrived) - len(blocks):
+                raise InvalidRequest(
+                    f"cannot load {len(blocks)} blocks from position {start}: {len(self._arrived)} are held"
+                )
+            slots = [move.slot for move in self._arrived[start : start + len(blocks)]]
+            return Load(self._channel, self._arena, slots, list(blocks))
+
+    def close(self) -> None:
+        """A load that has begun goes on."""
+        self.take()
+        with self._lock:
+            arrived, self._arrived = self._arrived, []
+        self._arena.release(move.slot for move in arrived)
+
+    def expire(self) -> None:
+        if self._reading and not self._stopped:
+            self._reading.failed("a prefetch ran out of time")
+        self.take()
+
+    def _advance(self) -> None:
+        """Ask the nearest tier that has not yet missed the next block. One tier is asked at a time."""
+        while not self._stopped and (position := len(self._arrived)) < len(self._hashes):
+            untried = (source for source in self._sources if self._missed.get(source[0]) != position)
+            tier, lane = next(untried, (None, None))
+            if tier is None:
+                break
+            self._reading = tier
+            if lane is None:
+                self._read(tier)
+            elif lane.submit(partial(self._resume, tier)):
+                return
+            else:
+                tier.failed("too many prefetches wait for it")
+                self._missed[tier] = position
+        self.take()
+
+    def _resume(self, tier: Tier) -> None:
+        try:
+            if self._host:  # a prefetch that was ahead in the queue may have brought the same blocks
+                self._read(self._host, again=True)
+            self._read(tier)
+            self._promote()
+        finally:
+            self._advance()
+
+    def _read(self, tier: Tier, *, again: bool = False) -> None:
+        wanted = self._hashes[len(self._arrived) :]
+        if self._stopped or not wanted:
+            return
+        try:
+            with contextlib.closing(tier.read(wanted)) as found:
+                for batch in found:
+                    if not self._accept(tier, batch):
+                        return
+        except Exception as error:
+            tier.failed(error)
+        self._missed[tier] = len(self._arrived)
+        if len(self._arrived) < len(self._hashes) and not again:
+            tier.count("misses")
+
+    def _accept(self, tier: Tier, batch: list[Move]) -> bool:
+        with self._lock:
+            if not self._stopped:
+                self._arrived += batch
+                tier.count("hits", len(batch))
+                return True
+        self._arena.release(move.slot for move in batch)
+        return False
+
+    def _promote(self) -> None:
+        with self._lock:
+            if self._host and any(move.source != "host" for move in self._arrived):
+                self._host.write(self._arrived)
+
+
+class Deadlines:
+    """Expires prefetches. All have the same time, so the oldest is always the next."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._due: dict[Prefetch, float] = {}
+        self._changed = threading.Condition()
+        self._closed = False
+        self._thread = threading.Thread(target=self._run, name="pdmesh-deadlines", daemon=True)
+        self._thread.start()
+
+    def watch(self, prefetch: Prefetch) -> None:
+        with self._changed:
+            if watched := not self._closed and not prefetch.done.done():
+                self._due[prefetch] = time.monotonic() + self._seconds
+                if len(self._due) == 1:
+                    self._changed.notify()
+        if watched:
+            prefetch.done.add_done_callback(lambda _: self._forget(prefetch))
+        else:
+            prefetch.take()
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            running = list(self._due)
+            self._changed.notify()
+        for prefetch in running:
+            prefetch.take()
+        self._thread.join()
+
+    def _forget(self, prefetch: Prefetch) -> None:
+        with self._changed:
+            self._due.pop(prefetch, None)
+
+    def _run(self) -> None:
+        while prefetch := self._next():
+            prefetch.expire()
+
+    def _next(self) -> Prefetch | None:
+        with self._changed:
+            while not self._closed:
+                prefetch = next(iter(self._due), None)
+                left = self._due[prefetch] - time.monotonic() if prefetch else None
+                if prefetch and left is not None and left <= 0:
+                    del self._due[prefetch]
+                    return prefetch
+                self._changed.wait(left)
+        return None

@@ -1,0 +1,160 @@
+"""A pool's tiers, as the engine sees them."""
+
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import Self
+
+from pdmesh.cache.tiers.arena import Arena
+from pdmesh.cache.tiers.device import Channel
+from pdmesh.cache.tiers.disk import DiskTier
+from pdmesh.cache.tiers.host import HostTier
+from pdmesh.cache.tiers.lane import Lane, promise
+from pdmesh.cache.tiers.prefetch import Deadlines, Prefetch, Source
+from pdmesh.cache.tiers.store import StoreTier
+from pdmesh.cache.tiers.tier import Move, OnEvent, Tier, TierStats
+from pdmesh.config.schema import CacheConfig
+from pdmesh.data.pool import KVPool
+
+CLOSE_SECONDS = 3.0
+
+
+class Tiers:
+    """Every method but `open` and `close` returns at once, on any thread.
+
+    `on_event` and the futures' callbacks run on any thread. `on_event` runs under a lock, which keeps
+    events in order: it must not block, nor call back.
+    """
+
+    def __init__(self, pool: KVPool, arena: Arena, tiers: Sequence[Tier], prefetch_seconds: float) -> None:
+        self.arena = arena
+        self._tiers = tiers
+        self._host = next((tier for tier in tiers if isinstance(tier, HostTier)), None)
+        self._saves, self._loads = Channel(pool, arena), Channel(pool, arena)
+        cold = [tier for tier in tiers if tier is not self._host]
+        # Each has its share of the arena, so those that hang leave one share to the rest.
+        self._writers = [_Writer(tier, arena, arena.slots // (len(cold) + 1)) for tier in cold]
+        self._sources: list[Source] = [
+            (tier, Lane(f"{tier.name}-read") if tier in cold else None) for tier in tiers
+        ]
+        self._deadlines = Deadlines(prefetch_seconds)
+
+    @classmethod
+    def open(cls, config: CacheConfig, pool: KVPool, on_event: OnEvent) -> Self | None:
+        """None if no tier is set."""
+        cold = config.disk_path is not None or config.store_url is not None
+        if not cold and not config.host_blocks:
+            return None
+        size = pool.layout.block_bytes
+        # No prefix is longer than the pool: room for one to be read, and one to be written to each tier.
+        transit = max(3, min(int(config.buffer_mib * 2**20) // size, 3 * pool.blocks)) if cold else 0
+        arena = Arena(config.host_blocks + transit, size, pinned=pool.device.type == "cuda")
+        tiers: list[Tier] = []
+        if config.host_blocks:
+            tiers.append(HostTier(arena, config.host_blocks, on_event))
+        if config.disk_path is not None:
+            tiers.append(DiskTier(arena, config.disk_path, int(config.disk_gib * 2**30), on_event))
+        if config.store_url is not None:
+            tiers.append(StoreTier(arena, config.store_url, config.store_ttl_seconds))
+        return cls(pool, arena, tiers, config.prefetch_seconds)
+
+    def save(self, hashes: Sequence[bytes], blocks: Sequence[int]) -> Future[None]:
+        """Write a chain, head first, to every tier that lacks it.
+
+        The future ends, never with an error, once the pool's blocks are no longer read.
+        """
+        chain = dict(zip(hashes, blocks, strict=True))
+        read = promise()
+        try:
+            copied = self._saves.copier.submit(partial(self._save, chain))
+        except RuntimeError:  # closed
+            read.set_result(None)
+            return read
+
+        def end(copied: Future[None]) -> None:
+            if error := copied.exception():
+                self._tiers[0].failed(error)
+            read.set_result(None)
+
+        copied.add_done_callback(end)
+        return read
+
+    def prefetch(self, hashes: Sequence[bytes]) -> Prefetch:
+        """The caller closes it."""
+        prefetch = Prefetch(hashes, self._sources, self._host, self.arena, self._loads)
+        self._deadlines.watch(prefetch)
+        return prefetch
+
+    def stats(self) -> dict[str, TierStats]:
+        return {tier.name: tier.stats() for tier in self._tiers}
+
+    @property
+    def writing(self) -> bool:
+        """Whether blocks that have left the pool are still on their way to the disk or the store."""
+        return any(writer.backlog for writer in self._writers)
+
+    def close(self) -> None:
+        """The pool is not touched after this. Queued writes get a few seconds to end."""
+        self._deadlines.close()
+        self._saves.copier.close()
+        self._loads.copier.close()
+        deadline = time.monotonic() + CLOSE_SECONDS
+        for lane in [writer.lane for writer in self._writers] + [lane for _, lane in self._sources if lane]:
+            lane.close(deadline - time.monotonic())
+        for tier in self._tiers:
+            tier.close()
+
+    def _save(self, chain: dict[bytes, int]) -> None:
+        slots = self._host.hold(list(chain)) if self._host else {}
+        try:
+            lacking = [key for key in chain if key not in slots]
+            fresh = dict(zip(lacking, self.arena.take(len(lacking)), strict=False))
+            slots |= fresh
+            self._saves.save([chain[key] for key in fresh], list(fresh.values()))
+            moves = [Move("device", "host", key, "save", slots[key]) for key in chain if key in slots]
+            for tier in self._tiers:
+                tier.count("dropped", len(chain) - len(moves))
+            if self._host:
+                self._host.write(moves)
+            for writer in self._writers:
+                writer.submit(moves)
+        finally:
+            self.arena.release(slots.values())
+
+
+class _Writer:
+    """The queue of a tier that can block. It holds its blocks' slots until they are written."""
+
+    def __init__(self, tier: Tier, arena: Arena, limit: int) -> None:
+        self.lane = Lane(f"{tier.name}-write")
+        self.backlog = 0
+        self._tier = tier
+        self._arena = arena
+        self._limit = limit
+        self._lock = threading.Lock()
+
+    def submit(self, chain: list[Move]) -> None:
+        with self._lock:
+            head = chain[: self._limit - self.backlog]
+            self.backlog += len(head)
+        moves = [move._replace(source="host", destination=self._tier.name) for move in head]
+        self._arena.hold(move.slot for move in moves)
+        if moves and not self.lane.submit(partial(self._write, moves)):
+            self._release(moves)
+            moves = []
+        self._tier.count("dropped", len(chain) - len(moves))
+
+    def _write(self, moves: list[Move]) -> None:
+        try:
+            self._tier.write(moves)
+        except Exception as error:
+            self._tier.failed(error)
+        finally:
+            self._release(moves)
+
+    def _release(self, moves: list[Move]) -> None:
+        self._arena.release(move.slot for move in moves)
+        with self._lock:
+            self.backlog -= len(moves)
