@@ -39,6 +39,7 @@ PRIVATE = {"host": "127.0.0.1", "advertise": None, "port": 0, "control_port": No
 @click.option("--repetition-penalty", type=float)
 @click.option("--stop", multiple=True, help="End the answer before this text. Repeatable.")
 @click.option("--ignore-eos", is_flag=True)
+@click.option("--cache-salt", help="Share cached prefixes only with requests that have the same salt.")
 @configured()
 def generate(
     config: Config, prompt: str, url: str | None, raw: bool, system: str | None, **sampling: Any
@@ -105,9 +106,10 @@ async def _show(client: "Client", notes: Notes, **request: Any) -> None:
     usage, seconds = last.usage, time.monotonic() - first
     pace = f", {(usage.completion_tokens - 1) / seconds:.1f} tokens/s" if usage.completion_tokens > 1 else ""
     cut = " (cut off by --max-tokens)" if last.finish_reason == "length" else ""
+    reused = f" ({usage.cached_tokens} reused from the prefix cache)" if usage.cached_tokens else ""
     notes.say(f"\nHand-off: {_describe(last.handoff)}", "bold")
     notes.say(
-        f"Tokens:   {usage.prompt_tokens} in, {usage.completion_tokens} out{cut}; "
+        f"Tokens:   {usage.prompt_tokens} in{reused}, {usage.completion_tokens} out{cut}; "
         f"the first after {duration(first - began)}{pace}"
     )
 

@@ -139,4 +139,9 @@ def _finite(token: Logprob) -> float:
 def _usage(last: Chunk) -> Json:
     assert last.usage
     prompt, completion = last.usage.prompt_tokens, last.usage.completion_tokens
-    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+        "prompt_tokens_details": {"cached_tokens": last.usage.cached_tokens},
+    }

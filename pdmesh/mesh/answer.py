@@ -54,10 +54,11 @@ class Answer:
             self._news.set()
         return token
 
-    def close(self, handoff: Summary) -> None:
+    def close(self, handoff: Summary, cached_tokens: int) -> None:
         """Send the last chunk of a finished answer."""
         if self._last and not self._ended:
-            usage = Usage(self._prompt_tokens, self._completion_tokens)
+            cached_tokens = min(cached_tokens, self._prompt_tokens)  # it may be another node's word
+            usage = Usage(self._prompt_tokens, self._completion_tokens, cached_tokens)
             self._unread.append(replace(self._last, usage=usage, handoff=handoff))
             self._ended = True
             self._news.set()

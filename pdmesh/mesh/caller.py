@@ -7,9 +7,10 @@ from typing import Any
 
 import msgspec
 
+from pdmesh.address import Address
 from pdmesh.config.sources import suggestion
-from pdmesh.errors import InvalidRequest
-from pdmesh.mesh.messages import Chunk, Generate, Messages, NodeStatus, Prompt
+from pdmesh.errors import ConfigError, InvalidRequest
+from pdmesh.mesh.messages import Chunk, Generate, Messages, Name, NodeStatus, Prompt
 from pdmesh.request import Sampling
 
 OPTIONS: Mapping[str, Any] = {field.name: field.type for field in msgspec.structs.fields(Sampling)}
@@ -27,13 +28,18 @@ class Caller(ABC):
         prompt: str | Sequence[int] | None = None,
         *,
         messages: Sequence[Mapping[str, str]] | None = None,
+        peer: str | None = None,
         **sampling: Any,
     ) -> AsyncGenerator[Chunk, None]:
         """Stream the answer to a text, to token ids, or to a chat. Closing the generator aborts the request.
 
+        `peer` is the control address of a node that may have a prefix of the prompt in its cache.
         An option of None keeps its default. A failure, before or after the first chunk, is a pdmesh.Error.
         """
-        async with aclosing(self._stream(make_request(prompt, messages, sampling))) as batches:
+        request = make_request(prompt, messages, sampling)
+        if peer is not None:
+            request = msgspec.structs.replace(request, peer=_control_address(peer))
+        async with aclosing(self._stream(request)) as batches:
             async for batch in batches:
                 for chunk in batch:
                     yield chunk
@@ -63,6 +69,13 @@ def make_request(prompt: object, messages: object, options: Mapping[str, object]
             if key not in turn:
                 raise InvalidRequest(f"messages[{number}] has no {key!r}")
     return Generate(messages=turns, sampling=Sampling(**sampling))
+
+
+def _control_address(peer: object) -> str:
+    try:
+        return str(Address.parse(checked("peer", peer, Name)))
+    except ConfigError as error:
+        raise InvalidRequest(f"peer must be a node's control address, and {error}") from None
 
 
 def checked(name: str, value: object, kind: Any) -> Any:

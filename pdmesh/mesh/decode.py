@@ -20,6 +20,7 @@ from pdmesh.errors import Error, InvalidRequest, ProtocolError, Unavailable
 from pdmesh.mesh.answer import Answer
 from pdmesh.mesh.handoff import HandOff
 from pdmesh.mesh.messages import Chunk, Generate, Outcome, Summary
+from pdmesh.mesh.peers import Peers
 from pdmesh.mesh.prefill import PREFILL, First, Offer, Prefill
 from pdmesh.request import Token
 from pdmesh.tasks import Tasks
@@ -32,11 +33,12 @@ LONGEST_TOKEN = 256  # characters: a text of more than this for each token that 
 class Decoder:
     """Each request is a task of its own, which may outlast its answer until nothing touches its blocks."""
 
-    def __init__(self, config: Config, engine: Engine, connector: Connector) -> None:
+    def __init__(self, config: Config, engine: Engine, connector: Connector, peers: Peers) -> None:
         self.outcomes = dict.fromkeys(typing.get_args(Outcome), 0)
         self._config = config
         self._engine = engine
         self._connector = connector
+        self._peers = peers
         self._tasks = Tasks()
         self._closed = False
 
@@ -55,7 +57,7 @@ class Decoder:
             raise stopping
         job = self._engine.submit(prompt, sampling)
         answer = Answer(self._engine.tokenizer, prompt, sampling)
-        task = self._tasks.spawn(self._answer(job, answer, Prefill(prompt, sampling), prefill))
+        task = self._tasks.spawn(self._answer(job, answer, Prefill(prompt, sampling, request.peer), prefill))
         task.add_done_callback(lambda _: answer.fail(stopping))
         try:
             async with aclosing(answer.batches()) as batches:
@@ -85,24 +87,31 @@ class Decoder:
     async def _answer(self, job: Job, answer: Answer, ask: Prefill, prefill: Address | None) -> None:
         try:
             async with job:
-                summary, first, loaded = Summary(), None, False
+                summary, first, loaded, cached_there = Summary(), None, False, 0
                 if prefill:
                     blocks = await job.reserve() if ask.needs_kv else []
+                    if blocks and job.cached:
+                        ask = replace(ask, have=job.cached, caller=self._connector.address)
                     fetch = _Fetch(self._config, self._connector, prefill, ask, blocks)
                     try:
                         first = await fetch.settle(answer)
                         summary, loaded = fetch.handoff.summary(), fetch.handoff.loaded
+                        cached_there = fetch.handoff.cached_tokens
                         self._count(summary)
-                        answer.close(summary)  # if it is finished, it does not wait for the read to stop
+                        if answer.finished:  # it does not wait for the read to stop
+                            answer.close(summary, max(cached_there, job.cached_tokens))
                     finally:
                         await fetch.close()
                 else:
                     self._count(summary)
                 if not answer.finished:
+                    if ask.peer and not loaded:
+                        await self._peers.fetch(ask.peer, job, ask.prompt, ask.sampling.cache_salt)
                     async for token in job.run(first, loaded):
                         if answer.add(token).finish_reason and not token.finish_reason:
                             job.stop(token.index)
-            answer.close(summary)
+            # Both nodes' hits are prefixes of one prompt, so the longer one contains the other.
+            answer.close(summary, max(cached_there, job.cached_tokens))
         except Error as error:
             answer.fail(error)
         except Exception as error:
@@ -145,7 +154,7 @@ class _Fetch:
             match event:
                 case Offer() if handoff.on_manifest():
                     self._start(partial(self._load, event.manifest))
-                case First() if handoff.on_first_token(self._now()):
+                case First() if handoff.on_first_token(self._now(), event.cached_tokens):
                     first = [answer.add(token) for token in event.tokens]
                     if answer.finished:
                         handoff.on_answer_ended()
@@ -185,5 +194,6 @@ class _Fetch:
 
     async def _load(self, manifest: Manifest) -> None:
         timeout = max(self.handoff.ends_at - self._now(), 1e-3)
-        done = await self._connector.load(manifest, self._blocks, timeout=timeout)
+        have = self._ask.have  # those may be shared with other requests, and are never written
+        done = await self._connector.load(manifest, self._blocks[have:], skip=have, timeout=timeout)
         self._events.put_nowait((done.transport, done.nbytes, done.seconds))

@@ -39,6 +39,7 @@ class HandOff:
         self._first_at: float | None = None
         self._load: tuple[str | None, int, float] = (None, 0, 0.0)
         self._waited = 0.0
+        self._cached_tokens = 0
         self._error: Error | None = None
 
     @property
@@ -54,14 +55,19 @@ class HandOff:
         """Whether the blocks hold KV that the owner confirmed."""
         return self.state is State.DONE and self._load[0] is not None
 
+    @property
+    def cached_tokens(self) -> int:
+        """What the prefill node reused. It saved nothing if the prompt has to be computed again."""
+        return self._cached_tokens if self.state is State.DONE else 0
+
     def on_manifest(self) -> bool:
         """True: start the load."""
         return self._step("manifest")
 
-    def on_first_token(self, now: float) -> bool:
+    def on_first_token(self, now: float, cached_tokens: int = 0) -> bool:
         """True: send it on. From then on it stands, whatever becomes of the load."""
         if accepted := self._step("first token"):
-            self._first_at = now
+            self._first_at, self._cached_tokens = now, cached_tokens
         return accepted
 
     def on_answer_ended(self) -> None:

@@ -9,6 +9,7 @@ from pdmesh.request import FinishReason, Sampling, TokenId
 
 MAX_MESSAGES = 16384
 
+Count = Annotated[int, Meta(ge=0, lt=2**31)]
 Name = Annotated[str, Meta(max_length=4096)]
 NodeRole = Literal["prefill", "decode", "both"]
 Outcome = Literal["split", "local", "recomputed"]
@@ -23,6 +24,7 @@ class Generate(Struct, frozen=True, omit_defaults=True):
     messages: Messages | None = None
     sampling: Sampling = Sampling()
     prefill: Name | None = None  # a control address, which a router fills in
+    peer: Name | None = None  # the control address of a node that may have a prefix of the prompt
 
 
 class Logprob(Struct, frozen=True, omit_defaults=True):
@@ -35,6 +37,7 @@ class Logprob(Struct, frozen=True, omit_defaults=True):
 class Usage(Struct, frozen=True):
     prompt_tokens: int
     completion_tokens: int
+    cached_tokens: int = 0  # of the prompt, those that some cache had; a hand-off is not a hit
 
 
 class Summary(Struct, frozen=True):
@@ -86,6 +89,8 @@ class NodeStatus(Struct, frozen=True, omit_defaults=True):
     running: int | None = None
     kv_bytes_read: dict[str, int] | None = None
     requests: dict[str, int] | None = None
+    tiers: dict[str, dict[str, int]] | None = None
+    peer_fetches: dict[str, int] | None = None
 
 
 class Registration(Struct, frozen=True):

@@ -7,18 +7,21 @@ import asyncio
 import os
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
-from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 import msgspec
 
 from pdmesh.address import Address
+from pdmesh.cache.events import Event
 from pdmesh.config import Config
+from pdmesh.control.server import Server
 from pdmesh.errors import ConfigError, InvalidRequest, Unavailable
 from pdmesh.mesh.client import Target
+from pdmesh.mesh.events import Feed
 from pdmesh.mesh.membership import stay_registered
 from pdmesh.mesh.messages import Blocks, Chunk, Generate, Model, NodeStatus, Registration
+from pdmesh.mesh.publisher import Publisher, subscriber_address
 from pdmesh.mesh.service import Ports, Service
 from pdmesh.tasks import Tasks, to_the_end
 
@@ -26,6 +29,7 @@ if TYPE_CHECKING:
     from pdmesh.connector.connector import Connector
     from pdmesh.engine.engine import Engine
     from pdmesh.mesh.decode import Decoder
+    from pdmesh.mesh.peers import Peers
 
 Progress = Callable[[str], None]
 
@@ -34,6 +38,7 @@ class NodeService(Service):
     engine: "Engine"
     connector: "Connector"
     _decoder: "Decoder"
+    _peers: "Peers"
     _model: Model
 
     def __init__(self, config: Config, progress: Progress) -> None:
@@ -42,6 +47,7 @@ class NodeService(Service):
         self._config = config
         self._progress = progress
         self._routers = [Target(router) for router in config.node.routers]
+        self._subscriber = subscriber_address(config.events.endpoint) if config.events.endpoint else None
         self._identity = NodeStatus(config.node.id or "", config.node.role, "loading", os.getpid(), "")
 
     @asynccontextmanager
@@ -52,7 +58,8 @@ class NodeService(Service):
 
         from pdmesh.connector.connector import Connector, endpoint_of
         from pdmesh.mesh.decode import Decoder
-        from pdmesh.mesh.prefill import PREFILL, serve_prefill
+        from pdmesh.mesh.peers import LEND, Peers
+        from pdmesh.mesh.prefill import PREFILL, Prefiller
 
         ports = Ports.of(node)
         self.connector = Connector(
@@ -65,11 +72,13 @@ class NodeService(Service):
             **msgspec.structs.asdict(config.transfer),
         )
         self.engine.after_step = self.connector.flush
-        self._decoder = Decoder(config, self.engine, self.connector)
+        self._peers = Peers(self.engine, self.connector, config.routing.peer_wait_seconds)
+        self._decoder = Decoder(config, self.engine, self.connector, self._peers)
         endpoint, tasks = endpoint_of(self.connector), Tasks()
         self.answer_on(endpoint.server)
-        endpoint.server.stream(PREFILL, partial(serve_prefill, self.engine, self.connector))
-        async with self.engine, self.connector, AsyncExitStack() as stack:
+        endpoint.server.stream(PREFILL, Prefiller(self.engine, self.connector, self._peers).serve)
+        endpoint.server.stream(LEND, self._peers.lend)
+        async with self._publishing(endpoint.server), self.engine, self.connector, AsyncExitStack() as stack:
             stack.push_async_callback(self._decoder.close)
             stack.push_async_callback(tasks.close)
             self.address = Address.parse(self.connector.address)
@@ -82,6 +91,27 @@ class NodeService(Service):
             finally:
                 self.address = None
                 self._update(state="stopped")
+
+    @asynccontextmanager
+    async def _publishing(self, server: Server) -> AsyncIterator[None]:
+        """Pass the cache's events, from whichever thread, to the subscribers on this loop."""
+        events, loop = self._config.events, asyncio.get_running_loop()
+        sinks = [Feed(server, self.engine.cached_hashes, events.backlog).publish]
+
+        def on_events(batch: list[Event]) -> None:
+            for sink in sinks:
+                loop.call_soon_threadsafe(sink, batch)
+
+        async with AsyncExitStack() as stack:
+            if self._subscriber:
+                topic = events.topic or f"kv@{self._identity.http}@{self._model.name}"
+                publisher = Publisher(self._subscriber, topic, self._config.cache.block_size)
+                sinks.append((await stack.enter_async_context(publisher)).publish)
+            self.engine.on_cache_event = on_events
+            try:
+                yield
+            finally:
+                self.engine.on_cache_event = None
 
     def check_ready(self) -> None:
         if not self.address:
@@ -104,6 +134,8 @@ class NodeService(Service):
             running=stats.running,
             kv_bytes_read=dict(self.connector.bytes_read),
             requests=dict(self._decoder.outcomes),
+            tiers=msgspec.to_builtins(self.engine.tier_stats()),
+            peer_fetches=dict(self._peers.fetches),
         )
         return [status]
 

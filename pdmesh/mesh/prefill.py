@@ -1,4 +1,4 @@
-"""The prefill role: compute a prompt for a decode node, and lend it the blocks."""
+"""The prefill role: compute what it lacks of a prompt, and lend the blocks to a decode node."""
 
 from collections.abc import AsyncGenerator
 
@@ -9,13 +9,19 @@ from pdmesh.connector.manifest import Manifest
 from pdmesh.control.messages import Method
 from pdmesh.control.server import Session
 from pdmesh.engine.engine import Engine
+from pdmesh.engine.job import Job
+from pdmesh.engine.worker import OnReady
+from pdmesh.mesh.messages import Count, Name
+from pdmesh.mesh.peers import Peers, leased
 from pdmesh.request import Sampling, Token, TokenId
-from pdmesh.tasks import to_the_end
 
 
-class Prefill(Struct, frozen=True):
+class Prefill(Struct, frozen=True, omit_defaults=True):
     prompt: list[TokenId]
     sampling: Sampling
+    peer: Name | None = None  # a node that may have a prefix
+    have: Count = 0  # the leading blocks that the caller holds, and will not read
+    caller: Name | None = None  # its control address, where those can be fetched
 
     @property
     def needs_kv(self) -> bool:
@@ -28,26 +34,33 @@ class Offer(Struct, frozen=True, tag="offer"):
 
 class First(Struct, frozen=True, tag="first"):
     tokens: list[Token]  # one for each choice
+    cached_tokens: Count = 0
 
 
 PREFILL: Method[Prefill, Offer | First] = Method("prefill", Prefill, Offer | First)
 
 
-async def serve_prefill(
-    engine: Engine, connector: Connector, session: Session, request: Prefill
-) -> AsyncGenerator[Offer | First, None]:
-    """The call lasts as long as its lease, and a caller that cancels, leaves or times out revokes it."""
-    endpoint_of(connector).hello.check_kv(session.hello)
-    async with engine.submit(request.prompt, request.sampling, prefill_only=True) as job:
-        blocks = await job.reserve()
-        if not request.needs_kv:
-            yield First(await job.prefill())
-            return
-        lease = await connector.offer(blocks, ready=False)
-        try:
-            yield Offer(lease.manifest)
-            yield First(await job.prefill(on_ready=lease.mark_ready))
-            await lease.wait()
-        finally:
-            lease.cancel()
-            await to_the_end(lease.wait())  # only then may the job free the blocks
+class Prefiller:
+    def __init__(self, engine: Engine, connector: Connector, peers: Peers) -> None:
+        self._engine = engine
+        self._connector = connector
+        self._peers = peers
+
+    async def serve(self, session: Session, request: Prefill) -> AsyncGenerator[Offer | First, None]:
+        """The call lasts as long as its lease, and a caller that cancels, leaves or times out revokes it."""
+        endpoint_of(self._connector).hello.check_kv(session.hello)
+        async with self._engine.submit(request.prompt, request.sampling, prefill_only=True) as job:
+            blocks = await job.reserve()
+            if not request.needs_kv:
+                yield await self._compute(job, request)
+                return
+            async with leased(self._connector, blocks, ready=False) as lease:
+                yield Offer(lease.manifest)
+                yield await self._compute(job, request, lease.mark_ready)
+                await lease.wait()
+
+    async def _compute(self, job: Job, request: Prefill, on_ready: OnReady | None = None) -> First:
+        # A named peer that fails is not followed by the caller, so that there is one bounded wait.
+        if peer := request.peer or (request.caller if request.have > job.cached else None):
+            await self._peers.fetch(peer, job, request.prompt, request.sampling.cache_salt)
+        return First(await job.prefill(on_ready), job.cached_tokens)

@@ -2,9 +2,12 @@
 
 import asyncio
 import inspect
+import uuid
 from collections import defaultdict
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
+
+from msgspec.structs import replace
 
 import pdmesh
 from tests.relay import RELAY_HOST, Relay, free_port
@@ -18,11 +21,12 @@ FOREVER = 3_600_000  # milliseconds of a sim step, which only an abort ends
 
 @dataclass
 class Result:
-    """Two are equal if a client could not tell them apart, the hand-off's summary aside."""
+    """Two are equal if a client could not tell them apart, the hand-off's summary and the reuse aside."""
 
     choices: dict
     usage: object
     handoff: object = field(compare=False)
+    cached: int = field(compare=False)
 
     @property
     def tokens(self):
@@ -38,7 +42,14 @@ class Result:
 
 
 async def ask(caller, prompt=None, **options):
-    return result_of([chunk async for chunk in caller.generate(prompt, **GREEDY | options)])
+    """Cold, unless given a `cache_salt`: a reference must not come from the KV that it is to judge."""
+    options = GREEDY | {"cache_salt": uuid.uuid4().hex} | options
+    return result_of([chunk async for chunk in caller.generate(prompt, **options)])
+
+
+async def warm(caller, prompt=None, **options):
+    """As a user asks: with no salt, and so with whatever is cached."""
+    return await ask(caller, prompt, **{"cache_salt": None} | options)
 
 
 def result_of(chunks):
@@ -49,7 +60,9 @@ def result_of(chunks):
         assert [bool(chunk[2]) for chunk in choice] == [False] * (len(choice) - 1) + [True]
     assert [chunk for chunk in chunks if chunk.usage or chunk.handoff] == chunks[-1:]
     assert chunks[-1].usage.completion_tokens == len(chunks)
-    return Result(dict(choices), chunks[-1].usage, chunks[-1].handoff)
+    usage = chunks[-1].usage
+    assert 0 <= usage.cached_tokens <= usage.prompt_tokens
+    return Result(dict(choices), replace(usage, cached_tokens=0), chunks[-1].handoff, usage.cached_tokens)
 
 
 def prompt_of(length, salt=0):
