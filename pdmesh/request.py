@@ -28,6 +28,7 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     stop_token_ids: Annotated[tuple[TokenId, ...], Meta(max_length=1024)] = ()
     ignore_eos: bool = False
     logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None  # how many of the likeliest tokens to report
+    cache_salt: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None  # only equal salts share KV
 
 
 class Logprobs(Struct, frozen=True):

@@ -1,1 +1,1 @@
-"""Who holds which block of a KV pool."""
+"""Who holds which block of a KV pool, which prefix each one caches, and the tiers below the pool."""

@@ -1,43 +1,98 @@
-"""Block numbers and their reference counts. It touches no memory and does no I/O."""
+"""Block numbers, their reference counts and their hashes. It touches no memory and does no I/O."""
 
-from collections.abc import Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Sequence
 
 
 class BlockAllocator:
-    """A block is free or held, by one holder or several. free + cached + held = total, always."""
+    """A block is free, cached or held, by one holder or several. free + cached + held = total, always.
 
-    def __init__(self, total: int) -> None:
+    A committed block can be matched while it is held, and is cached when its last holder lets go. The
+    block that has been cached the longest is evicted first. Holders hold whole prefixes and release them
+    tail first, so no block outlives its parent.
+    """
+
+    def __init__(self, total: int, on_evict: Callable[[list[bytes]], None] = lambda hashes: None) -> None:
         self.total = total
-        self.held = 0
-        self.cached = 0  # no block keeps its meaning once its last holder lets go
+        self._on_evict = on_evict
         # A stack: the last blocks freed are reused first and in their old order, so that little
         # memory is touched and neighbours stay neighbours, which a transfer merges into one range.
         self._free = list(range(total - 1, -1, -1))
+        self._cached: OrderedDict[int, None] = OrderedDict()  # oldest first
         self._holders = [0] * total
+        self._hashes: list[bytes | None] = [None] * total
+        self._index: dict[bytes, int] = {}
+        # Further blocks with an indexed hash, computed side by side. They and the indexed one are all
+        # held, and only the last to be released is kept.
+        self._twins: dict[bytes, set[int]] = {}
 
     @property
     def free(self) -> int:
         return len(self._free)
 
     @property
+    def cached(self) -> int:
+        return len(self._cached)
+
+    @property
+    def held(self) -> int:
+        return self.total - self.available
+
+    @property
     def available(self) -> int:
         """How many blocks `allocate` could give."""
-        return self.total - self.held
+        return len(self._free) + len(self._cached)
 
-    def allocate(self, count: int) -> list[int]:
-        """Blocks for one holder. They may contain any bytes."""
-        if count > self.available:
-            raise ValueError(f"{count} blocks were asked for, and {self.available} are available")
-        blocks = [self._free.pop() for _ in range(count)]
-        for block in blocks:
-            self._holders[block] = 1
-        self.held += count
+    def hashes(self) -> list[bytes]:
+        """All that can be matched."""
+        return list(self._index)
+
+    def match(self, hashes: Iterable[bytes]) -> list[int]:
+        """The blocks with these hashes, up to the first miss. `share` them before the next `allocate`."""
+        blocks = []
+        for block in map(self._index.get, hashes):
+            if block is None:
+                break
+            blocks.append(block)
         return blocks
 
-    def share(self, blocks: Sequence[int]) -> None:
-        """Add a holder to each block. Nobody may write to a shared block."""
+    def unheld(self, blocks: Iterable[int]) -> int:
+        """By how much sharing these blocks would lower `available`."""
+        return sum(map(self._cached.__contains__, blocks))
+
+    def allocate(self, count: int) -> list[int]:
+        """Blocks for one holder: free ones, or else evicted ones. They may contain any bytes."""
+        if count > self.available:
+            raise ValueError(f"{count} blocks were asked for, and {self.available} are available")
+        blocks = [self._free.pop() for _ in range(min(count, len(self._free)))]
+        if len(blocks) < count:
+            blocks += self._evict(count - len(blocks))
         for block in blocks:
-            self._check_held(block)
+            self._holders[block] = 1
+        return blocks
+
+    def commit(self, block: int, digest: bytes) -> bool:
+        """A held block has this hash's KV, and is never written again. True if the hash is new here."""
+        self._check_held(block)
+        self._hashes[block] = digest
+        other = self._index.get(digest)
+        if other is not None and self._holders[other]:
+            if other != block:
+                self._twins.setdefault(digest, set()).add(block)
+            return False
+        self._index[digest] = block
+        if other is not None:
+            del self._cached[other]
+            self._discard(other)
+        return other is None
+
+    def share(self, blocks: Sequence[int]) -> None:
+        """Add a holder to each held or cached block. Nobody may write to a shared block."""
+        for block in blocks:
+            if block in self._cached:
+                del self._cached[block]
+            else:
+                self._check_held(block)
             self._holders[block] += 1
 
     def release(self, blocks: Sequence[int]) -> None:
@@ -45,9 +100,38 @@ class BlockAllocator:
         for block in reversed(blocks):
             self._check_held(block)
             self._holders[block] -= 1
-            if not self._holders[block]:
-                self.held -= 1
+            if self._holders[block]:
+                continue
+            digest = self._hashes[block]
+            if digest is None:
                 self._free.append(block)
+            elif digest in self._twins:
+                self._leave_to_twin(block, digest)
+            else:
+                self._cached[block] = None
+
+    def _evict(self, count: int) -> list[int]:
+        blocks = [self._cached.popitem(last=False)[0] for _ in range(count)]
+        hashes = [digest for block in blocks if (digest := self._hashes[block]) is not None]
+        for block, digest in zip(blocks, hashes, strict=True):
+            del self._index[digest]
+            self._hashes[block] = None
+        self._on_evict(hashes)
+        return sorted(blocks)  # they left tail first, and neighbours must ascend to be merged
+
+    def _leave_to_twin(self, block: int, digest: bytes) -> None:
+        twins = self._twins[digest]
+        if block in twins:
+            twins.remove(block)
+        else:
+            self._index[digest] = twins.pop()
+        if not twins:
+            del self._twins[digest]
+        self._discard(block)
+
+    def _discard(self, block: int) -> None:
+        self._hashes[block] = None
+        self._free.append(block)
 
     def _check_held(self, block: int) -> None:
         if not self._holders[block]:

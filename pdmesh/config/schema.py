@@ -43,6 +43,7 @@ class CacheConfig(Section, frozen=True):
     blocks: Count | None = None
     block_size: Annotated[int, Meta(ge=1, le=65536)] = 16
     memory_fraction: Annotated[float, Meta(gt=0, le=1)] | None = None
+    prefix_caching: bool = True
     host_blocks: Annotated[int, Meta(ge=0, lt=2**31)] = 0
     disk_path: str | None = None
     disk_gib: Annotated[float, Meta(gt=0, le=2**24)] = 10.0

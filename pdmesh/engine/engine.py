@@ -1,11 +1,14 @@
 """The engine: a model, its pool, and a thread that serves requests in batches."""
 
 import secrets
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from typing import Self
 
 from msgspec.structs import replace
 
+from pdmesh.cache.events import POOL, Event
+from pdmesh.cache.hashes import block_hashes, root_hash
 from pdmesh.config import Config
 from pdmesh.engine.hub import LOADING
 from pdmesh.engine.job import Job
@@ -30,7 +33,9 @@ class Engine:
         self._runner = runner
         blocks, block_size = self.pool.blocks - 1, self.pool.layout.block_size
         self._capacity = blocks * block_size
-        self._worker = Worker(Scheduler(config.scheduler, blocks, block_size), runner, config.model.threads)
+        self._caching = config.cache.prefix_caching
+        self._scheduler = Scheduler(config.scheduler, blocks, block_size)
+        self._worker = Worker(self._scheduler, runner, config.model.threads)
 
     @classmethod
     def load(cls, config: Config, progress: Callable[[str], None] = lambda line: None) -> Self:
@@ -65,8 +70,39 @@ class Engine:
     def after_step(self, callback: Callable[[], None] | None) -> None:
         self._worker.after_step = callback
 
+    @property
+    def on_cache_event(self) -> Callable[[list[Event]], None] | None:
+        """Called with what the cache gains and loses, in order, from any thread. It must not block."""
+        return self._scheduler.cache.on_event
+
+    @on_cache_event.setter
+    def on_cache_event(self, callback: Callable[[list[Event]], None] | None) -> None:
+        with self._worker.lock:
+            self._scheduler.cache.on_event = callback
+
     def stats(self) -> Stats:
         return self._worker.stats()
+
+    def tier_stats(self) -> dict[str, object]:
+        return {}
+
+    def cached_hashes(self) -> dict[str, list[bytes]]:
+        """By medium, all that the events so far add up to."""
+        with self._worker.lock:
+            return {POOL: self._scheduler.allocator.hashes()}
+
+    @contextmanager
+    def lend(self, prompt: list[int], cache_salt: str | None = None) -> Iterator[list[int]]:
+        """Hold the full blocks of the longest prefix that is in the pool, maybe none, for a peer to read."""
+        root = self._root(cache_salt)
+        hashes = block_hashes(root, prompt[: self.max_length], self.pool.layout.block_size) if root else []
+        with self._worker.scheduler() as scheduler:
+            blocks = scheduler.lend(hashes)
+        try:
+            yield list(blocks)
+        finally:
+            with self._worker.scheduler() as scheduler:
+                scheduler.release(blocks)
 
     def submit(self, prompt: list[int], sampling: Sampling, *, prefill_only: bool = False) -> Job:
         """A job, which holds nothing until it is entered. Raises InvalidRequest or Overloaded."""
@@ -80,10 +116,15 @@ class Engine:
         stop_ids = frozenset(sampling.stop_token_ids)
         if not sampling.ignore_eos:
             stop_ids |= self._runner.eos_ids
+        root, block_size = self._root(sampling.cache_salt), self.pool.layout.block_size
         request = Request(
-            prompt, sampling, max_tokens=max_tokens, stop_ids=stop_ids, prefill_only=prefill_only
+            prompt, sampling, max_tokens=max_tokens, stop_ids=stop_ids, prefill_only=prefill_only, root=root
         )
-        return Job(self._worker, request, self._runner.vocab_size, prefill_only)
+        request.sequences[0].hash(block_size)  # here, so that the model thread does not wait for it
+        return Job(self._worker, request, self._runner.vocab_size, block_size, prefill_only)
+
+    def _root(self, salt: str | None) -> bytes | None:
+        return root_hash(self.model_id, self.pool.layout, salt) if self._caching else None
 
     def _max_tokens(self, length: int, sampling: Sampling, prefill_only: bool) -> int:
         if not length:

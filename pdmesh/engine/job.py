@@ -13,17 +13,28 @@ from pdmesh.tasks import to_the_end
 
 class Job:
     """Use it in `async with`. Leaving the block, even by cancellation, aborts what is left, and returns
-    only once no forward pass touches the job's blocks and they are free.
+    only once no forward pass or load writes the job's blocks, and it has let go of them.
+
+    After `reserve`, the first `cached` blocks hold the prompt's KV. They may be shared: never write them.
     """
 
-    def __init__(self, worker: Worker, request: Request, vocab_size: int, prefill_only: bool) -> None:
+    def __init__(
+        self, worker: Worker, request: Request, vocab_size: int, block_size: int, prefill_only: bool
+    ) -> None:
+        self.cached = 0
         self._worker = worker
         self._request = request
         self._lead = request.sequences[0]
         self._vocab_size = vocab_size
+        self._block_size = block_size
         self._prefill_only = prefill_only
         self._news = asyncio.Event()
         self._stage = "submitted"
+
+    @property
+    def cached_tokens(self) -> int:
+        """How much of the prompt came from the pool, a tier or `fill`. Final once a first token is out."""
+        return self._request.cached_tokens
 
     async def __aenter__(self) -> Self:
         self._expect("enter", "submitted")
@@ -45,15 +56,27 @@ class Job:
     async def reserve(self) -> list[int]:
         """Wait for the whole prompt's blocks, which are pinned until `run` or the job's end.
 
-        If this is cancelled, the job keeps its place in the queue.
+        If this is cancelled, the job keeps its place in the queue. Only for a prefill_only job may a tier
+        still be writing the `cached` blocks: `prefill` overlaps with that, and makes up for a failure.
         """
         with self._worker.scheduler() as scheduler:
             self._expect("reserve", "open", "reserved")
             scheduler.reserve(self._request)
-        await self._until(lambda: self._lead.blocks or self._over)
+        await self._until(lambda: self._reserved or self._over)
         self._expect("reserve", "open", "reserved")
         self._stage = "reserved"
+        self.cached = self._lead.computed // self._block_size
         return list(self._lead.blocks)
+
+    def fill(self, count: int) -> None:
+        """The reserved blocks from `cached` up to `count` hold confirmed KV: cache them, and compute the rest.
+
+        A block with the prompt's last token does not count, since that token is always computed.
+        """
+        with self._worker.scheduler() as scheduler:
+            self._expect("fill", "reserved")
+            scheduler.fill(self._request, self.cached, count)
+            self.cached = self._lead.computed // self._block_size
 
     async def prefill(self, on_ready: OnReady | None = None) -> list[Token]:
         """Compute the reserved prompt, and return the first token of each choice.
@@ -76,7 +99,7 @@ class Job:
         """Unpin the blocks, and yield tokens until every choice has ended.
 
         `first` are the choices' first tokens, already sent: they are neither sampled nor yielded.
-        `loaded` says that the reserved blocks hold the prompt's KV; otherwise it is computed.
+        `loaded` says that the reserved blocks after `cached` hold confirmed KV; otherwise it is computed.
         """
         request = self._request
         if self._prefill_only:
@@ -102,6 +125,11 @@ class Job:
         """End one choice. No more of its tokens are yielded, even those already computed."""
         with self._worker.scheduler() as scheduler:
             scheduler.stop(self._request, index)
+
+    @property
+    def _reserved(self) -> bool:
+        with self._worker.lock:  # the model thread may be halfway through admitting it
+            return bool(self._lead.blocks) and (self._prefill_only or not self._lead.loading)
 
     @property
     def _over(self) -> bool:

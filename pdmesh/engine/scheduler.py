@@ -1,9 +1,10 @@
 """Continuous batching over a paged pool. It does no I/O, reads no clock and needs no tensors.
 
 A sequence is new, waiting or admitted. Admission, in order of arrival, gives it a row and blocks for all
-the tokens that it has; after that it takes a block at a time. When none is left, the youngest sequence
-that is not pinned goes back to the head of the queue, to be recomputed. Nothing holds blocks while it
-waits and any sequence fits in the pool alone, so there is progress unless a caller keeps blocks pinned.
+the tokens that it has, cached ones first; after that it takes a block at a time. When none is left, the
+youngest sequence that is not pinned goes back to the head of the queue, and later recomputes what has
+been evicted. Nothing holds blocks while it waits and any sequence fits in the pool alone, so there is
+progress unless a caller keeps blocks pinned or lent. A sequence stays new while the tiers look for it.
 """
 
 from array import array
@@ -11,8 +12,8 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from pdmesh.cache.allocator import BlockAllocator
 from pdmesh.config.schema import SchedulerConfig
+from pdmesh.engine.prefixes import PrefixCache
 from pdmesh.engine.rows import Rows
 from pdmesh.engine.sequence import NO_TOKEN, Request, Sample, Sequence, Step
 from pdmesh.errors import EngineError, Error, Overloaded
@@ -40,7 +41,8 @@ class Scheduler:
     """Any call may come between `schedule` and the `finish` or `abandon` of its step."""
 
     def __init__(self, config: SchedulerConfig, blocks: int, block_size: int) -> None:
-        self.allocator = BlockAllocator(blocks)
+        self.cache = PrefixCache(blocks, block_size)
+        self.allocator = self.cache.allocator
         self.rows = Rows(min(config.max_running, blocks))
         self.changed: set[Request] = set()  # those with news for their callers; the driver empties it
         self._config = config
@@ -49,7 +51,7 @@ class Scheduler:
         self._new: set[Sequence] = set()
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()
         self._admitted: dict[Sequence, None] = {}  # oldest first
-        self._leaving: set[Sequence] = set()  # ended, but the step in flight still touches their blocks
+        self._leaving: set[Sequence] = set()  # ended, but a step or a load still touches their blocks
         self._preemptions = 0
 
     def stats(self) -> Stats:
@@ -66,12 +68,21 @@ class Scheduler:
         """Give the request a place in the queue, where it stays until `reserve` or `run`."""
         self.check_room()
         self._new.update(request.sequences)
+        self.cache.prefetch(request.sequences[0])
 
     def reserve(self, request: Request) -> None:
         """Allocate and pin the prompt's blocks, now or when there is room."""
         request.pinned = True
         self._enqueue(request.sequences[0])
         self._admit()
+
+    def fill(self, request: Request, start: int, end: int) -> None:
+        """Reserved blocks `start` to `end` hold confirmed KV. It is of no use if those before were lost."""
+        lead, size = request.sequences[0], self._block_size
+        end = min(end, (request.prompt_length - 1) // size)
+        if start * size <= lead.computed < end * size:
+            lead.computed = request.cached_tokens = end * size
+            self.cache.commit(lead)
 
     def prefill(self, request: Request) -> None:
         """Compute a reserved prompt and its first tokens, and go no further."""
@@ -82,8 +93,9 @@ class Scheduler:
         lead = request.sequences[0]
         request.pinned = False
         lead.runnable = True
-        # Without first tokens, the prompt's last token is computed again for its logits.
-        lead.computed = request.prompt_length - (first is None) if loaded else 0
+        if loaded:  # without first tokens, the prompt's last token is computed again for its logits
+            lead.computed = request.prompt_length - (first is None)
+            self.cache.commit(lead)
         self._enqueue(lead)
         if first is not None:
             self._fork(lead, first)
@@ -105,6 +117,36 @@ class Scheduler:
         """Free all that the request holds, now or when the step in flight ends. It may be repeated."""
         request.pinned = False
         self._end(list(request.sequences))
+
+    def lend(self, hashes: list[bytes]) -> list[int]:
+        """Hold the longest prefix that is in the pool, until `release`."""
+        blocks = self.allocator.match(hashes)
+        self.allocator.share(blocks)
+        return blocks
+
+    def release(self, blocks: list[int]) -> None:
+        self.allocator.release(blocks)
+        self._admit()
+
+    def prefetched(self, sequence: Sequence, count: int) -> None:
+        """The tiers have stopped looking, and have the first `count` of the blocks that were asked for."""
+        sequence.fetching = False
+        sequence.fetched = range(sequence.fetched.start, sequence.fetched.start + count)
+        if sequence.runnable or sequence.request.pinned:
+            self._enqueue(sequence)
+            self._admit()
+
+    def loaded(self, sequence: Sequence, intact: bool) -> None:
+        """Nothing writes the blocks any more. A step that counted on a failed load is rewound before this."""
+        self.cache.loaded(sequence, intact)
+        request = sequence.request
+        request.cached_tokens = min(request.cached_tokens, sequence.computed)
+        self.changed.add(request)
+        self._end(list(self._leaving))
+
+    def saved(self, blocks: list[int]) -> None:
+        self.cache.copies -= 1
+        self.release(blocks)
 
     def schedule(self) -> Step | None:
         """The next step. Decodes come first, so that prompts only get the budget that streams leave."""
@@ -141,6 +183,8 @@ class Scheduler:
         for sequence, count in zip(step.sequences, step.counts, strict=True):
             sequence.computed += count
             sequence.busy = False
+            if sequence.computed // self._block_size > sequence.committed:
+                self.cache.commit(sequence)
         self._admit()  # choices that waited for this prompt share it before its owner can end
         drawn = iter(samples)
         for sequence in step.sequences[: step.complete]:
@@ -154,6 +198,10 @@ class Scheduler:
         """The step did not run to its end: fail the requests that were in it."""
         for request in {sequence.request for sequence in step.sequences if sequence.runnable}:
             self.fail(request, error)
+        self.rewind(step)
+
+    def rewind(self, step: Step) -> None:
+        """Nothing that the step wrote counts, and its tokens will be scheduled again."""
         for sequence in step.sequences:
             sequence.busy = False
         self._end(list(self._leaving))
@@ -191,7 +239,7 @@ class Scheduler:
             return
         for token in reversed(going[1:]):
             fork = Sequence(request, lead.tokens + array("q", [token.id]), token.index)
-            fork.runnable = True
+            fork.runnable, fork.hashes = True, list(lead.hashes)
             request.sequences.append(fork)
             self._waiting[fork] = None
             self._waiting.move_to_end(fork, last=not lead.blocks)
@@ -199,41 +247,60 @@ class Scheduler:
         lead.tokens.append(going[0].id)
 
     def _enqueue(self, sequence: Sequence) -> None:
-        if sequence in self._new:
+        if sequence in self._new and not sequence.fetching:
             self._new.remove(sequence)
             self._waiting[sequence] = None
+            self._waiting.move_to_end(sequence, last=not sequence.refetched)
 
     def _admit(self) -> None:
         promised = None
         while self._waiting and self.rows.free:
             sequence = next(iter(self._waiting))
             shared = self._reusable(sequence)
+            if shared is None:
+                return
             length = self._blocks_for(len(sequence.tokens))
-            if shared is None or length - len(shared) > self.allocator.available:
+            needed = length - len(shared) + self.allocator.unheld(shared)
+            if needed > self.allocator.available:
                 return
             if promised is None:
                 promised = sum(self._growth(each, len(each.blocks)) for each in self._admitted)
-            promised += self._growth(sequence, length)
-            if self._admitted and length - len(shared) + promised > self.allocator.available:
+            growth = self._growth(sequence, length)
+            if self._admitted and needed + promised + growth > self.allocator.available:
                 return
             del self._waiting[sequence]
-            self._admitted[sequence] = None
-            self.allocator.share(shared)
-            sequence.computed = len(shared) * self._block_size
-            sequence.row = self.rows.take()
-            sequence.blocks = shared + self.allocator.allocate(length - len(shared))
-            if sequence.request.pinned:
-                self.changed.add(sequence.request)
+            if len(shared) < sequence.fetched.start and not sequence.refetched:
+                self._refetch(sequence)
+            else:
+                self._seat(sequence, shared, length)
+                promised += growth
+
+    def _refetch(self, sequence: Sequence) -> None:
+        """Blocks that the pool had when the sequence came have been evicted since, so ask the tiers again."""
+        sequence.refetched = True
+        self._new.add(sequence)
+        self.cache.prefetch(sequence)
+        self._enqueue(sequence)
+
+    def _seat(self, sequence: Sequence, shared: list[int], length: int) -> None:
+        self._admitted[sequence] = None
+        sequence.row = self.rows.take()
+        self.cache.give(sequence, shared, length)
+        request = sequence.request
+        if not request.begun:
+            request.begun, request.cached_tokens = True, min(sequence.computed, request.prompt_length)
+        if request.pinned:
+            self.changed.add(request)
 
     def _reusable(self, sequence: Sequence) -> list[int] | None:
         """Whole blocks that already hold the start of the sequence; None if some soon will."""
         request = sequence.request
         whole = request.prompt_length // self._block_size
+        cached = self.cache.match(sequence)
         siblings = [each for each in request.sequences if each.blocks]
-        for sibling in siblings:
-            if sibling.computed >= whole * self._block_size:
-                return sibling.blocks[:whole]
-        return None if siblings else []
+        if len(cached) >= whole or not siblings:
+            return cached
+        return next((each.blocks[:whole] for each in siblings if each.committed >= whole), None)
 
     def _growth(self, sequence: Sequence, blocks: int) -> int:
         """The room to leave for a sequence that has this many blocks."""
@@ -244,8 +311,10 @@ class Scheduler:
         return left * request.sampling.n
 
     def _grow(self, sequence: Sequence) -> bool:
-        """Add a block, at the cost of younger sequences. False if this one had to give way itself."""
+        """Add a block, at the cost of younger sequences. False if this one must wait or give way itself."""
         while not self.allocator.available:
+            if self.cache.copies:  # they end soon, and may free blocks
+                return False
             victim = next(each for each in reversed(self._admitted) if not each.request.pinned)
             self._evict(victim)
             self._waiting[victim] = None
@@ -259,13 +328,14 @@ class Scheduler:
     def _end(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
             sequence.runnable = False
-            if sequence.busy:
+            if sequence.busy or sequence.loading:
                 self._leaving.add(sequence)
             else:
                 self._retire(sequence)
         self._admit()
 
     def _retire(self, sequence: Sequence) -> None:
+        self.cache.retire(sequence)
         if sequence.blocks:
             self._evict(sequence)
         self._new.discard(sequence)
@@ -279,7 +349,7 @@ class Scheduler:
         self.allocator.release(sequence.blocks)
         self.rows.release(sequence.row)
         sequence.blocks = []
-        sequence.computed = sequence.uploaded = 0
+        sequence.computed = sequence.committed = sequence.uploaded = 0
 
     def _blocks_for(self, tokens: int) -> int:
         return -(-tokens // self._block_size)

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from pdmesh.cache.hashes import block_hashes
 from pdmesh.errors import Error
 from pdmesh.request import FinishReason, Logprobs, Sampling, Token
 
@@ -23,12 +24,17 @@ class Request:
         max_tokens: int,
         stop_ids: frozenset[int] = frozenset(),
         prefill_only: bool = False,
+        root: bytes | None = None,
     ) -> None:
+        """`root` is where its blocks' hashes start. Without one, it neither uses the cache nor adds to it."""
         tokens = array("q", prompt)
         self.prompt_length = len(tokens)
         self.sampling = sampling
         self.max_tokens = max_tokens
         self.stop_ids = stop_ids
+        self.root = root
+        self.begun = False  # it has been admitted once
+        self.cached_tokens = 0  # of the prompt, those that it could reuse then
         # The most tokens that a choice can have KV for. Its last token is never fed back.
         self.kv_length = len(tokens) + (0 if prefill_only else max_tokens - 1)
         self.sequences = [Sequence(self, tokens)]  # empty once it is over and holds nothing
@@ -53,6 +59,12 @@ class Sequence:
         self.index = index
         self.computed = 0
         self.blocks: list[int] = []
+        self.hashes: list[bytes] = []  # of its full blocks, as far as `hash` has come
+        self.committed = 0  # this many of its blocks are full, confirmed, and never written again
+        self.fetching = False  # the tiers are looking for its blocks
+        self.fetched = range(0)  # the positions of the blocks that they have ready
+        self.refetched = False
+        self.loading = False  # they are writing its blocks, which `computed` already counts
         self.row = -1  # of the request table, while it has blocks
         self.uploaded = 0  # how many of its blocks that row lists
         self.runnable = False
@@ -66,6 +78,12 @@ class Sequence:
     def choices(self) -> range:
         """The choices whose next token follows from this sequence."""
         return range(self.index, self.index + 1) if self.generated else range(self.request.sampling.n)
+
+    def hash(self, block_size: int) -> None:
+        """Bring `hashes` up to date with the tokens."""
+        root, start = self.request.root, len(self.hashes) * block_size
+        if root and start + block_size <= len(self.tokens):
+            self.hashes += block_hashes(self.hashes[-1] if start else root, self.tokens[start:], block_size)
 
 
 @dataclass(slots=True)

@@ -35,7 +35,7 @@ class Worker:
         self._scheduler = scheduler
         self._runner = runner
         self._threads = threads
-        self._lock = threading.Condition()
+        self.lock = threading.Condition()
         self._news: dict[Request, asyncio.Event] = {}
         self._on_ready: dict[Request, OnReady] = {}
         self._serving = False
@@ -58,24 +58,24 @@ class Worker:
     @contextmanager
     def scheduler(self) -> Iterator[Scheduler]:
         """Change the scheduler from the event loop, and wake whoever that concerns."""
-        with self._lock:
+        with self.lock:
             yield self._scheduler
-            self._lock.notify()
+            self.lock.notify()
         self._deliver()
 
     def stats(self) -> Stats:
-        with self._lock:
+        with self.lock:
             return self._scheduler.stats()
 
     def check_room(self) -> None:
-        with self._lock:
+        with self.lock:
             if not self._serving:
                 raise Unavailable("the engine is not running")
             self._scheduler.check_room()
 
     def open(self, request: Request, news: asyncio.Event) -> None:
         """Queue the request. Until `forget`, `news` is set whenever its state may have changed."""
-        with self._lock:
+        with self.lock:
             self.check_room()
             self._scheduler.add(request)
             self._news[request] = news
@@ -84,12 +84,12 @@ class Worker:
         self._on_ready[request] = on_ready
 
     def forget(self, request: Request) -> None:
-        with self._lock:
+        with self.lock:
             del self._news[request]
             self._on_ready.pop(request, None)
 
     def _deliver(self) -> None:
-        with self._lock:
+        with self.lock:
             changed, self._scheduler.changed = self._scheduler.changed, set()
         for request in changed:
             if news := self._news.get(request):
@@ -112,18 +112,18 @@ class Worker:
                         loop.call_soon_threadsafe(self._deliver)
         except Exception as error:
             log.exception("the model thread ended")
-            with self._lock:
+            with self.lock:
                 self._shut(EngineError(f"the model thread ended: {error!r}"))
             loop.call_soon_threadsafe(self._deliver)
         finally:
             loop.call_soon_threadsafe(self._ended.set)
 
     def _next_step(self) -> Step | None:
-        with self._lock:
+        with self.lock:
             while self._serving:
                 if step := self._scheduler.schedule():
                     return step
-                self._lock.wait()
+                self.lock.wait()
         return None
 
     def _take(self, step: Step) -> bool:
@@ -133,10 +133,10 @@ class Worker:
         except Exception as error:
             if not isinstance(error, _Unwanted):
                 log.exception("a step of %d sequences failed", len(step.sequences))
-            with self._lock:
+            with self.lock:
                 self._scheduler.abandon(step, EngineError(f"the model failed: {error!r}"))
             return True
-        with self._lock:
+        with self.lock:
             self._scheduler.finish(step, samples)
             return bool(self._scheduler.changed)
 
@@ -189,5 +189,5 @@ class Worker:
             self._on_ready[request](layers=layers, blocks=blocks)
         except Exception as error:  # one caller's trouble is not its neighbours'
             failure = error if isinstance(error, Error) else EngineError(f"on_ready failed: {error!r}")
-            with self._lock:
+            with self.lock:
                 self._scheduler.fail(request, failure)

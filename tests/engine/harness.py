@@ -26,14 +26,14 @@ def settings(model=None, *, blocks=64, sim=None, max_length=None, device="cpu", 
 
 @asynccontextmanager
 async def serving(model=None, **options):
-    """A running engine whose blocks all start as NaN, and must all be free in the end."""
+    """A running engine whose blocks all start as NaN, and none of which may be held in the end."""
     engine = Engine.load(settings(model, **options))
     for layer in range(engine.pool.layout.layers):
         engine.pool.layer(layer).fill_(float("nan"))
     async with engine:
         yield engine
     stats = engine.stats()
-    assert (stats.free, stats.cached, stats.held, stats.running, stats.waiting) == (stats.total, 0, 0, 0, 0)
+    assert (stats.free + stats.cached, stats.held, stats.running, stats.waiting) == (stats.total, 0, 0, 0)
 
 
 def greedily(max_tokens, **options):
