@@ -134,10 +134,10 @@ class DiskTier(Tier):
                 raise
             # The disk is smaller than the bound. Old blocks must still make way for new ones.
             self.failed(error)
-            self._shrink(self._folder.used - self._size, older_than=stamp)
+            self._shrink(self._folder.used - self._size)
             self._folder.add(move.hash, pages, stamp)
 
-    def _shrink(self, size: int, older_than: int | None = None) -> None:
+    def _shrink(self, size: int) -> None:
         scanned = False
         while self._folder.used > size:
             if key := self._folder.evict():

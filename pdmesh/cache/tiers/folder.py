@@ -29,14 +29,14 @@ def open_private(path: str, flags: int) -> int:
 
 
 class Folder:
-    """`add`, `evict` and `remove` need `locked`, which also keeps this process's threads apart."""
+    """`scan`, `add`, `evict` and `remove` need `locked`, which also keeps this process's threads apart."""
 
     def __init__(self, root: Path, capacity: int) -> None:
         self.path = root / f"pdmesh-kv-v{record.VERSION}"
         self.capacity = capacity
         self.used = 0  # by every process; the lock file carries it from one turn to the next
         self._lock = -1
-        self._counted = False
+        self.counted = False  # whether `used` can be trusted; `scan` makes it so
         self._oldest: list[tuple[int, bytes]] = []  # as of the last scan, the oldest last
         self._create()
 
@@ -55,27 +55,22 @@ class Folder:
         return True
 
     @contextlib.contextmanager
-    def locked(self, seconds: float = LOCK_SECONDS) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         self._create()  # someone may have cleared the cache by removing it
         lock = open_private(f"{self.path}/lock", os.O_RDWR | os.O_CREAT)
         try:
-            _acquire(lock, seconds)
+            _acquire(lock, LOCK_SECONDS)
             self._lock = lock
             total = os.pread(lock, 20, 0)
-            self._counted &= len(total) == 20 and total.isdigit()
-            if self._counted:
+            self.counted &= len(total) == 20 and total.isdigit()
+            if self.counted:
                 self.used = int(total)
             yield
         finally:
             os.close(lock)
 
-    @property
-    def counted(self) -> bool:
-        """Whether `used` can be trusted. If not, `scan` mends it."""
-        return self._counted
-
     def scan(self) -> list[bytes]:
-        """Count the files, and rank them for eviction. The next scan is due when all those are gone or used."""
+        """Count the files, and rank them for eviction. The ranking lasts until all are gone or used again."""
         ranked, used = [], 0
         for key in self.keys():
             with contextlib.suppress(FileNotFoundError):
@@ -84,7 +79,7 @@ class Folder:
                     used += footprint(status.st_size)
         self._oldest = sorted(ranked, reverse=True)
         self._account(used)
-        self._counted = True
+        self.counted = True
         return [key for _, key in ranked]
 
     def add(self, key: bytes, pages: memoryview, stamp: int) -> None:

@@ -87,7 +87,7 @@ class Prefetch:
             elif lane.submit(partial(self._resume, tier)):
                 return
             else:
-                tier.failed("too many prefetches wait for it")
+                tier.failed("it is stuck, or too many prefetches wait for it")
                 self._missed[tier] = position
         self.take()
 

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import partial
@@ -37,7 +38,7 @@ class Tiers:
         # Each has its share of the arena, so those that hang leave one share to the rest.
         self._writers = [_Writer(tier, arena, arena.slots // (len(cold) + 1)) for tier in cold]
         self._sources: list[Source] = [
-            (tier, Lane(f"{tier.name}-read") if tier in cold else None) for tier in tiers
+            (tier, Lane(f"{tier.name}-read", prefetch_seconds) if tier in cold else None) for tier in tiers
         ]
         self._deadlines = Deadlines(prefetch_seconds)
 
@@ -129,17 +130,20 @@ class _Writer:
 
     def __init__(self, tier: Tier, arena: Arena, limit: int) -> None:
         self.lane = Lane(f"{tier.name}-write")
-        self.backlog = 0
+        self.backlog: Counter[int] = Counter()  # by slot, so that a prefix that chains share counts once
         self._tier = tier
         self._arena = arena
         self._limit = limit
         self._lock = threading.Lock()
 
     def submit(self, chain: list[Move]) -> None:
+        moves = []
         with self._lock:
-            head = chain[: self._limit - self.backlog]
-            self.backlog += len(head)
-        moves = [move._replace(source="host", destination=self._tier.name) for move in head]
+            for move in chain:
+                if move.slot not in self.backlog and len(self.backlog) == self._limit:
+                    break
+                self.backlog[move.slot] += 1
+                moves.append(move._replace(source="host", destination=self._tier.name))
         self._arena.hold(move.slot for move in moves)
         if moves and not self.lane.submit(partial(self._write, moves)):
             self._release(moves)
@@ -157,4 +161,7 @@ class _Writer:
     def _release(self, moves: list[Move]) -> None:
         self._arena.release(move.slot for move in moves)
         with self._lock:
-            self.backlog -= len(moves)
+            for move in moves:
+                self.backlog[move.slot] -= 1
+                if not self.backlog[move.slot]:
+                    del self.backlog[move.slot]

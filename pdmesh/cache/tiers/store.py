@@ -13,7 +13,7 @@ from pdmesh.cache.tiers.tier import Move, Tier, batches
 from pdmesh.errors import ConfigError, Unavailable
 
 PREFIX = f"pdmesh:kv:v{record.VERSION}:"
-SILENCE_SECONDS = 2.0
+SILENCE_SECONDS = 1.0
 FIRST_PAUSE, LONGEST_PAUSE = 0.1, 5.0
 READ_BYTES = 1 << 20  # each read from the socket takes the GIL once
 
@@ -104,13 +104,15 @@ class StoreTier(Tier):
 
     @contextlib.contextmanager
     def _calling(self) -> Iterator[None]:
-        from redis import ResponseError
+        import redis
 
         try:
             yield
         except Exception as error:
-            if not isinstance(error, ResponseError):  # a server that refuses writes may still serve reads
-                self._pause = min(max(2 * self._pause, FIRST_PAUSE), LONGEST_PAUSE)
+            if not isinstance(error, redis.ResponseError):  # one that refuses writes may still serve reads
+                # Trying a server that refuses connections is free. Trying a silent one delays a request.
+                least = LONGEST_PAUSE if isinstance(error, redis.TimeoutError) else FIRST_PAUSE
+                self._pause = min(max(2 * self._pause, least), LONGEST_PAUSE)
                 self._retry_at = max(self._retry_at, time.monotonic() + self._pause)
             reason = str(error).replace(self._password, "***") if self._password else str(error)
             raise Unavailable(reason[:300]) from None
