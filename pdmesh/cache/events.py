@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-POOL = "pool"  # the medium of the KV pool itself; a tier's medium is its name
+POOL = "device"  # the medium of the KV pool itself, even on a CPU; a tier's medium is its name
 
 
 @dataclass(frozen=True, slots=True)

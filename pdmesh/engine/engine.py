@@ -1,5 +1,6 @@
 """The engine: a model, its pool, and a thread that serves requests in batches."""
 
+import asyncio
 import secrets
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -9,9 +10,12 @@ from msgspec.structs import replace
 
 from pdmesh.cache.events import POOL, Event
 from pdmesh.cache.hashes import block_hashes, root_hash
+from pdmesh.cache.tiers.stack import Tiers
+from pdmesh.cache.tiers.tier import TierStats
 from pdmesh.config import Config
 from pdmesh.engine.hub import LOADING
 from pdmesh.engine.job import Job
+from pdmesh.engine.offload import Offload, TierContents
 from pdmesh.engine.runner import Runner
 from pdmesh.engine.scheduler import Scheduler, Stats
 from pdmesh.engine.sequence import Request
@@ -20,10 +24,14 @@ from pdmesh.engine.tokenizer import Tokenizer, load_tokenizer
 from pdmesh.engine.worker import Worker
 from pdmesh.errors import InvalidRequest
 from pdmesh.request import Sampling
+from pdmesh.tasks import to_the_end
 
 
 class Engine:
-    """`async with engine:` runs the model thread. Call everything but `load` from that event loop."""
+    """`async with engine:` opens the tiers and runs the model thread.
+
+    Call everything but `load` and `cached_hashes` from that event loop.
+    """
 
     def __init__(self, config: Config, runner: Runner, tokenizer: Tokenizer) -> None:
         self.pool = runner.pool
@@ -33,7 +41,9 @@ class Engine:
         self._runner = runner
         blocks, block_size = self.pool.blocks - 1, self.pool.layout.block_size
         self._capacity = blocks * block_size
-        self._caching = config.cache.prefix_caching
+        self._cache_config = config.cache
+        self._tiers: Tiers | None = None
+        self._contents = TierContents(self._publish)
         self._scheduler = Scheduler(config.scheduler, blocks, block_size)
         self._worker = Worker(self._scheduler, runner, config.model.threads)
 
@@ -56,10 +66,18 @@ class Engine:
 
     async def __aenter__(self) -> Self:
         self._worker.start()
+        try:
+            await self._open_tiers()
+        except BaseException:
+            await self.__aexit__()
+            raise
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._worker.close()
+        try:
+            await self._worker.close()
+        finally:
+            await self._close_tiers()
 
     @property
     def after_step(self) -> Callable[[], None] | None:
@@ -83,13 +101,14 @@ class Engine:
     def stats(self) -> Stats:
         return self._worker.stats()
 
-    def tier_stats(self) -> dict[str, object]:
-        return {}
+    def tier_stats(self) -> dict[str, TierStats]:
+        return self._tiers.stats() if self._tiers else {}
 
     def cached_hashes(self) -> dict[str, list[bytes]]:
         """By medium, all that the events so far add up to."""
         with self._worker.lock:
-            return {POOL: self._scheduler.allocator.hashes()}
+            pool = self._scheduler.allocator.hashes()
+        return {POOL: pool, **self._contents.snapshot()}
 
     @contextmanager
     def lend(self, prompt: list[int], cache_salt: str | None = None) -> Iterator[list[int]]:
@@ -123,8 +142,31 @@ class Engine:
         request.sequences[0].hash(block_size)  # here, so that the model thread does not wait for it
         return Job(self._worker, request, self._runner.vocab_size, block_size, prefill_only)
 
+    async def _open_tiers(self) -> None:
+        def open_tiers() -> None:  # kept on that thread, so that a cancelled caller still closes them
+            self._tiers = Tiers.open(self._cache_config, self.pool, self._contents.update)
+
+        if self._cache_config.prefix_caching:
+            await to_the_end(asyncio.to_thread(open_tiers))
+        if self._tiers:
+            with self._worker.scheduler() as scheduler:
+                scheduler.cache.copier = Offload(self._tiers, self._worker, asyncio.get_running_loop())
+
+    async def _close_tiers(self) -> None:
+        """Copies that have begun run to their end, and the loop hears of that before this returns."""
+        tiers, self._tiers = self._tiers, None
+        if tiers:
+            with self._worker.scheduler() as scheduler:
+                scheduler.cache.copier = None
+            await to_the_end(asyncio.to_thread(tiers.close))
+            self._contents = TierContents(self._publish)
+
+    def _publish(self, events: list[Event]) -> None:
+        if callback := self.on_cache_event:
+            callback(events)
+
     def _root(self, salt: str | None) -> bytes | None:
-        return root_hash(self.model_id, self.pool.layout, salt) if self._caching else None
+        return root_hash(self.model_id, self.pool.layout, salt) if self._cache_config.prefix_caching else None
 
     def _max_tokens(self, length: int, sampling: Sampling, prefill_only: bool) -> int:
         if not length:

@@ -69,7 +69,7 @@ class Job:
         return list(self._lead.blocks)
 
     def fill(self, count: int) -> None:
-        """The reserved blocks from `cached` up to `count` hold confirmed KV: cache them, and compute the rest.
+        """The reserved blocks from `cached` up to `count` hold confirmed KV: cache them, compute the rest.
 
         A block with the prompt's last token does not count, since that token is always computed.
         """

@@ -1,6 +1,6 @@
 """The scheduler's prefix cache: what a sequence can reuse, and what it leaves for others. No I/O."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import groupby, islice
 from typing import Protocol
 
@@ -37,6 +37,15 @@ class PrefixCache:
         """The pool's blocks for the start of the sequence. They leave at least a token to compute."""
         sequence.hash(self._block_size)
         return self.allocator.match(islice(sequence.hashes, self._most(sequence)))
+
+    def leader(self, sequence: Sequence, have: int, others: Iterable[Sequence]) -> Sequence | None:
+        """One of `others` that is computing or loading the block after the `have` that were matched."""
+        if have >= min(self._most(sequence), len(sequence.hashes)):
+            return None
+        wanted = sequence.hashes[have : have + 1]
+        return next(
+            (each for each in others if each.making(have) and each.hashes[have : have + 1] == wanted), None
+        )
 
     def prefetch(self, sequence: Sequence) -> None:
         """Ask the tiers for what the pool lacks."""

@@ -24,6 +24,7 @@ class Runner(Protocol):
         """Write the step's KV, and return a row of logits for each sequence's last token in it.
 
         `on_layer(n)` is called once the first n layers are written (on CUDA: queued on the current
-        stream), and may be called again with the same n. If it raises, the pass ends there.
+        stream), and may be called again with the same n. If it raises, the pass ends there. While a
+        sequence is `loading`, layer n must not be read before `on_layer(n)` has returned, except the first.
         """
         ...

@@ -4,7 +4,10 @@ A sequence is new, waiting or admitted. Admission, in order of arrival, gives it
 the tokens that it has, cached ones first; after that it takes a block at a time. When none is left, the
 youngest sequence that is not pinned goes back to the head of the queue, and later recomputes what has
 been evicted. Nothing holds blocks while it waits and any sequence fits in the pool alone, so there is
-progress unless a caller keeps blocks pinned or lent. A sequence stays new while the tiers look for it.
+progress unless a caller keeps blocks pinned or lent.
+
+Two kinds of waiting are outside the queue, and hold nobody up: for the tiers to look for a prefix, and
+for an admitted sequence that is already computing it.
 """
 
 from array import array
@@ -50,18 +53,19 @@ class Scheduler:
         self._lookahead = self._blocks_for(LOOKAHEAD)
         self._new: set[Sequence] = set()
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self._following: dict[Sequence, tuple[Sequence, int]] = {}  # whom each waits for, for which block
         self._admitted: dict[Sequence, None] = {}  # oldest first
         self._leaving: set[Sequence] = set()  # ended, but a step or a load still touches their blocks
         self._preemptions = 0
 
     def stats(self) -> Stats:
-        pool, waiting = self.allocator, len(self._new) + len(self._waiting)
+        pool, waiting = self.allocator, self._unseated
         return Stats(
             pool.total, pool.free, pool.cached, pool.held, len(self._admitted), waiting, self._preemptions
         )
 
     def check_room(self) -> None:
-        if len(self._new) + len(self._waiting) >= self._config.max_waiting:
+        if self._unseated >= self._config.max_waiting:
             raise Overloaded(f"the queue is full (scheduler.max_waiting is {self._config.max_waiting})")
 
     def add(self, request: Request) -> None:
@@ -137,7 +141,7 @@ class Scheduler:
             self._admit()
 
     def loaded(self, sequence: Sequence, intact: bool) -> None:
-        """Nothing writes the blocks any more. A step that counted on a failed load is rewound before this."""
+        """Nothing writes the blocks any more. A step that counted on a failed load must then be rewound."""
         self.cache.loaded(sequence, intact)
         request = sequence.request
         request.cached_tokens = min(request.cached_tokens, sequence.computed)
@@ -206,6 +210,10 @@ class Scheduler:
             sequence.busy = False
         self._end(list(self._leaving))
 
+    @property
+    def _unseated(self) -> int:
+        return len(self._new) + len(self._waiting) + len(self._following)
+
     def _append(self, sequence: Sequence, sample: Sample) -> None:
         if token := self._emit(sequence, sequence.index, sample):
             sequence.tokens.append(token.id)
@@ -241,24 +249,34 @@ class Scheduler:
             fork = Sequence(request, lead.tokens + array("q", [token.id]), token.index)
             fork.runnable, fork.hashes = True, list(lead.hashes)
             request.sequences.append(fork)
-            self._waiting[fork] = None
-            self._waiting.move_to_end(fork, last=not lead.blocks)
+            self._queue(fork, first=bool(lead.blocks))
         lead.index = going[0].index
         lead.tokens.append(going[0].id)
 
     def _enqueue(self, sequence: Sequence) -> None:
         if sequence in self._new and not sequence.fetching:
             self._new.remove(sequence)
-            self._waiting[sequence] = None
-            self._waiting.move_to_end(sequence, last=not sequence.refetched)
+            self._queue(sequence, first=sequence.refetched)
+
+    def _queue(self, sequence: Sequence, first: bool) -> None:
+        self._waiting[sequence] = None
+        self._waiting.move_to_end(sequence, last=not first)
 
     def _admit(self) -> None:
+        for sequence, (leader, block) in reversed(list(self._following.items())):
+            if not leader.making(block):
+                del self._following[sequence]
+                self._queue(sequence, first=True)
         promised = None
         while self._waiting and self.rows.free:
             sequence = next(iter(self._waiting))
             shared = self._reusable(sequence)
             if shared is None:
                 return
+            if leader := self.cache.leader(sequence, len(shared), self._admitted):
+                del self._waiting[sequence]
+                self._following[sequence] = leader, len(shared)
+                continue
             length = self._blocks_for(len(sequence.tokens))
             needed = length - len(shared) + self.allocator.unheld(shared)
             if needed > self.allocator.available:
@@ -317,8 +335,7 @@ class Scheduler:
                 return False
             victim = next(each for each in reversed(self._admitted) if not each.request.pinned)
             self._evict(victim)
-            self._waiting[victim] = None
-            self._waiting.move_to_end(victim, last=False)
+            self._queue(victim, first=True)
             self._preemptions += 1
             if victim is sequence:
                 return False
@@ -340,6 +357,7 @@ class Scheduler:
             self._evict(sequence)
         self._new.discard(sequence)
         self._waiting.pop(sequence, None)
+        self._following.pop(sequence, None)
         self._leaving.discard(sequence)
         sequence.request.sequences.remove(sequence)
         self.changed.add(sequence.request)

@@ -79,6 +79,10 @@ class Sequence:
         """The choices whose next token follows from this sequence."""
         return range(self.index, self.index + 1) if self.generated else range(self.request.sampling.n)
 
+    def making(self, block: int) -> bool:
+        """Whether it will commit its block at this position, with no help from its caller."""
+        return self.committed <= block < len(self.blocks) and (self.runnable or self.loading)
+
     def hash(self, block_size: int) -> None:
         """Bring `hashes` up to date with the tokens."""
         root, start = self.request.root, len(self.hashes) * block_size

@@ -51,7 +51,8 @@ class TorchRunner:
 
     def forward(self, step: Step, on_layer: OnLayer) -> Tensor:
         inputs = self.builder.build(step, pad=self._graphs is not None)  # padding only pays for a graph
-        if self._graphs is None or inputs.chunks:
+        # A graph cannot stop between layers for KV that is still arriving.
+        if self._graphs is None or inputs.chunks or any(each.loading for each in step.sequences):
             return self.compute(inputs, on_layer)
         logits = self._graphs.run(inputs)
         on_layer(self.pool.layout.layers)  # a prompt's last token may be among the decodes

@@ -9,10 +9,11 @@ from typing import Protocol
 
 import torch
 
+from pdmesh.cache.tiers.device import Load
 from pdmesh.engine.runner import Runner
 from pdmesh.engine.sampler import sample
 from pdmesh.engine.scheduler import Scheduler, Stats
-from pdmesh.engine.sequence import Request, Sample, Step
+from pdmesh.engine.sequence import Request, Sample, Sequence, Step
 from pdmesh.errors import EngineError, Error, Unavailable
 from pdmesh.tasks import to_the_end
 
@@ -32,10 +33,11 @@ class Worker:
 
     def __init__(self, scheduler: Scheduler, runner: Runner, threads: int | None) -> None:
         self.after_step: Callable[[], None] | None = None
+        self.lock = threading.Condition()
+        self.loads: dict[Sequence, Load] = {}  # the tiers' copies that the scheduler has not seen end
         self._scheduler = scheduler
         self._runner = runner
         self._threads = threads
-        self.lock = threading.Condition()
         self._news: dict[Request, asyncio.Event] = {}
         self._on_ready: dict[Request, OnReady] = {}
         self._serving = False
@@ -88,6 +90,15 @@ class Worker:
             del self._news[request]
             self._on_ready.pop(request, None)
 
+    def on_load(self, sequence: Sequence) -> None:
+        """The sequence's load has ended. If a step is using it, the model thread takes that up."""
+        with self.scheduler():
+            if sequence in self.loads and not sequence.busy:
+                self._settle(sequence)
+
+    def _settle(self, sequence: Sequence) -> None:
+        self._scheduler.loaded(sequence, intact=not self.loads.pop(sequence).done.exception())
+
     def _deliver(self) -> None:
         with self.lock:
             changed, self._scheduler.changed = self._scheduler.changed, set()
@@ -128,21 +139,31 @@ class Worker:
 
     def _take(self, step: Step) -> bool:
         """Compute a step and hand it back to the scheduler. True if any caller has news."""
+        loads = {each: self.loads[each] for each in step.sequences if each.loading}
+        samples, failure = [], None
         try:
-            samples = self._compute(step)
+            samples = self._compute(step, list(loads.values()))
         except Exception as error:
-            if not isinstance(error, _Unwanted):
-                log.exception("a step of %d sequences failed", len(step.sequences))
-            with self.lock:
-                self._scheduler.abandon(step, EngineError(f"the model failed: {error!r}"))
-            return True
+            failure = error
+        spoilt = [lost for load in loads.values() if (lost := load.done.exception())]  # waits for each
+        if spoilt:
+            log.warning("a step is computed again: %s", spoilt[0])
+        elif failure and not isinstance(failure, _Unwanted):
+            log.error("a step of %d sequences failed", len(step.sequences), exc_info=failure)
         with self.lock:
-            self._scheduler.finish(step, samples)
+            for sequence in loads:
+                self._settle(sequence)
+            if spoilt:
+                self._scheduler.rewind(step)
+            elif failure:
+                self._scheduler.abandon(step, EngineError(f"the model failed: {failure!r}"))
+            else:
+                self._scheduler.finish(step, samples)
             return bool(self._scheduler.changed)
 
-    def _compute(self, step: Step) -> list[Sample]:
+    def _compute(self, step: Step, loads: list[Load]) -> list[Sample]:
         watched = self._prepare_hand_offs(step)
-        announced = 0
+        announced, last = 0, self._runner.pool.layout.layers - 1
 
         def on_layer(layers: int) -> None:
             nonlocal announced
@@ -152,9 +173,13 @@ class Worker:
                 announced = layers
                 for request, blocks in watched:
                     self._announce(request, layers, blocks)
+            for load in loads:
+                load.wait(min(layers, last))
 
         try:
             try:
+                for load in loads:
+                    load.wait(0)
                 logits = self._runner.forward(step, on_layer)
             finally:
                 if announced and self.after_step:

@@ -12,12 +12,20 @@ from pdmesh.request import Sampling
 BLOCK = 16
 
 
-def settings(model=None, *, blocks=64, sim=None, max_length=None, device="cpu", **scheduler):
-    """The sim engine, or else the named model in float32."""
+def settings(model=None, *, blocks=64, sim=None, max_length=None, device="cpu", cache=None, **scheduler):
+    """The sim engine, or else the named model in float32.
+
+    Prefixes are cached only if `cache` is given, so that an answer and its reference share no KV by chance.
+    """
     chosen = {"name": model, "dtype": "float32", "threads": 1} if model else {"engine": "sim"}
     sections = {
         "model": {**chosen, "max_length": max_length, "device": device},
-        "cache": {"blocks": blocks, "block_size": BLOCK},
+        "cache": {
+            "blocks": blocks,
+            "block_size": BLOCK,
+            "prefix_caching": cache is not None,
+            **(cache or {}),
+        },
         "scheduler": scheduler,
         "sim": sim or {},
     }
@@ -63,13 +71,13 @@ async def split_answer(prefill, decode, prompt, sampling, spoil=None):
         into = await job.reserve()
         async with prefill.submit(prompt, sampling, prefill_only=True) as source:
             offered = await source.reserve()
-            copied = [0] * prefill.pool.layout.layers
+            copied = [job.cached] * prefill.pool.layout.layers
 
             def copy(layers, blocks):
                 for layer in range(layers):
                     new = slice(copied[layer], blocks)
                     decode.pool.layer(layer)[into[new]] = prefill.pool.layer(layer)[offered[new]]
-                    copied[layer] = blocks
+                    copied[layer] = max(copied[layer], blocks)
 
             first = await source.prefill(copy)
         assert copied == [len(into)] * len(copied)
