@@ -9,6 +9,11 @@ def llama(tmp_path_factory):
     return tiny_model(tmp_path_factory.mktemp("llama"))
 
 
+@pytest.fixture(params=["sim", "llama"])
+def model(request):
+    return None if request.param == "sim" else request.getfixturevalue("llama")
+
+
 @pytest.fixture(autouse=True)
 def one_thread():
     """OpenMP's threads spin while they wait for each other, which is slow on a busy machine."""

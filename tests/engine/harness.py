@@ -12,12 +12,14 @@ from pdmesh.request import Sampling
 BLOCK = 16
 
 
-def settings(model=None, *, blocks=64, sim=None, max_length=None, device="cpu", cache=None, **scheduler):
+def settings(
+    model=None, *, blocks=64, sim=None, max_length=None, device="cpu", dtype="auto", cache=None, **scheduler
+):
     """The sim engine, or else the named model in float32.
 
     Prefixes are cached only if `cache` is given, so that an answer and its reference share no KV by chance.
     """
-    chosen = {"name": model, "dtype": "float32", "threads": 1} if model else {"engine": "sim"}
+    chosen = {"name": model, "dtype": "float32", "threads": 1} if model else {"engine": "sim", "dtype": dtype}
     sections = {
         "model": {**chosen, "max_length": max_length, "device": device},
         "cache": {

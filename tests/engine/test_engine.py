@@ -28,11 +28,6 @@ from tests.engine.harness import (
 FOREVER = {"prefill_time_per_token": 3_600_000}
 
 
-@pytest.fixture(params=["sim", "llama"])
-def model(request):
-    return None if request.param == "sim" else request.getfixturevalue("llama")
-
-
 class Gate:
     """As an on_ready, it holds the model thread in the middle of a forward pass."""
 
