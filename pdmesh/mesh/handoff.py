@@ -64,7 +64,7 @@ class HandOff:
         """True: start the load."""
         return self._step("manifest")
 
-    def on_first_token(self, now: float, cached_tokens: int = 0) -> bool:
+    def on_first_token(self, now: float, cached_tokens: int) -> bool:
         """True: send it on. From then on it stands, whatever becomes of the load."""
         if accepted := self._step("first token"):
             self._first_at, self._cached_tokens = now, cached_tokens

@@ -134,7 +134,7 @@ class NodeService(Service):
             running=stats.running,
             kv_bytes_read=dict(self.connector.bytes_read),
             requests=dict(self._decoder.outcomes),
-            tiers=msgspec.to_builtins(self.engine.tier_stats()),
+            tiers={name: counts._asdict() for name, counts in self.engine.tier_stats().items()},
             peer_fetches=dict(self._peers.fetches),
         )
         return [status]

@@ -109,6 +109,14 @@ async def test_generate_sends_a_plain_prompt_when_asked_or_without_a_template(tm
             assert "Hand-off: none" in err
 
 
+async def test_generate_mentions_reuse():
+    prompt = "A prompt that is longer than two blocks"
+    async with node("both") as daemon:
+        await ask(daemon, prompt, cache_salt="mine")
+        _, _, err = await finished("generate", prompt, "--raw", "--url", daemon.url, "--cache-salt=mine")
+    assert "39 in (32 reused from the prefix cache), 256 out" in err
+
+
 async def test_a_daemon_that_cannot_start_ends_the_command_with_its_error():
     status, out, err = await finished("generate", "Hi", "--engine=sim", "--device=cuda:7")
     assert (status, out, "Traceback" in err) == (1, "", False)

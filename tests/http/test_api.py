@@ -10,7 +10,19 @@ import pytest
 
 import pdmesh
 from pdmesh.http import server
-from tests.mesh.meshes import BLOCK_BYTES, FOREVER, SIM, ask, idle, node, nodes_of, pair, sim_mesh, until
+from tests.mesh.meshes import (
+    BLOCK_BYTES,
+    FOREVER,
+    SIM,
+    ask,
+    idle,
+    node,
+    nodes_of,
+    pair,
+    sim_mesh,
+    until,
+    warm,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
 
@@ -73,7 +85,7 @@ async def test_every_option_gives_what_generate_gives(mesh, where, chat):
     async with client_of(getattr(mesh, where)) as client:
         create = client.chat.completions.create if chat else client.completions.create
         options = {"model": "sim", **asked, **STANDARD, "extra_body": EXTRA}
-        whole = await create(**options)
+        whole = await create(**options | {"extra_body": EXTRA | {"cache_salt": "so that both are cold"}})
         client._strict_response_validation = chat  # its type for a completion's event wants a finish_reason
         events = [
             each
@@ -142,6 +154,30 @@ async def test_ways_to_write_one_request(mesh):
     assert reply["choices"][0]["message"]["content"] == expected.text
 
 
+async def test_cached_tokens_follow_the_salt(mesh):
+    async with client_of(mesh.router) as client:
+        cached = []
+        for salt in ("a", "a", "b", None, None):
+            options = {"model": "sim", "messages": CHAT, "max_tokens": 2, "extra_body": {"cache_salt": salt}}
+            reply = await client.chat.completions.create(**options)
+            cached.append(reply.usage.prompt_tokens_details.cached_tokens)
+        stream = await client.chat.completions.create(
+            **options, stream=True, stream_options={"include_usage": True}
+        )
+        cached.append([event async for event in stream][-1].usage.prompt_tokens_details.cached_tokens)
+    assert cached == [0, 32, 0, 0, 32, 32]
+
+
+async def test_a_client_cannot_name_a_peer(mesh):
+    prompt = "A prompt that is longer than one block"
+    async with node("both") as owner:
+        await warm(owner, prompt)
+        for daemon in (mesh.decode, mesh.router):
+            body = {"prompt": prompt, "max_tokens": 1, "peer": owner.address}
+            _, reply = await fetch(daemon, "/v1/completions", body)
+            assert reply["usage"]["prompt_tokens_details"] == {"cached_tokens": 0}
+
+
 BAD = [
     ("", b"{", "not a JSON object"),
     ("", b"[]", "not a JSON object"),
@@ -157,6 +193,7 @@ BAD = [
     ("", {"prompt": "a", "seed": 2**70}, "seed is not valid"),
     ("", {"prompt": "a", "stream": "yes"}, "stream is not valid"),
     ("", {"prompt": "a", "logit_bias": {"999": 1}}, "outside the vocabulary"),
+    ("", {"prompt": "a", "cache_salt": 7}, "cache_salt is not valid"),
     ("", {"prompt": "a", "echo": True}, "echo is not supported"),
     ("chat/", {"prompt": "a"}, "messages is required"),
     ("chat/", {"messages": ["a"]}, "messages[0]"),

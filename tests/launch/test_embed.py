@@ -77,7 +77,8 @@ async def test_a_daemon_leaves_no_task_thread_or_descriptor():
     await until(lambda: census() == before)
 
 
-async def test_every_example_config_starts():
+async def test_every_example_config_starts(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))  # for the disk tier
     quick = {"model.engine": "sim", "node.port": 0}
     configs = {path.stem: override(as_config(path), quick) for path in CONFIGS.glob("*.toml")}
     async with pdmesh.Router(configs.pop("router"), nodes=2) as router, AsyncExitStack() as stack:

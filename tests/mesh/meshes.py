@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import uuid
 from collections import defaultdict
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -80,6 +80,28 @@ async def until(condition):
 
 async def nodes_of(caller):
     return {node["id"]: node for node in (await caller.status())["nodes"]}
+
+
+async def status_of(daemon):
+    [status] = (await daemon.status())["nodes"]
+    return status
+
+
+@contextmanager
+def computing(daemon):
+    """Yields a list that gets the number of tokens in each of the node's forward passes."""
+    runner, counts = daemon._service.engine._runner, []
+    forward = runner.forward
+
+    def counted(step, *rest):
+        counts.append(sum(step.counts))
+        return forward(step, *rest)
+
+    runner.forward = counted
+    try:
+        yield counts
+    finally:
+        del runner.forward
 
 
 async def shows(caller, name, condition):

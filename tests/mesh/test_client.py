@@ -43,6 +43,9 @@ async def test_a_client_reaches_a_node_by_either_address_in_a_block_or_not():
         ({"temperature": float("nan")}, "temperature is not valid"),
         ({"seed": 2**64}, "seed is not valid"),
         ({"stop": ""}, "stop is not valid"),
+        ({"cache_salt": ""}, "cache_salt is not valid"),
+        ({"peer": "localhost"}, "peer must be a node's control address, and 'localhost' has no port"),
+        ({"peer": 8001}, "peer is not valid"),
         ({"logit_bias": {"a": 1}}, "logit_bias is not valid"),
     ],
 )

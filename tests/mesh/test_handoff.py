@@ -10,7 +10,7 @@ from pdmesh.mesh.messages import Summary
 
 EVENTS = {
     "manifest": lambda handoff, now: handoff.on_manifest(),
-    "first": lambda handoff, now: handoff.on_first_token(now),
+    "first": lambda handoff, now: handoff.on_first_token(now, 32),
     "load": lambda handoff, now: handoff.on_load(now, "tcp", 100, 2.5),
     "ended": lambda handoff, now: handoff.on_answer_ended(),
     "failure": lambda handoff, now: handoff.on_failure(LeaseLost("it lapsed")),
@@ -52,6 +52,10 @@ def test_how_it_ends(events, summary):
 def test_one_token_needs_no_manifest():
     handoff = after("first", needs_kv=False)
     assert (handoff.settled, handoff.loaded, handoff.summary()) == (True, False, Summary("split"))
+
+
+def test_the_prefill_nodes_reuse_counts_only_if_the_hand_off_succeeds():
+    assert [after("manifest", "first", last).cached_tokens for last in ("load", "failure")] == [32, 0]
 
 
 def test_only_the_manifest_has_the_shorter_wait():

@@ -62,6 +62,8 @@ async def test_requests_spread_over_several_pairs():
         "running": 0,
         "kv_bytes_read": {"rdma": 0, "shm": 2 * BLOCK_BYTES, "tcp": 0},
         "requests": {"split": 2, "local": 0, "recomputed": 0},
+        "tiers": {},
+        "peer_fetches": {"hits": 0, "misses": 0, "errors": 0, "blocks": 0},
     }
 
 
