@@ -13,6 +13,7 @@ import pdmesh
 from pdmesh.address import Address
 from pdmesh.cache.hashes import block_hashes, root_hash
 from pdmesh.control.endpoint import Endpoint
+from pdmesh.engine.engine import Engine
 from pdmesh.mesh import events
 from tests.mesh.meshes import SIM, B, ask, idle, node, prompt_of, until, warm
 from tests.relay import free_port
@@ -73,6 +74,20 @@ async def test_a_snapshot_in_parts_and_then_numbered_changes(monkeypatch):
         *removed, stored = changes
         assert [key for change in removed for key in change.hashes] == hashes_of(daemon, PROMPT)[::-1]
         assert stored == events.Change("stored", "device", hashes_of(daemon, PROMPT, "other"))
+
+
+async def test_a_change_that_the_snapshot_just_missed_is_not_lost(monkeypatch):
+    loop, cached_hashes = asyncio.get_running_loop(), Engine.cached_hashes
+
+    def overtaken(engine):
+        snapshot = cached_hashes(engine)
+        asyncio.run_coroutine_threadsafe(warm(daemon, PROMPT), loop).result()
+        return snapshot
+
+    monkeypatch.setattr(Engine, "cached_hashes", overtaken)
+    async with node("both") as daemon, following(daemon) as replies:
+        reply = await anext(replies)
+        assert reply == events.Changes(0, [events.Change("stored", "device", hashes_of(daemon, PROMPT))])
 
 
 async def test_subscribers_that_join_under_load_end_up_knowing_every_medium(tmp_path):

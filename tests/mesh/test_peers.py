@@ -101,14 +101,35 @@ async def test_a_decode_node_that_has_to_compute_the_prompt_asks_the_peer_itself
         assert (result, result.handoff.outcome, result.cached) == (reference, "recomputed", 4 * B)
 
 
-@pytest.mark.parametrize("trouble", ["salt", "evicted", "itself"])
+async def test_a_peer_lends_only_under_the_same_salt():
+    async with replicas() as (owner, reader):
+        for salt in (None, "a"):
+            await ask(owner, PROMPT, cache_salt=salt)
+        results = [await ask(reader, PROMPT, cache_salt=salt, peer=owner.address) for salt in ("b", "a")]
+        assert [result.cached for result in results] == [0, 4 * B]
+
+
+async def test_a_prefill_node_takes_the_head_from_its_tier_and_the_rest_from_a_peer():
+    async with pair({"cache.blocks": 5, "cache.host_blocks": 32}) as mesh, node("both") as owner:
+        reference = await warm(owner, PROMPT)
+        await warm(mesh.prefill, PROMPT[: 2 * B], max_tokens=1)
+        await ask(mesh.prefill, prompt_of(4 * B + 1, 1))  # it takes the whole pool
+        await idle(mesh.prefill)
+        with computing(mesh.prefill) as computed:
+            result = await warm(mesh.router, PROMPT, peer=owner.address)
+        assert (result, result.handoff.outcome, result.cached, computed) == (reference, "split", 4 * B, [1])
+        status = await status_of(mesh.prefill)
+        assert (status["tiers"]["host"]["hits"], status["peer_fetches"]["blocks"]) == (2, 2)
+
+
+@pytest.mark.parametrize("trouble", ["evicted", "itself"])
 async def test_a_peer_without_the_prefix_is_a_miss(trouble):
     async with replicas({"cache.blocks": 5}) as (owner, reader):
-        reference = await ask(owner, PROMPT, cache_salt="theirs" if trouble == "salt" else "ours")
+        reference = await warm(owner, PROMPT)
         if trouble == "evicted":
             await ask(owner, PROMPT)
         peer = reader if trouble == "itself" else owner
-        result = await ask(reader, PROMPT, cache_salt="ours", peer=peer.address)
+        result = await warm(reader, PROMPT, peer=peer.address)
         assert (result, result.cached, await fetches(reader)) == (reference, 0, NONE | {"misses": 1})
 
 
