@@ -21,7 +21,7 @@ test: $(VENV)/.dev
 	@echo "The first run downloads SmolLM2-135M-Instruct (270 MB) from Hugging Face."
 	$(BIN)/pytest -q
 
-# Builds and installs the package, and needs git and iperf3.
+# Builds and installs the package, and needs git, iperf3 and redis-server or valkey-server.
 test-system: $(VENV)/.dev
 	$(BIN)/pytest -q -m system
 
@@ -41,6 +41,7 @@ bench: bench-transfer
 	$(BIN)/python -m benchmarks.rdma_post
 	$(BIN)/python -m benchmarks.engine
 	$(BIN)/python -m benchmarks.split
+	$(BIN)/python -m benchmarks.disk_tier
 
 bench-transfer: $(VENV)/.peers
 	PYTHONPATH=$(VENV)/peers benchmarks/isolated $(BIN)/python -m benchmarks.transfer --chart $(VENV)/transfer.svg

@@ -13,6 +13,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
 from pdmesh.cache.tiers import record
 
 NAME = re.compile(r"[0-9a-f]{64}\.kv")
@@ -37,7 +39,7 @@ class Folder:
         self.used = 0  # by every process; the lock file carries it from one turn to the next
         self._lock = -1
         self.counted = False  # whether `used` can be trusted; `scan` makes it so
-        self._oldest: list[tuple[int, bytes]] = []  # as of the last scan, the oldest last
+        self._oldest: Iterator[tuple[bytes, int]] = iter(())  # with their stamps at the last scan
         self._create()
 
     def file(self, key: bytes) -> str:
@@ -71,16 +73,18 @@ class Folder:
 
     def scan(self) -> list[bytes]:
         """Count the files, and rank them for eviction. The ranking lasts until all are gone or used again."""
-        ranked, used = [], 0
+        keys, stamps, used = [], [], 0
         for key in self.keys():
             with contextlib.suppress(FileNotFoundError):
                 if stat.S_ISREG((status := os.lstat(self.file(key))).st_mode):
-                    ranked.append((status.st_mtime_ns, key))
+                    keys.append(key)
+                    stamps.append(status.st_mtime_ns)
                     used += footprint(status.st_size)
-        self._oldest = sorted(ranked, reverse=True)
+        order = np.argsort(stamps)  # unlike `sorted`, it lets go of the GIL
+        self._oldest = ((keys[index], stamps[index]) for index in order)
         self._account(used)
         self.counted = True
-        return [key for _, key in ranked]
+        return keys
 
     def add(self, key: bytes, pages: memoryview, stamp: int) -> None:
         """The file is counted first and named last: a crash leaves too high a count, and no half block."""
@@ -100,8 +104,7 @@ class Folder:
 
     def evict(self) -> bytes | None:
         """Remove the least recently used block. None if it takes a new scan to tell which that is."""
-        while self._oldest:
-            stamp, key = self._oldest.pop()
+        for key, stamp in self._oldest:
             with contextlib.suppress(FileNotFoundError):
                 if os.lstat(self.file(key)).st_mtime_ns == stamp and self.remove(key):
                     return key
@@ -137,4 +140,4 @@ def _acquire(lock: int, seconds: float) -> None:
         except BlockingIOError:
             if time.monotonic() >= deadline:
                 raise TimeoutError(f"another process has kept the folder locked for {seconds:g} s") from None
-            time.sleep(0.01)
+            time.sleep(0.002)

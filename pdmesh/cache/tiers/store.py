@@ -82,8 +82,9 @@ class StoreTier(Tier):
         writes = self._client.pipeline(transaction=False)
         for move in moves:
             pages = self._arena.view(move.slot)
+            value = memoryview(record.header(move.hash, pages) + pages)  # redis-py sends a view uncopied
             # The server's default is to evict nothing, so a value without an expiry would stay for good.
-            writes.set(_name(move.hash), record.header(move.hash, pages) + pages, ex=self._ttl, nx=True)
+            writes.set(_name(move.hash), value, ex=self._ttl, nx=True)
         replies = writes.execute(raise_on_error=False)  # redis-py's own error would quote the value
         self._written += replies.count(True)
         for reply in replies:

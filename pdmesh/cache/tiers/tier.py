@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 log = logging.getLogger(__name__)
 
-BATCH_BYTES = 8 << 20
+BATCH_BYTES = 2 << 20
 WARN_SECONDS = 60.0
 
 Medium = Literal["device", "host", "disk", "store"]
@@ -83,6 +83,6 @@ class Tier(ABC):
 
 
 def batches(count: int, block_bytes: int) -> list[slice]:
-    """Large enough to pay for a round trip or a lock, and small enough to stop soon."""
+    """Large enough to pay for a round trip or a lock, and small enough to stay in the CPU's cache."""
     step = max(1, min(256, BATCH_BYTES // block_bytes))
     return [slice(start, start + step) for start in range(0, count, step)]

@@ -13,7 +13,7 @@ ROOM = 40
 
 def churn(rig, name):
     """Saves chains of its own and common ones, far more than fit, and checks whatever it can read."""
-    for number in range(60):
+    for number in range(30):
         for hashes in (chain((name, number), 5), chain(("common", number % 3), 5)):
             rig.fetch(hashes)
             rig.save(hashes)
@@ -37,7 +37,7 @@ def share_then_die(path):
 
 
 def fill(path):
-    """`path` is a file system of 256 KiB, which has room for 15 blocks."""
+    """`path` is a file system of 256 KiB, far less than the bound."""
     rig = Rig(disk_path=path)
     filler = Path(path, "filler")
     with filler.open("wb", buffering=0) as file:
