@@ -26,6 +26,7 @@ class Server:
 
     def start(self):
         options = ["--bind", "127.0.0.1", "--port", str(self.port), "--save", "", "--requirepass", PASSWORD]
+        options += ["--unixsocket", "store.sock"]
         self.process = subprocess.Popen(
             [self._program, *options], cwd=self._folder, stdout=subprocess.DEVNULL
         )

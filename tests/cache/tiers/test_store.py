@@ -65,10 +65,11 @@ def test_a_store_that_is_down_or_silent_is_a_miss_and_is_left_alone(rigs, monkey
 
 
 @system
-def test_nodes_share_values_that_expire_unless_saved_again(server, rigs):
+def test_nodes_share_values_that_expire_unless_saved_again(server, rigs, tmp_path):
     rig = rigs(store_url=server.url, store_ttl_seconds=5000)
     rig.save(A)
     assert rigs(store_url=server.url).fetch(A) == 6
+    assert rigs(store_url=f"unix://:s3cret%2Fword@{tmp_path}/store.sock").fetch(A) == 6
     assert server.client.get(name(A[0])) == record.header(A[0], memoryview(kv(A[0]))) + kv(A[0])
     assert 4000 < server.client.ttl(name(A[0])) <= 5000
     server.client.expire(name(A[0]), 100)
