@@ -1,7 +1,8 @@
 """Block numbers, their reference counts and their hashes. It touches no memory and does no I/O."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
+
+from pdmesh.cache.lru import Lru
 
 
 class BlockAllocator:
@@ -18,9 +19,9 @@ class BlockAllocator:
         # A stack: the last blocks freed are reused first and in their old order, so that little
         # memory is touched and neighbours stay neighbours, which a transfer merges into one range.
         self._free = list(range(total - 1, -1, -1))
-        self._cached: OrderedDict[int, None] = OrderedDict()  # oldest first
+        self._cached = Lru(total)  # those with a hash and no holder
         self._holders = [0] * total
-        self._hashes: list[bytes | None] = [None] * total
+        self._hashes: list[bytes | None] = [None] * (total + 1)  # `match` looks one block ahead
         self._index: dict[bytes, int] = {}
         # Further blocks with an indexed hash, computed side by side. They and the indexed one are all
         # held, and only the last to be released is kept.
@@ -32,7 +33,7 @@ class BlockAllocator:
 
     @property
     def cached(self) -> int:
-        return len(self._cached)
+        return self._cached.count
 
     @property
     def held(self) -> int:
@@ -41,7 +42,7 @@ class BlockAllocator:
     @property
     def available(self) -> int:
         """How many blocks `allocate` could give."""
-        return len(self._free) + len(self._cached)
+        return len(self._free) + self._cached.count
 
     def hashes(self) -> list[bytes]:
         """All that can be matched."""
@@ -49,16 +50,19 @@ class BlockAllocator:
 
     def match(self, hashes: Iterable[bytes]) -> list[int]:
         """The blocks with these hashes, up to the first miss. `share` them before the next `allocate`."""
-        blocks = []
-        for block in map(self._index.get, hashes):
+        blocks, known, neighbour = [], self._hashes, 0
+        for digest in hashes:
+            # A prompt's blocks are mostly neighbours, and in a large pool the index is slow to reach.
+            block = neighbour if known[neighbour] == digest else self._index.get(digest)
             if block is None:
                 break
             blocks.append(block)
+            neighbour = block + 1
         return blocks
 
     def unheld(self, blocks: Iterable[int]) -> int:
         """By how much sharing these blocks would lower `available`."""
-        return sum(map(self._cached.__contains__, blocks))
+        return [self._holders[block] for block in blocks].count(0)
 
     def allocate(self, count: int) -> list[int]:
         """Blocks for one holder: free ones, or else evicted ones. They may contain any bytes."""
@@ -73,7 +77,7 @@ class BlockAllocator:
 
     def commit(self, block: int, digest: bytes) -> bool:
         """A held block has this hash's KV, and is never written again. True if the hash is new here."""
-        self._check_held(block)
+        self._check_held([block])
         self._hashes[block] = digest
         other = self._index.get(digest)
         if other is not None and self._holders[other]:
@@ -82,36 +86,36 @@ class BlockAllocator:
             return False
         self._index[digest] = block
         if other is not None:
-            del self._cached[other]
+            self._cached.remove([other])
             self._discard(other)
         return other is None
 
     def share(self, blocks: Sequence[int]) -> None:
         """Add a holder to each held or cached block. Nobody may write to a shared block."""
+        holders, hashes = self._holders, self._hashes
+        self._check_held([block for block in blocks if hashes[block] is None])
+        self._cached.remove([block for block in blocks if not holders[block]])
         for block in blocks:
-            if block in self._cached:
-                del self._cached[block]
-            else:
-                self._check_held(block)
-            self._holders[block] += 1
+            holders[block] += 1
 
     def release(self, blocks: Sequence[int]) -> None:
         """Take one holder from each block, tail first."""
+        self._check_held(blocks)
+        holders, hashes, kept = self._holders, self._hashes, []
         for block in reversed(blocks):
-            self._check_held(block)
-            self._holders[block] -= 1
-            if self._holders[block]:
+            holders[block] -= 1
+            if holders[block]:
                 continue
-            digest = self._hashes[block]
-            if digest is None:
+            if (digest := hashes[block]) is None:
                 self._free.append(block)
-            elif digest in self._twins:
+            elif self._twins and digest in self._twins:
                 self._leave_to_twin(block, digest)
             else:
-                self._cached[block] = None
+                kept.append(block)
+        self._cached.add(kept)
 
     def _evict(self, count: int) -> list[int]:
-        blocks = [self._cached.popitem(last=False)[0] for _ in range(count)]
+        blocks = self._cached.pop_oldest(count)
         hashes = [digest for block in blocks if (digest := self._hashes[block]) is not None]
         for block, digest in zip(blocks, hashes, strict=True):
             del self._index[digest]
@@ -133,6 +137,7 @@ class BlockAllocator:
         self._hashes[block] = None
         self._free.append(block)
 
-    def _check_held(self, block: int) -> None:
-        if not self._holders[block]:
-            raise ValueError(f"block {block} is not held")
+    def _check_held(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            if not self._holders[block]:
+                raise ValueError(f"block {block} is not held")

@@ -138,9 +138,9 @@ class PagedStep:
         cap: float | None,
     ) -> list[Tensor]:
         group = query.shape[1] // self._heads
-        if group > 1:  # not every fused kernel can share KV heads
-            keys, values = keys.repeat_interleave(group, 1), values.repeat_interleave(group, 1)
         if not chunk.start and not cap and chunk.count <= (window or chunk.count):
+            if group > 1:  # not every fused kernel can share KV heads
+                keys, values = keys.repeat_interleave(group, 1), values.repeat_interleave(group, 1)
             out = scaled_dot_product_attention(query, keys, values, is_causal=True, scale=scale)
             return [out[0].transpose(0, 1)]
         parts = []
@@ -148,13 +148,16 @@ class PagedStep:
             start, queries = chunk.start + at, query[:, :, at : at + QUERIES]
             oldest, end = max(0, start - window + 1) if window else 0, start + queries.shape[2]
             hidden = _hidden(self._range(start, end)[:, None] - self._range(oldest, end), window)
+            # The query heads that share a KV head follow each other as more tokens would. So a short
+            # chunk after a long cached prefix does not copy that prefix for each of them.
+            queries, hidden = queries.reshape(1, self._heads, -1, self._dim), hidden.repeat(group, 1)
             near_keys, near_values = keys[:, :, oldest:end], values[:, :, oldest:end]
             if cap:
                 scores = _scores(queries, near_keys, scale, cap).masked_fill_(hidden, -math.inf)
                 out = scores.softmax(-1).to(values.dtype) @ near_values
             else:
                 out = scaled_dot_product_attention(queries, near_keys, near_values, ~hidden, scale=scale)
-            parts.append(out[0].transpose(0, 1))
+            parts.append(out.reshape(-1, end - start, self._dim).transpose(0, 1))
         return parts
 
     def _context(self, rows: Tensor | int, positions: Tensor) -> Tensor:

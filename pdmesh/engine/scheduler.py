@@ -263,8 +263,8 @@ class Scheduler:
         self._waiting.move_to_end(sequence, last=not first)
 
     def _admit(self) -> None:
-        for sequence, (leader, block) in reversed(list(self._following.items())):
-            if not leader.making(block):
+        for sequence, (followed, block) in reversed(list(self._following.items())):
+            if not followed.making(block):
                 del self._following[sequence]
                 self._queue(sequence, first=True)
         promised = None

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from pdmesh.cache.events import POOL, Stored
-from pdmesh.cache.tiers.device import Channel
+from pdmesh.cache.tiers.device import Channel, Load
 from pdmesh.cache.tiers.disk import DiskTier
 from pdmesh.engine.engine import Engine
 from pdmesh.errors import ConfigError, Unavailable
@@ -128,6 +128,28 @@ async def test_the_first_layer_is_computed_while_the_last_is_still_being_loaded(
                 assert (job.cached, early) == (3, [])
             assert await job.prefill(lambda layers, blocks: announced.set()) == expected[:1]
     assert overlapped == [True]
+
+
+async def test_a_layer_is_not_read_before_it_has_arrived(model, monkeypatch):
+    awaited, wait = threading.Event(), Load.wait
+    sampling = greedily(1, logprobs=0)  # wrong KV can give the right token by chance
+    async with serving(model, cache=HOST, blocks=8) as engine:
+        (expected,), _ = await reuse(engine, PROMPT, sampling)
+        await empty_pool(engine)
+        last = engine.pool.layout.layers - 1
+        before_loading(monkeypatch, last, lambda: awaited.wait(5))  # only a pass that waits for it gets it
+
+        def watched(load, layer):
+            if layer == last:
+                awaited.set()
+            wait(load, layer)
+
+        monkeypatch.setattr(Load, "wait", watched)
+        (token,), cached = await reuse(engine, PROMPT, sampling)
+        assert (token.logprobs.logprob, cached) == (
+            pytest.approx(expected.logprobs.logprob, abs=1e-4),
+            3 * BLOCK,
+        )
 
 
 @pytest.mark.parametrize("role", ["both", "prefill", "decode"])

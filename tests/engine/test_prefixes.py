@@ -114,6 +114,20 @@ def test_a_load_holds_its_blocks_past_an_abort_and_is_matched_only_once_whole(of
     assert (scheduler.stats().held, scheduler.stats().cached) == (0, 3 if intact else 0)
 
 
+@pytest.mark.parametrize("intact", [True, False])
+def test_blocks_from_a_peer_count_only_once_the_load_before_them_is_whole(offloaded, intact):
+    machine, tiers = offloaded
+    scheduler, request = machine.scheduler, machine.add(text(5), 1, root=ROOTS[0], prefill_only=True)
+    (sequence,) = request.sequences
+    scheduler.reserve(request)
+    tiers.end_prefetch(sequence)
+    scheduler.fill(request, 3, 5)
+    assert scheduler.allocator.hashes() == []
+    tiers.end_load(sequence, intact)
+    kept = 5 if intact else 0
+    assert (len(scheduler.allocator.hashes()), request.cached_tokens) == (kept, kept * SIZE)
+
+
 def test_what_the_pool_loses_while_a_request_waits_comes_from_the_tiers(offloaded):
     machine, tiers = offloaded
     serve(machine, text(3), tiers=tiers)

@@ -1,0 +1,42 @@
+"""The order in which cached blocks are evicted."""
+
+from array import array
+from collections.abc import Sequence
+
+
+class Lru:
+    """A queue of block numbers, any of which can leave at once.
+
+    It is a ring linked through two arrays, so a prompt's links are neighbours in memory. An OrderedDict
+    scatters them, and at a million blocks its time goes on the processor's cache misses.
+    """
+
+    def __init__(self, total: int) -> None:
+        self.count = 0
+        self._end = total  # between the youngest and the oldest
+        self._older = array("i", [total]) * (total + 1)
+        self._younger = array("i", [total]) * (total + 1)
+
+    def add(self, blocks: Sequence[int]) -> None:
+        older, younger = self._older, self._younger
+        last = older[self._end]
+        for block in blocks:
+            older[block], younger[last] = last, block
+            last = block
+        older[self._end], younger[last] = last, self._end
+        self.count += len(blocks)
+
+    def remove(self, blocks: Sequence[int]) -> None:
+        older, younger = self._older, self._younger
+        for block in blocks:
+            before, after = older[block], younger[block]
+            younger[before], older[after] = after, before
+        self.count -= len(blocks)
+
+    def pop_oldest(self, count: int) -> list[int]:
+        younger, block = self._younger, self._end
+        blocks = [block := younger[block] for _ in range(count)]
+        after = younger[block]
+        younger[self._end], self._older[after] = after, self._end
+        self.count -= count
+        return blocks
