@@ -9,10 +9,11 @@ from typing import Protocol
 
 import torch
 
+from pdmesh.cache.tiers.device import Load
 from pdmesh.engine.runner import Runner
 from pdmesh.engine.sampler import sample
 from pdmesh.engine.scheduler import Scheduler, Stats
-from pdmesh.engine.sequence import Request, Sample, Step
+from pdmesh.engine.sequence import Request, Sample, Sequence, Step
 from pdmesh.errors import EngineError, Error, Unavailable
 from pdmesh.tasks import to_the_end
 
@@ -32,10 +33,11 @@ class Worker:
 
     def __init__(self, scheduler: Scheduler, runner: Runner, threads: int | None) -> None:
         self.after_step: Callable[[], None] | None = None
+        self.lock = threading.Condition()
+        self.loads: dict[Sequence, Load] = {}  # the tiers' copies that the scheduler has not seen end
         self._scheduler = scheduler
         self._runner = runner
         self._threads = threads
-        self._lock = threading.Condition()
         self._news: dict[Request, asyncio.Event] = {}
         self._on_ready: dict[Request, OnReady] = {}
         self._serving = False
@@ -58,24 +60,24 @@ class Worker:
     @contextmanager
     def scheduler(self) -> Iterator[Scheduler]:
         """Change the scheduler from the event loop, and wake whoever that concerns."""
-        with self._lock:
+        with self.lock:
             yield self._scheduler
-            self._lock.notify()
+            self.lock.notify()
         self._deliver()
 
     def stats(self) -> Stats:
-        with self._lock:
+        with self.lock:
             return self._scheduler.stats()
 
     def check_room(self) -> None:
-        with self._lock:
+        with self.lock:
             if not self._serving:
                 raise Unavailable("the engine is not running")
             self._scheduler.check_room()
 
     def open(self, request: Request, news: asyncio.Event) -> None:
         """Queue the request. Until `forget`, `news` is set whenever its state may have changed."""
-        with self._lock:
+        with self.lock:
             self.check_room()
             self._scheduler.add(request)
             self._news[request] = news
@@ -84,12 +86,21 @@ class Worker:
         self._on_ready[request] = on_ready
 
     def forget(self, request: Request) -> None:
-        with self._lock:
+        with self.lock:
             del self._news[request]
             self._on_ready.pop(request, None)
 
+    def on_load(self, sequence: Sequence) -> None:
+        """The sequence's load has ended. If a step is using it, the model thread takes that up."""
+        with self.scheduler():
+            if sequence in self.loads and not sequence.busy:
+                self._settle(sequence)
+
+    def _settle(self, sequence: Sequence) -> None:
+        self._scheduler.loaded(sequence, intact=not self.loads.pop(sequence).done.exception())
+
     def _deliver(self) -> None:
-        with self._lock:
+        with self.lock:
             changed, self._scheduler.changed = self._scheduler.changed, set()
         for request in changed:
             if news := self._news.get(request):
@@ -112,37 +123,47 @@ class Worker:
                         loop.call_soon_threadsafe(self._deliver)
         except Exception as error:
             log.exception("the model thread ended")
-            with self._lock:
+            with self.lock:
                 self._shut(EngineError(f"the model thread ended: {error!r}"))
             loop.call_soon_threadsafe(self._deliver)
         finally:
             loop.call_soon_threadsafe(self._ended.set)
 
     def _next_step(self) -> Step | None:
-        with self._lock:
+        with self.lock:
             while self._serving:
                 if step := self._scheduler.schedule():
                     return step
-                self._lock.wait()
+                self.lock.wait()
         return None
 
     def _take(self, step: Step) -> bool:
         """Compute a step and hand it back to the scheduler. True if any caller has news."""
+        loads = {each: self.loads[each] for each in step.sequences if each.loading}
+        samples, failure = [], None
         try:
-            samples = self._compute(step)
+            samples = self._compute(step, list(loads.values()))
         except Exception as error:
-            if not isinstance(error, _Unwanted):
-                log.exception("a step of %d sequences failed", len(step.sequences))
-            with self._lock:
-                self._scheduler.abandon(step, EngineError(f"the model failed: {error!r}"))
-            return True
-        with self._lock:
-            self._scheduler.finish(step, samples)
+            failure = error
+        spoilt = [lost for load in loads.values() if (lost := load.done.exception())]  # waits for each
+        if spoilt:
+            log.warning("a step is computed again: %s", spoilt[0])
+        elif failure and not isinstance(failure, _Unwanted):
+            log.error("a step of %d sequences failed", len(step.sequences), exc_info=failure)
+        with self.lock:
+            for sequence in loads:
+                self._settle(sequence)
+            if spoilt:
+                self._scheduler.rewind(step)
+            elif failure:
+                self._scheduler.abandon(step, EngineError(f"the model failed: {failure!r}"))
+            else:
+                self._scheduler.finish(step, samples)
             return bool(self._scheduler.changed)
 
-    def _compute(self, step: Step) -> list[Sample]:
+    def _compute(self, step: Step, loads: list[Load]) -> list[Sample]:
         watched = self._prepare_hand_offs(step)
-        announced = 0
+        announced, last = 0, self._runner.pool.layout.layers - 1
 
         def on_layer(layers: int) -> None:
             nonlocal announced
@@ -152,9 +173,13 @@ class Worker:
                 announced = layers
                 for request, blocks in watched:
                     self._announce(request, layers, blocks)
+            for load in loads:
+                load.wait(min(layers, last))
 
         try:
             try:
+                for load in loads:
+                    load.wait(0)
                 logits = self._runner.forward(step, on_layer)
             finally:
                 if announced and self.after_step:
@@ -189,5 +214,5 @@ class Worker:
             self._on_ready[request](layers=layers, blocks=blocks)
         except Exception as error:  # one caller's trouble is not its neighbours'
             failure = error if isinstance(error, Error) else EngineError(f"on_ready failed: {error!r}")
-            with self._lock:
+            with self.lock:
                 self._scheduler.fail(request, failure)

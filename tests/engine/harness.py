@@ -12,12 +12,22 @@ from pdmesh.request import Sampling
 BLOCK = 16
 
 
-def settings(model=None, *, blocks=64, sim=None, max_length=None, device="cpu", **scheduler):
-    """The sim engine, or else the named model in float32."""
-    chosen = {"name": model, "dtype": "float32", "threads": 1} if model else {"engine": "sim"}
+def settings(
+    model=None, *, blocks=64, sim=None, max_length=None, device="cpu", dtype="auto", cache=None, **scheduler
+):
+    """The sim engine, or else the named model in float32.
+
+    Prefixes are cached only if `cache` is given, so that an answer and its reference share no KV by chance.
+    """
+    chosen = {"name": model, "dtype": "float32", "threads": 1} if model else {"engine": "sim", "dtype": dtype}
     sections = {
         "model": {**chosen, "max_length": max_length, "device": device},
-        "cache": {"blocks": blocks, "block_size": BLOCK},
+        "cache": {
+            "blocks": blocks,
+            "block_size": BLOCK,
+            "prefix_caching": cache is not None,
+            **(cache or {}),
+        },
         "scheduler": scheduler,
         "sim": sim or {},
     }
@@ -26,14 +36,14 @@ def settings(model=None, *, blocks=64, sim=None, max_length=None, device="cpu", 
 
 @asynccontextmanager
 async def serving(model=None, **options):
-    """A running engine whose blocks all start as NaN, and must all be free in the end."""
+    """A running engine whose blocks all start as NaN, and none of which may be held in the end."""
     engine = Engine.load(settings(model, **options))
     for layer in range(engine.pool.layout.layers):
         engine.pool.layer(layer).fill_(float("nan"))
     async with engine:
         yield engine
     stats = engine.stats()
-    assert (stats.free, stats.cached, stats.held, stats.running, stats.waiting) == (stats.total, 0, 0, 0, 0)
+    assert (stats.free + stats.cached, stats.held, stats.running, stats.waiting) == (stats.total, 0, 0, 0)
 
 
 def greedily(max_tokens, **options):
@@ -63,13 +73,13 @@ async def split_answer(prefill, decode, prompt, sampling, spoil=None):
         into = await job.reserve()
         async with prefill.submit(prompt, sampling, prefill_only=True) as source:
             offered = await source.reserve()
-            copied = [0] * prefill.pool.layout.layers
+            copied = [job.cached] * prefill.pool.layout.layers
 
             def copy(layers, blocks):
                 for layer in range(layers):
                     new = slice(copied[layer], blocks)
                     decode.pool.layer(layer)[into[new]] = prefill.pool.layer(layer)[offered[new]]
-                    copied[layer] = blocks
+                    copied[layer] = max(copied[layer], blocks)
 
             first = await source.prefill(copy)
         assert copied == [len(into)] * len(copied)
