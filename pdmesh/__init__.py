@@ -13,10 +13,12 @@ from pdmesh.errors import (
     InvalidRequest,
     LeaseLost,
     Mismatch,
+    NotFound,
     Overloaded,
     ProtocolError,
     Timeout,
     TransferError,
+    Unauthorized,
     Unavailable,
 )
 
@@ -47,12 +49,14 @@ __all__ = [
     "Manifest",
     "Mismatch",
     "Node",
+    "NotFound",
     "Overloaded",
     "ProtocolError",
     "Router",
     "SyncConnector",
     "Timeout",
     "TransferError",
+    "Unauthorized",
     "Unavailable",
     "loopback",
 ]

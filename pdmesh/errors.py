@@ -30,6 +30,14 @@ class InvalidRequest(Error, ValueError):
     """The call can never succeed as it stands."""
 
 
+class Unauthorized(Error):
+    """The secret or the API key is missing or wrong."""
+
+
+class NotFound(Error):
+    """The request names a model that is not served here."""
+
+
 class Overloaded(Error):
     """A queue is full. The same call may succeed later."""
 

@@ -1,4 +1,4 @@
-"""Print the comparison, and with --chart draw it. `make bench` runs this in a network namespace of its own."""
+"""Print the comparison, and with --chart draw it. `make bench` runs this in its own network namespace."""
 
 import argparse
 import asyncio

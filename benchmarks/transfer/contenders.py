@@ -153,7 +153,7 @@ class Gloo(End):
 
 
 class Pyzmq(End):
-    """A frame for each piece, sent without a copy where pyzmq finds that worthwhile, and received in place."""
+    """A frame for each piece, sent without a copy where pyzmq finds that worthwhile; received in place."""
 
     MESSAGE_BYTES = 4 << 20
 

@@ -2,20 +2,16 @@
 
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta
+
+from pdmesh.config.section import Count, Seconds, Section
+from pdmesh.config.sim import SimConfig
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-Count = Annotated[int, Meta(ge=1, lt=2**31)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
-Seconds = Annotated[float, Meta(gt=0, le=86400)]
-Milliseconds = Annotated[float, Meta(ge=0, le=3_600_000)]
 Role = Literal["prefill", "decode", "both", "router"]
 StagingMode = Literal["sync", "non_blocking", "async"]
-
-
-class Section(Struct, frozen=True, forbid_unknown_fields=True):
-    pass
 
 
 class ModelConfig(Section, frozen=True):
@@ -37,6 +33,7 @@ class NodeConfig(Section, frozen=True):
     data_port: Port | None = None
     routers: tuple[str, ...] = ()
     insecure: bool = False
+    drain_seconds: Annotated[float, Meta(ge=0, le=86400)] = 30.0
 
 
 class CacheConfig(Section, frozen=True):
@@ -78,6 +75,10 @@ class TransferConfig(Section, frozen=True):
 
 
 class RoutingConfig(Section, frozen=True):
+    policy: Literal["cache_aware", "least_load", "round_robin"] = "cache_aware"
+    min_split_tokens: Annotated[int, Meta(ge=0, lt=2**31)] = 0
+    retries: Annotated[int, Meta(ge=0, le=1000)] = 5
+    heartbeat_seconds: Seconds = 0.5
     prefill_wait_seconds: Seconds = 30.0
     peer_wait_seconds: Seconds = 5.0
 
@@ -88,12 +89,19 @@ class EventsConfig(Section, frozen=True):
     backlog: Count = 262144
 
 
-class SimConfig(Section, frozen=True):
-    layers: Count = 4
-    kv_heads: Count = 2
-    head_dim: Count = 16
-    prefill_time_per_token: Milliseconds = 0.0
-    inter_token_latency: Milliseconds = 0.0
+class SecurityConfig(Section, frozen=True):
+    secret: str | None = None
+    second_secret: str | None = None
+    secret_file: str | None = None
+    api_key: str | None = None
+
+    def __repr__(self) -> str:
+        return "SecurityConfig(...)"
+
+
+class LogConfig(Section, frozen=True):
+    level: Literal["debug", "info", "warning", "error"] = "info"
+    format: Literal["text", "json"] = "text"
 
 
 class Config(Section, frozen=True):
@@ -107,4 +115,6 @@ class Config(Section, frozen=True):
     transfer: TransferConfig = TransferConfig()
     routing: RoutingConfig = RoutingConfig()
     events: EventsConfig = EventsConfig()
+    security: SecurityConfig = SecurityConfig()
+    log: LogConfig = LogConfig()
     sim: SimConfig = SimConfig()

@@ -10,11 +10,13 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from pdmesh.config.schema import Config, Section
+from pdmesh.config.schema import Config
+from pdmesh.config.section import Section
 from pdmesh.errors import ConfigError
 
 MAX_FILE_BYTES = 1 << 20
 PREFIX = "PDMESH_"
+PRIVATE = ("security.", "cache.store_url")  # keys whose values no error may show
 
 ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str]
 
@@ -74,26 +76,39 @@ def from_table(table: Mapping[str, Any], source: str) -> Iterator[Setting]:
 
 
 def from_file(path: str | os.PathLike[str]) -> Iterator[Setting]:
+    source, text = os.fspath(path), read_text(path, "config file")
+    try:
+        table = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{source}: not valid TOML: {error}") from None
+    return from_table(table, source)
+
+
+def read_text(path: str | os.PathLike[str], kind: str) -> str:
+    """A small file, however it was saved."""
     source = os.fspath(path)
     try:
         with open(os.path.expanduser(path), "rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
-        raise ConfigError(f"cannot read the config file {source!r}: {error.strerror}") from None
+        raise ConfigError(f"cannot read the {kind} {source!r}: {error.strerror}") from None
     if len(data) > MAX_FILE_BYTES:
-        raise ConfigError(f"{source}: a config file may hold at most {MAX_FILE_BYTES:,} bytes")
+        raise ConfigError(f"{source}: a {kind} may hold at most {MAX_FILE_BYTES:,} bytes")
     try:
-        table = tomllib.loads(_text(data))
-    except (ValueError, RecursionError) as error:
-        raise ConfigError(f"{source}: not valid TOML: {error}") from None
-    return from_table(table, source)
+        return _text(data)
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{source}: byte {error.start} of the {kind} is not UTF-8 or UTF-16") from None
 
 
 def from_environment(environment: Mapping[str, str]) -> Iterator[Setting]:
     """PDMESH_SECTION_KEY. Those that name no section are someone else's: Kubernetes makes such variables."""
     for variable, value in environment.items():
         section, _, name = variable.removeprefix(PREFIX).lower().partition("_")
-        if variable.startswith(PREFIX) and section in SECTIONS:
+        if not variable.startswith(PREFIX):
+            continue
+        if (short := f"security.{variable.removeprefix(PREFIX).lower()}") in KEYS:  # as in PDMESH_SECRET
+            yield Setting(short, value, variable)
+        elif section in SECTIONS:
             yield Setting(f"{section}.{name}" if name else section, value, variable)
 
 
@@ -151,7 +166,8 @@ def _checked(setting: Setting) -> object:
         if typing.get_origin(kind) is Literal:
             choices = [str(choice) for choice in typing.get_args(kind)]
             reason = f"choose from {', '.join(choices)}{suggestion(str(value), choices)}"
-        raise ConfigError(f"{setting.source}: {setting.key} cannot be {setting.value!r}: {reason}") from None
+        shown = "that" if setting.key.startswith(PRIVATE) else repr(setting.value)
+        raise ConfigError(f"{setting.source}: {setting.key} cannot be {shown}: {reason}") from None
     return checked
 
 

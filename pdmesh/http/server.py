@@ -14,9 +14,9 @@ from pdmesh.address import Address
 from pdmesh.errors import ConfigError, Error
 from pdmesh.http.replies import ChatCompletion, Completion, Reply, error_body, status_of
 from pdmesh.http.requests import read_call
-from pdmesh.mesh.client import Live
 from pdmesh.mesh.messages import Chunk
 from pdmesh.mesh.service import Service
+from pdmesh.mesh.target import Live
 
 MAX_BODY_BYTES = 16 << 20
 STALL_SECONDS = 60.0  # for a client to send its body, or to make room for more of its stream

@@ -18,8 +18,8 @@ from pdmesh.control.messages import Method
 from pdmesh.control.peer import Peer
 from pdmesh.control.server import Server, Session
 from pdmesh.errors import InvalidRequest, Overloaded, ProtocolError
-from pdmesh.mesh.client import ASK_SECONDS
 from pdmesh.mesh.messages import Name
+from pdmesh.mesh.target import ASK_SECONDS
 
 BATCH_HASHES = 8192  # a reply takes changes until it has so many
 MAX_SUBSCRIBERS = 256

@@ -5,15 +5,27 @@ import itertools
 import logging
 from dataclasses import dataclass
 
+from msgspec import Struct
+
 from pdmesh.address import Address
 from pdmesh.control.endpoint import Endpoint
+from pdmesh.control.messages import Method
 from pdmesh.errors import Error, Unavailable
-from pdmesh.mesh.client import ASK_SECONDS, Target
-from pdmesh.mesh.messages import REGISTER, Model, NodeStatus, Registration
+from pdmesh.mesh.messages import Model, Name, NodeStatus
+from pdmesh.mesh.target import ASK_SECONDS, Target
 
 log = logging.getLogger(__name__)
 
 FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 0.05, 1.0
+
+
+class Registration(Struct, frozen=True):
+    node: NodeStatus
+    address: Name  # the control address to dial
+    model: Model
+
+
+REGISTER: Method[Registration, None] = Method("register", Registration, None)
 
 
 @dataclass(eq=False)

@@ -17,6 +17,24 @@ Prompt = str | list[TokenId]
 Messages = Annotated[list[dict[str, str]], Meta(min_length=1, max_length=MAX_MESSAGES)]
 
 
+class Sent(Struct, frozen=True):
+    """What the client already has of one choice."""
+
+    token_ids: list[TokenId]
+    finished: bool = False
+
+
+class Ticket(Struct, frozen=True):
+    """Names a lease on a prompt's KV, on its way through someone else's router. Only `signature` vouches."""
+
+    host: Name
+    port: Annotated[int, Meta(ge=0, le=65535)]
+    epoch: Name
+    lease: Name
+    blocks: list[Count]
+    signature: Name
+
+
 class Generate(Struct, frozen=True, omit_defaults=True):
     """One request: `messages` if there are any, else `prompt`."""
 
@@ -25,6 +43,13 @@ class Generate(Struct, frozen=True, omit_defaults=True):
     sampling: Sampling = Sampling()
     prefill: Name | None = None  # a control address, which a router fills in
     peer: Name | None = None  # the control address of a node that may have a prefix of the prompt
+    spare_prefill: Name | None = None  # asked if `prefill` fails before it has sent a token
+    min_split_tokens: Count = 0  # the router's
+    sent: Annotated[tuple[Sent, ...], Meta(max_length=128)] = ()  # resumes a stream: one for each choice
+    remote_decode: bool = False  # the first of two legs: only prefill, and end with a ticket
+    ticket: Ticket | None = None  # the second leg
+    request_id: Name = ""  # for logs and spans; a client may choose it, so nothing is keyed by it
+    traceparent: Name | None = None  # W3C trace context
 
 
 class Logprob(Struct, frozen=True, omit_defaults=True):
@@ -61,6 +86,7 @@ class Chunk(Struct, frozen=True, omit_defaults=True):
     logprobs: list[Logprob] | None = None  # one for each token
     usage: Usage | None = None
     handoff: Summary | None = None
+    ticket: Ticket | None = None  # on the last chunk of a `remote_decode` request
 
 
 class Model(Struct, frozen=True):
@@ -76,27 +102,53 @@ class Blocks(Struct, frozen=True):
     held: int
 
 
+class Link(Struct, frozen=True):
+    """How a node reads from one peer."""
+
+    transport: Name
+    reason: str = ""  # why no better transport is in use
+
+
 class NodeStatus(Struct, frozen=True, omit_defaults=True):
-    """A node that is loading, or cannot be reached, has only the first five fields."""
+    """A node that is loading, or cannot be reached, has no `blocks`, nor any field after it."""
 
     id: Name
     role: NodeRole
     state: Name
     pid: int
     http: Name
+    address: Name | None = None  # of the control port
+    version: Name | None = None  # of the package
+    refused: dict[str, str] | None = None  # from a router: the nodes that it never pairs this with, and why
     blocks: Blocks | None = None
+    block_size: int | None = None
     leases: int | None = None
     running: int | None = None
     kv_bytes_read: dict[str, int] | None = None
     requests: dict[str, int] | None = None
     tiers: dict[str, dict[str, int]] | None = None
     peer_fetches: dict[str, int] | None = None
+    waiting: int | None = None
+    preemptions: int | None = None
+    prefix_cache: dict[str, int] | None = None  # prompt tokens: "queries", and of those, "hits"
+    links: dict[str, Link] | None = None  # by the peer's control address
+    fallbacks: int | None = None  # loads that went on over TCP when their transport failed
+    leases_ended: dict[str, int] | None = None  # by outcome
+    rejected: dict[str, int] | None = None  # junk and strangers, on the "control" and "data" ports
 
 
-class Registration(Struct, frozen=True):
-    node: NodeStatus
-    address: Name  # the control address to dial
-    model: Model
+class Drain(Struct, frozen=True):
+    seconds: Annotated[float, Meta(ge=0, le=86400)] | None = None  # None: the daemon's node.drain_seconds
+
+
+class Drained(Struct, frozen=True):
+    cut: int  # requests and leases that were still open at the time-out
+
+
+class SetRole(Struct, frozen=True):
+    """It also ends a drain."""
+
+    role: NodeRole | None = None  # None: the one that it has
 
 
 class Nothing(Struct, frozen=True):
@@ -107,4 +159,5 @@ class Nothing(Struct, frozen=True):
 GENERATE: Method[Generate, list[Chunk]] = Method("generate", Generate, list[Chunk])
 STATUS: Method[Nothing, list[NodeStatus]] = Method("status", Nothing, list[NodeStatus])
 MODELS: Method[Nothing, list[Model]] = Method("models", Nothing, list[Model])
-REGISTER: Method[Registration, None] = Method("register", Registration, None)
+DRAIN: Method[Drain, Drained] = Method("drain", Drain, Drained)
+SET_ROLE: Method[SetRole, None] = Method("set_role", SetRole, None)

@@ -17,12 +17,12 @@ from pdmesh.cache.events import Event
 from pdmesh.config import Config
 from pdmesh.control.server import Server
 from pdmesh.errors import ConfigError, InvalidRequest, Unavailable
-from pdmesh.mesh.client import Target
 from pdmesh.mesh.events import Feed
-from pdmesh.mesh.membership import stay_registered
-from pdmesh.mesh.messages import Blocks, Chunk, Generate, Model, NodeStatus, Registration
+from pdmesh.mesh.membership import Registration, stay_registered
+from pdmesh.mesh.messages import Blocks, Chunk, Generate, Model, NodeStatus
 from pdmesh.mesh.publisher import Publisher, subscriber_address
 from pdmesh.mesh.service import Ports, Service
+from pdmesh.mesh.target import Target
 from pdmesh.tasks import Tasks, to_the_end
 
 if TYPE_CHECKING:

@@ -12,17 +12,15 @@ from pdmesh.config import Config
 from pdmesh.control.endpoint import Endpoint
 from pdmesh.control.server import Session
 from pdmesh.errors import Error, Unavailable
-from pdmesh.mesh.membership import Member, Members
+from pdmesh.mesh.membership import REGISTER, Member, Members, Registration
 from pdmesh.mesh.messages import (
     GENERATE,
-    REGISTER,
     STATUS,
     Chunk,
     Generate,
     Model,
     NodeStatus,
     Nothing,
-    Registration,
 )
 from pdmesh.mesh.service import Ports, Service
 

@@ -51,7 +51,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, data):
         ("[cache]\nblocks = 1\nBLOCKS = 2", "'cache.BLOCKS' is set twice"),
         ("version = 2", "version cannot be 2: choose from 1"),
         ("[cache\n", "not valid TOML.*line 1"),
-        (b"a = '\xff'", "not valid TOML"),
+        (b"a = '\xff'", "byte 5 of the config file is not UTF-8"),
         pytest.param("a = " + "[" * 5000, "not valid TOML", id="deep"),
         pytest.param("#" * 2**21, "at most 1,048,576 bytes", id="large"),
     ],
@@ -89,7 +89,8 @@ def test_a_dict_may_be_nested_or_dotted_and_a_config_is_checked_too():
 
 
 def test_the_manual_has_every_key_with_its_default():
-    rows = re.findall(r"^\| `([\w.]+)` \| (.*?) \|", (ROOT / "docs/configuration.md").read_text(), re.M)
+    sim = (ROOT / "docs/sim.md").read_text().partition("\n## Keys\n")[2].partition("\n## ")[0]
+    rows = re.findall(r"^\| `([\w.]+)` \| (.*?) \|", (ROOT / "docs/configuration.md").read_text() + sim, re.M)
     assert sorted(key for key, _ in rows) == sorted(sources.KEYS)
     for key, default in rows:
         value = default.strip("`") if default.startswith("`") else ""

@@ -1,0 +1,12 @@
+"""What the sections of a config are made of."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+Count = Annotated[int, Meta(ge=1, lt=2**31)]
+Seconds = Annotated[float, Meta(gt=0, le=86400)]
+
+
+class Section(Struct, frozen=True, forbid_unknown_fields=True):
+    pass
