@@ -60,7 +60,8 @@ class Address(NamedTuple):
         if not insecure and not ipaddress.ip_address(numeric.host).is_loopback:
             raise ConfigError(
                 f"{self.host} is not a loopback address, and anyone who can reach it could read the KV "
-                "cache: pass --insecure (insecure=True in Python) if the network is trusted"
+                "cache: set a secret (PDMESH_SECRET, or secret= in Python), or, if the network is trusted, "
+                "pass --insecure (insecure=True)"
             )
         return numeric
 

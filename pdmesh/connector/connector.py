@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, Self
 
 from pdmesh.address import Address
@@ -18,6 +19,7 @@ from pdmesh.connector.reading import Target
 from pdmesh.connector.routes import Routes
 from pdmesh.connector.transports import TRANSPORTS, Transports
 from pdmesh.control.endpoint import Endpoint
+from pdmesh.control.keys import Secrets
 from pdmesh.data.plan import Blocks
 from pdmesh.data.pool import KVPool, memory_of
 from pdmesh.errors import InvalidRequest
@@ -30,8 +32,8 @@ class Connector:
     """Serves one pool inside `async with`. Leaving it revokes its leases and ends its loads.
 
     `listen` is the control address to bind, and `advertise` the host, or host and port, that peers dial.
-    Peers with another `model_id` are refused. Further keywords are the keys of `[transfer]`, such as
-    `transport` and `lease_seconds`.
+    Peers with another `model_id` are refused, and so are those without the `secret`, which may be two during
+    a rotation. Further keywords are the keys of `[transfer]`, such as `transport` and `lease_seconds`.
     """
 
     def __init__(
@@ -41,6 +43,7 @@ class Connector:
         listen: str = "127.0.0.1:0",
         advertise: str | None = None,
         data_port: int = 0,
+        secret: Secrets = None,
         insecure: bool = False,
         model_id: str = "",
         **transfer: Any,
@@ -52,10 +55,13 @@ class Connector:
         self._listen = Address.parse(listen, default_port=0)
         self._advertise = advertise
         self._data_port = data_port
-        self._insecure = insecure
         silence = self._config.silence_seconds
-        self._endpoint = Endpoint(layout=pool.layout, model_id=model_id, silence_seconds=silence)
+        self._endpoint = Endpoint(
+            secret=secret, layout=pool.layout, model_id=model_id, silence_seconds=silence
+        )
+        self._may_expose = insecure or bool(self._endpoint.keys)
         self._transports = Transports(pool, self._config, self._endpoint.server)
+        self._routes = Routes(self._transports, self._endpoint.hello, self._config)
         self._open = False
 
     async def __aenter__(self) -> Self:
@@ -64,12 +70,12 @@ class Connector:
         self._loop = asyncio.get_running_loop()
         config, transports, endpoint = self._config, self._transports, self._endpoint
         layout, memory = self.pool.layout, memory_of(self.pool)
-        routes = Routes(transports, endpoint.hello, config)
+        routes = self._routes
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(transports.close)
             stack.push_async_callback(routes.close)
             stack.push_async_callback(endpoint.close)
-            numeric = await self._listen.for_listening(insecure=self._insecure)
+            numeric = await self._listen.for_listening(insecure=self._may_expose)
             await transports.open(numeric._replace(port=self._data_port), self._leased)
             bound = self._listen._replace(port=endpoint.server.listen(numeric).port)
             self.address = str(bound.advertised(self._advertise))
@@ -162,6 +168,30 @@ class Connector:
 def endpoint_of(connector: Connector) -> Endpoint:
     """For a node, whose own calls share the connector's control port. It is no part of the public API."""
     return connector._endpoint
+
+
+@dataclass(frozen=True)
+class Stats:
+    links: dict[str, tuple[str, str]]  # by the owner's address: the transport, and why no better one
+    fallbacks: int  # loads that went on over TCP when their transport failed
+    leases_ended: dict[str, int]  # by outcome
+    rejected: dict[str, int]  # strangers and junk, on the "control" and "data" ports
+
+
+def stats_of(connector: Connector) -> Stats:
+    """For a node's status, once the connector has opened."""
+    data = sum(transport.rejected for transport in connector._transports.opened.values())
+    return Stats(
+        connector._routes.links,
+        connector._routes.fallbacks,
+        dict(connector._owner.table.ended),
+        {"control": connector._endpoint.server.rejected, "data": data},
+    )
+
+
+async def no_leases(connector: Connector) -> None:
+    """For a node's drain: wait until no lease is open."""
+    await connector._owner.idle()
 
 
 def _listed(manifest: Manifests) -> Sequence[Manifest]:

@@ -41,16 +41,22 @@ class _Ways:
 
     routes: dict[str, Route] = field(default_factory=dict)
     refused: dict[str, tuple[float, str]] = field(default_factory=dict)  # until when, and why
+    last: tuple[str, str] | None = None  # the transport of the last read, and why no better one
     connecting: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 class Routes:
     def __init__(self, transports: Transports, hello: Hello, config: TransferConfig) -> None:
+        self.fallbacks = 0
         self._transports = transports
         self._hello = hello
         self._config = config
         self._ways: dict[Peer, _Ways] = {}
         self._closing = Tasks()
+
+    @property
+    def links(self) -> dict[str, tuple[str, str]]:
+        return {str(peer.address): ways.last for peer, ways in self._ways.items() if ways.last}
 
     async def best(self, peer: Peer, *, fall_back: bool) -> Route:
         """The best route that works. With `fall_back` that is TCP, if both ends allow it."""
@@ -60,15 +66,17 @@ class Routes:
         ways = self._ways[peer]
         names = list(TRANSPORTS) if self._config.transport == "auto" else [self._config.transport]
         if fall_back and not self._missing(peer, "tcp"):
+            self.fallbacks += len(names) > 1
             names = ["tcp"]
         reasons: list[str] = []
         for name in names:
             if not (reason := self._missing(peer, name)):
                 route = ways.routes.get(name)
-                if route and not route.link.broken:
-                    return route
                 try:
-                    return await self._connect(peer, ways, name, reasons, last_resort=name == names[-1])
+                    if not route or route.link.broken:
+                        route = await self._connect(peer, ways, name, reasons, last_resort=name == names[-1])
+                    ways.last = name, "; ".join(reasons)
+                    return route
                 except Unavailable as error:
                     if peer.failure:
                         raise

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, get_args
 
 from pdmesh.errors import InvalidRequest, LeaseLost, Overloaded
 
@@ -35,6 +35,7 @@ class LeaseTable:
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
         self.open: dict[str, Term] = {}
+        self.ended: dict[str, int] = dict.fromkeys(get_args(Outcome), 0)
         self._by_key: dict[str, Term] = {}
         self._notes: OrderedDict[str, _KeyNote] = OrderedDict()  # oldest first
 
@@ -81,6 +82,7 @@ class LeaseTable:
         if term.outcome:
             return
         term.outcome = outcome
+        self.ended[outcome] += 1
         del self.open[term.id]
         if term.key is not None:
             del self._by_key[term.key]

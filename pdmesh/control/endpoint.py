@@ -7,6 +7,7 @@ from typing import Any, Self
 import zmq
 
 from pdmesh.address import Address
+from pdmesh.control.keys import Keys, Secrets
 from pdmesh.control.messages import Hello
 from pdmesh.control.peer import Peer
 from pdmesh.control.server import Server
@@ -18,9 +19,10 @@ MAX_SOCKETS = 32768  # a connection takes three: its own, and the two ends of it
 
 
 class Endpoint:
-    """The keyword arguments are the fields of its Hello. It only calls out until `server.listen`."""
+    """The further keywords are the fields of its Hello. It only calls out until `server.listen`."""
 
-    def __init__(self, **hello: Any) -> None:
+    def __init__(self, *, secret: Secrets = None, **hello: Any) -> None:
+        self.keys = Keys(secret)
         self._context: zmq.Context[Socket] = zmq.Context()
         self._context.set(zmq.MAX_SOCKETS, MAX_SOCKETS)
         self._peers: dict[Address, Peer] = {}

@@ -67,6 +67,7 @@ class Server:
     def __init__(self, context: zmq.Context[Socket], hello: Hello) -> None:
         self.hello = hello
         self.sessions: dict[bytes, Session] = {}
+        self.rejected = 0  # strangers and junk
         self._context = context
         self._frames: msgspec.msgpack.Decoder[Frame] = msgspec.msgpack.Decoder(Frame)
         self._handlers: dict[str, Callable[[Session, Call], None]] = {}
@@ -152,6 +153,7 @@ class Server:
             elif not isinstance(frame, Goodbye):
                 self.send(route, Goodbye("it has no session for this connection"))
         except (ProtocolError, Mismatch, Overloaded) as error:
+            self.rejected += 1
             log.warning("refused a peer: %r", error.message)
             if session:
                 session.end(error.message)

@@ -129,6 +129,7 @@ class TcpTransport(Transport[TcpAsk, TcpAnswer]):
                 while len(request := sock.recv(REQUEST.size, socket.MSG_WAITALL)) == REQUEST.size:
                     self._answer(request, sock, sender)
         except KeyError:
+            self.rejected += 1
             log.warning("refused a data connection with an unknown token")
         except OSError as error:
             log.debug("a data connection ended: %s", error)

@@ -81,6 +81,7 @@ class Transport(ABC, Generic[Ask, Answer]):
     reaches_gpu: ClassVar[bool] = False
     ask_type: ClassVar[type[Any]]
     answer_type: ClassVar[type[Any]]
+    rejected = 0  # strangers and junk
 
     @classmethod
     @abstractmethod
