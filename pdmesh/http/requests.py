@@ -1,6 +1,5 @@
 """Reading OpenAI's request bodies. Unknown fields and nulls are ignored: routers add their own."""
 
-import codecs
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -33,13 +32,7 @@ class Call(NamedTuple):
     include_usage: bool
 
 
-def read_call(data: bytes, *, chat: bool) -> Call:
-    try:
-        body = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=dict[str, Any])
-    except RecursionError:
-        raise InvalidRequest("the body is nested too deeply") from None
-    except (msgspec.DecodeError, UnicodeError) as error:
-        raise InvalidRequest(f"the body is not a JSON object: {error}") from None
+def read_call(body: dict[str, Any], *, chat: bool) -> Call:
     body = {name: value for name, value in body.items() if value is not None}
     for name, harmless in UNSUPPORTED.items():
         if name in body and body[name] not in harmless:

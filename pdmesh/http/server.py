@@ -11,20 +11,23 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from pdmesh.address import Address
+from pdmesh.config import Config
 from pdmesh.errors import ConfigError, Error
+from pdmesh.http import sim
+from pdmesh.http.bodies import STALL_SECONDS, json_response, read_object
 from pdmesh.http.replies import ChatCompletion, Completion, Reply, error_body, status_of
 from pdmesh.http.requests import read_call
 from pdmesh.mesh.messages import Chunk
+from pdmesh.mesh.node import NodeService
 from pdmesh.mesh.service import Service
 from pdmesh.mesh.target import Live
 
 MAX_BODY_BYTES = 16 << 20
-STALL_SECONDS = 60.0  # for a client to send its body, or to make room for more of its stream
 SHUTDOWN_SECONDS = 0.5  # the service has stopped by then, so handlers only have an error left to write
 
 
 @asynccontextmanager
-async def serving(service: Service, listen: Address) -> AsyncIterator[Address]:
+async def serving(service: Service, listen: Address, config: Config | None = None) -> AsyncIterator[Address]:
     """Serve on a numeric address that is already checked, and yield it with the port that it got."""
     routes = _Routes(service)
     app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_errors_as_json])
@@ -34,6 +37,8 @@ async def serving(service: Service, listen: Address) -> AsyncIterator[Address]:
     app.router.add_get("/v1/models", routes.models)
     app.router.add_post("/v1/completions", routes.complete)
     app.router.add_post("/v1/chat/completions", routes.complete)
+    if config and config.model.engine == "sim" and isinstance(service, NodeService):
+        app.add_routes(sim.routes(service))
     # Only with handler_cancellation does a client's disconnect abort its request.
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=SHUTDOWN_SECONDS)
     await runner.setup()
@@ -55,38 +60,31 @@ class _Routes:
 
     async def live(self, request: web.Request) -> web.Response:
         address = self._service.address
-        return _json(Live(address.port if address else None))
+        return json_response(Live(address.port if address else None))
 
     async def health(self, request: web.Request) -> web.Response:
         self._service.check_ready()
-        return _json({"state": "ready"})
+        return json_response({"state": "ready"})
 
     async def status(self, request: web.Request) -> web.Response:
-        return _json({"nodes": await self._service.nodes()})
+        return json_response({"nodes": await self._service.nodes()})
 
     async def models(self, request: web.Request) -> web.Response:
         common = {"object": "model", "created": self._started, "owned_by": "pdmesh"}
         models = [
             {"id": each.name, **common, "max_model_len": each.max_length} for each in self._service.models()
         ]
-        return _json({"object": "list", "data": models})
+        return json_response({"object": "list", "data": models})
 
     async def complete(self, request: web.Request) -> web.StreamResponse:
         chat = request.path == "/v1/chat/completions"
-        try:
-            async with asyncio.timeout(STALL_SECONDS):
-                body = await request.read()
-        except TimeoutError:
-            raise web.HTTPRequestTimeout(text=f"the body did not arrive in {STALL_SECONDS:g} s") from None
-        except web.RequestPayloadError:
-            raise web.HTTPBadRequest(text="the body does not match its length or its encoding") from None
-        call = read_call(body, chat=chat)
+        call = read_call(await read_object(request), chat=chat)
         self._service.check_ready()
         reply = (ChatCompletion if chat else Completion)(self._service.models()[0].name)
-        async with aclosing(self._service.stream(call.request)) as batches:
+        async with aclosing(self._service.serve(call.request)) as batches:
             if call.stream:
                 return await _send_events(request, _events(batches, reply, call.include_usage))
-            return _json(reply.whole([chunk async for batch in batches for chunk in batch]))
+            return json_response(reply.whole([chunk async for batch in batches for chunk in batch]))
 
 
 async def _events(
@@ -131,12 +129,7 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
     except web.HTTPError as error:
         status, message, code = error.status, error.text or error.reason, error.reason.replace(" ", "")
         headers = {"Allow": error.headers["Allow"]} if "Allow" in error.headers else {}
-    return _json(error_body(status, message, code), status, headers)
-
-
-def _json(body: object, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:
-    data = msgspec.json.encode(body)
-    return web.Response(body=data, status=status, headers=headers, content_type="application/json")
+    return json_response(error_body(status, message, code), status, headers)
 
 
 def _event(body: object) -> bytes:

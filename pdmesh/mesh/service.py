@@ -3,13 +3,28 @@
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
 from contextlib import AbstractAsyncContextManager
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from pdmesh.address import Address
 from pdmesh.config.schema import NodeConfig
 from pdmesh.control.server import Server, Session
 from pdmesh.errors import ConfigError
-from pdmesh.mesh.messages import GENERATE, MODELS, STATUS, Chunk, Generate, Model, NodeStatus, Nothing
+from pdmesh.mesh.messages import (
+    DRAIN,
+    GENERATE,
+    MODELS,
+    STATUS,
+    Chunk,
+    Drain,
+    Drained,
+    Generate,
+    Model,
+    NodeStatus,
+    Nothing,
+)
+
+if TYPE_CHECKING:
+    from pdmesh.engine.tokenizer import Tokenizer
 
 
 class Ports(NamedTuple):
@@ -57,10 +72,33 @@ class Service(ABC):
     @abstractmethod
     def models(self) -> list[Model]: ...
 
+    async def tokenizer(self) -> "Tokenizer":
+        """The served model's. Raise Unavailable while there is none."""
+        raise NotImplementedError
+
+    async def drain(self, seconds: float | None) -> int:
+        """Take no new work, and wait for what is open. Return how much was left at the time-out.
+
+        None stands for `node.drain_seconds`.
+        """
+        raise NotImplementedError
+
+    def counts(self) -> dict[str, int]:
+        """The daemon's running totals that no NodeStatus holds. Every name is there from the start."""
+        return {}
+
+    def serve(self, request: Generate) -> AsyncGenerator[list[Chunk], None]:
+        """`stream`, measured. Every request comes in here: over HTTP, the control plane or a direct call."""
+        return self.stream(request)
+
     def answer_on(self, server: Server) -> None:
         async def status(session: Session, request: Nothing) -> AsyncGenerator[list[NodeStatus], None]:
             yield await self.nodes()
 
-        server.stream(GENERATE, lambda session, request: self.stream(request))
+        async def drain(session: Session, request: Drain) -> AsyncGenerator[Drained, None]:
+            yield Drained(await self.drain(request.seconds))
+
+        server.stream(GENERATE, lambda session, request: self.serve(request))
         server.stream(STATUS, status)
+        server.stream(DRAIN, drain)
         server.answer(MODELS, lambda session, request: self.models())
