@@ -92,7 +92,10 @@ def race(title, contenders, requests, rounds, target):
 def contenders(threads):
     model = transformers.AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=torch.float32)
     model.generation_config.eos_token_id = None  # everyone generates the same number of tokens
-    sections = {"model": {"dtype": "float32", "device": "cpu", "threads": threads}, "cache": {"blocks": 512}}
+    sections = {
+        "model": {"dtype": "float32", "device": "cpu", "threads": threads},
+        "cache": {"blocks": 512, "prefix_caching": False},  # every round repeats its prompts
+    }
     engine = Engine.load(msgspec.convert(sections, Config))
     return engine.tokenizer, {
         "pdmesh": lambda requests: with_engine(engine, requests),

@@ -29,7 +29,7 @@ TCP = {"transport": "tcp"}
 SIM = {
     "model": {"engine": "sim", "threads": 1},
     "sim": {"layers": 32, "kv_heads": 8, "head_dim": 128, "prefill_time_per_token": 0.25},
-    "cache": {"blocks": 272},
+    "cache": {"blocks": 272, "prefix_caching": False},  # every round repeats its prompts
     "node": {"port": 0},
     "transfer": TCP,
 }
