@@ -31,6 +31,13 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     cache_salt: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None  # only equal salts share KV
 
 
+class Sent(Struct, frozen=True):
+    """What the client already has of one choice."""
+
+    token_ids: list[TokenId]
+    finished: bool = False
+
+
 class Logprobs(Struct, frozen=True):
     """Natural logarithms of the model's own probabilities, before penalties and temperature."""
 

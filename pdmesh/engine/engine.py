@@ -23,7 +23,7 @@ from pdmesh.engine.sim import SimRunner
 from pdmesh.engine.tokenizer import Tokenizer, load_tokenizer
 from pdmesh.engine.worker import Worker
 from pdmesh.errors import InvalidRequest
-from pdmesh.request import Sampling
+from pdmesh.request import Sampling, Sent
 from pdmesh.tasks import to_the_end
 
 
@@ -123,8 +123,18 @@ class Engine:
             with self._worker.scheduler() as scheduler:
                 scheduler.release(blocks)
 
-    def submit(self, prompt: list[int], sampling: Sampling, *, prefill_only: bool = False) -> Job:
-        """A job, which holds nothing until it is entered. Raises InvalidRequest or Overloaded."""
+    def submit(
+        self,
+        prompt: list[int],
+        sampling: Sampling,
+        *,
+        prefill_only: bool = False,
+        sent: tuple[Sent, ...] = (),
+    ) -> Job:
+        """A job, which holds nothing until it is entered. Raises InvalidRequest or Overloaded.
+
+        With `sent`, each unfinished choice goes on after those tokens, as if it had sampled them.
+        """
         max_tokens = self._max_tokens(len(prompt), sampling, prefill_only)
         self._check_ids("the prompt", prompt)
         self._check_ids("logit_bias", sampling.logit_bias)
@@ -135,12 +145,20 @@ class Engine:
         stop_ids = frozenset(sampling.stop_token_ids)
         if not sampling.ignore_eos:
             stop_ids |= self._runner.eos_ids
-        root, block_size = self._root(sampling.cache_salt), self.pool.layout.block_size
         request = Request(
-            prompt, sampling, max_tokens=max_tokens, stop_ids=stop_ids, prefill_only=prefill_only, root=root
+            prompt,
+            sampling,
+            max_tokens=max_tokens,
+            stop_ids=stop_ids,
+            prefill_only=prefill_only,
+            root=self._root(sampling.cache_salt),
+            sent=sent,
         )
+        if sent:
+            self._check_sent(sent, request)
+        block_size = self.pool.layout.block_size
         request.sequences[0].hash(block_size)  # here, so that the model thread does not wait for it
-        return Job(self._worker, request, self._runner.vocab_size, block_size, prefill_only)
+        return Job(self._worker, request, self._runner.vocab_size, block_size)
 
     async def _open_tiers(self) -> None:
         def open_tiers() -> None:  # kept on that thread, so that a cancelled caller still closes them
@@ -188,6 +206,24 @@ class Engine:
             )
         longest = self.max_length if prefill_only else min(self.max_length, self._capacity + 1)
         return sampling.max_tokens or longest - length
+
+    def _check_sent(self, sent: tuple[Sent, ...], request: Request) -> None:
+        if len(sent) != request.sampling.n:
+            raise InvalidRequest(f"sent has {len(sent)} choices, but n is {request.sampling.n}")
+        if all(choice.finished for choice in sent):
+            raise InvalidRequest("every choice in sent is finished, so there is nothing to resume")
+        for index, choice in enumerate(sent):
+            ids, where = choice.token_ids, f"sent[{index}]"
+            self._check_ids(where, ids)
+            if choice.finished:
+                if not ids:
+                    raise InvalidRequest(f"{where} is finished, but has no token")
+            elif len(ids) >= request.max_tokens:
+                raise InvalidRequest(
+                    f"{where} is not finished, but has {len(ids)} tokens of at most {request.max_tokens}"
+                )
+            elif not request.stop_ids.isdisjoint(ids):
+                raise InvalidRequest(f"{where} is not finished, but has a token that ends a choice")
 
     def _check_ids(self, where: str, ids: Collection[int]) -> None:
         size = self._runner.vocab_size

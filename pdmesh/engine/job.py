@@ -18,16 +18,14 @@ class Job:
     After `reserve`, the first `cached` blocks hold the prompt's KV. They may be shared: never write them.
     """
 
-    def __init__(
-        self, worker: Worker, request: Request, vocab_size: int, block_size: int, prefill_only: bool
-    ) -> None:
+    def __init__(self, worker: Worker, request: Request, vocab_size: int, block_size: int) -> None:
         self.cached = 0
         self._worker = worker
         self._request = request
         self._lead = request.sequences[0]
         self._vocab_size = vocab_size
         self._block_size = block_size
-        self._prefill_only = prefill_only
+        self._prefill_only = request.prefill_only
         self._news = asyncio.Event()
         self._stage = "submitted"
 
@@ -99,6 +97,7 @@ class Job:
         """Unpin the blocks, and yield tokens until every choice has ended.
 
         `first` are the choices' first tokens, already sent: they are neither sampled nor yielded.
+        A resumed choice ignores its own.
         `loaded` says that the reserved blocks after `cached` hold confirmed KV; otherwise it is computed.
         """
         request = self._request

@@ -14,6 +14,7 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain
 
 from pdmesh.config.schema import SchedulerConfig
 from pdmesh.engine.prefixes import PrefixCache
@@ -38,6 +39,9 @@ class Stats:
     running: int
     waiting: int
     preemptions: int
+    pending_tokens: int  # of prompts, still to compute here. A waiting one's cached prefix is not yet known
+    prefix_queries: int  # prompt tokens looked up in the pool and the tiers
+    prefix_hits: int
 
 
 class Scheduler:
@@ -56,13 +60,13 @@ class Scheduler:
         self._following: dict[Sequence, tuple[Sequence, int]] = {}  # whom each waits for, for which block
         self._admitted: dict[Sequence, None] = {}  # oldest first
         self._leaving: set[Sequence] = set()  # ended, but a step or a load still touches their blocks
-        self._preemptions = 0
+        self._preemptions = self._queries = self._hits = 0
 
     def stats(self) -> Stats:
-        pool, waiting = self.allocator, self._unseated
-        return Stats(
-            pool.total, pool.free, pool.cached, pool.held, len(self._admitted), waiting, self._preemptions
-        )
+        pool = self.allocator
+        blocks = pool.total, pool.free, pool.cached, pool.held
+        sequences = len(self._admitted), self._unseated, self._preemptions
+        return Stats(*blocks, *sequences, self._pending_tokens(), self._queries, self._hits)
 
     def check_room(self) -> None:
         if self._unseated >= self._config.max_waiting:
@@ -161,7 +165,7 @@ class Scheduler:
             if not (sequence.runnable and sequence.blocks):  # reserved, or preempted a moment ago
                 continue
             length = len(sequence.tokens)
-            if length > len(sequence.blocks) * size and not self._grow(sequence):
+            if length > len(sequence.blocks) * size and not self._grow(sequence, self._blocks_for(length)):
                 continue
             if length - sequence.computed > 1:
                 prompts.append(sequence)
@@ -214,6 +218,14 @@ class Scheduler:
     def _unseated(self) -> int:
         return len(self._new) + len(self._waiting) + len(self._following)
 
+    def _pending_tokens(self) -> int:
+        """A prompt that is only reserved, for a load, is another node's work."""
+        return sum(
+            left
+            for each in chain(self._new, self._waiting, self._following, self._admitted)
+            if (each.runnable or each.request.prefill_only) and (left := len(each.tokens) - each.computed) > 1
+        )
+
     def _append(self, sequence: Sequence, sample: Sample) -> None:
         if token := self._emit(sequence, sequence.index, sample):
             sequence.tokens.append(token.id)
@@ -221,7 +233,8 @@ class Scheduler:
                 self._retire(sequence)
 
     def _begin(self, lead: Sequence, samples: list[Sample]) -> None:
-        first = [token for each in enumerate(samples) if (token := self._emit(lead, *each))]
+        fresh = [each for each in enumerate(samples) if each[0] not in lead.request.resumed]
+        first = [token for each in fresh if (token := self._emit(lead, *each))]
         if lead.request.pinned:
             lead.runnable = False
         elif lead.runnable:
@@ -241,17 +254,18 @@ class Scheduler:
     def _fork(self, lead: Sequence, first: list[Token]) -> None:
         """The prompt's sequence becomes the first choice that goes on. The others queue to share it."""
         request = lead.request
-        going = [token for token in first if not token.finish_reason and token.index not in request.stopped]
+        said = {token.index: [token.id] for token in first if not token.finish_reason} | request.resumed
+        going = sorted(said.keys() - request.stopped)
         if not going:
             self._retire(lead)
             return
-        for token in reversed(going[1:]):
-            fork = Sequence(request, lead.tokens + array("q", [token.id]), token.index)
+        for index in reversed(going[1:]):
+            fork = Sequence(request, lead.tokens + array("q", said[index]), index)
             fork.runnable, fork.hashes = True, list(lead.hashes)
             request.sequences.append(fork)
             self._queue(fork, first=bool(lead.blocks))
-        lead.index = going[0].index
-        lead.tokens.append(going[0].id)
+        lead.index = going[0]
+        lead.tokens.extend(said[lead.index])
 
     def _enqueue(self, sequence: Sequence) -> None:
         if sequence in self._new and not sequence.fetching:
@@ -307,6 +321,8 @@ class Scheduler:
         request = sequence.request
         if not request.begun:
             request.begun, request.cached_tokens = True, min(sequence.computed, request.prompt_length)
+            self._queries += request.prompt_length
+            self._hits += request.cached_tokens
         if request.pinned:
             self.changed.add(request)
 
@@ -323,14 +339,18 @@ class Scheduler:
     def _growth(self, sequence: Sequence, blocks: int) -> int:
         """The room to leave for a sequence that has this many blocks."""
         request = sequence.request
-        left = min(self._lookahead, self._blocks_for(request.kv_length) - blocks)
+        most = self._blocks_for(request.kv_length) - blocks
+        left = min(self._lookahead, most)
         if len(sequence.tokens) > request.prompt_length:
             return max(left, 0)
-        return left * request.sampling.n
+        resumed = sum(len(said) for index, said in request.resumed.items() if index not in request.stopped)
+        choices = request.sampling.n - len(request.stopped)
+        return min(left * choices + self._blocks_for(resumed), most * choices)
 
-    def _grow(self, sequence: Sequence) -> bool:
-        """Add a block, at the cost of younger sequences. False if this one must wait or give way itself."""
-        while not self.allocator.available:
+    def _grow(self, sequence: Sequence, length: int) -> bool:
+        """Add blocks, at the cost of younger sequences. False if this one must wait or give way itself."""
+        needed = length - len(sequence.blocks)
+        while self.allocator.available < needed:
             if self.cache.copies:  # they end soon, and may free blocks
                 return False
             victim = next(each for each in reversed(self._admitted) if not each.request.pinned)
@@ -339,7 +359,7 @@ class Scheduler:
             self._preemptions += 1
             if victim is sequence:
                 return False
-        sequence.blocks += self.allocator.allocate(1)
+        sequence.blocks += self.allocator.allocate(needed)
         return True
 
     def _end(self, sequences: list[Sequence]) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from pdmesh.cache.hashes import block_hashes
 from pdmesh.errors import Error
-from pdmesh.request import FinishReason, Logprobs, Sampling, Token
+from pdmesh.request import FinishReason, Logprobs, Sampling, Sent, Token
 
 Sample = tuple[int, Logprobs | None]
 NO_TOKEN = -1  # in a Sample: the logits allowed no choice
@@ -25,6 +25,7 @@ class Request:
         stop_ids: frozenset[int] = frozenset(),
         prefill_only: bool = False,
         root: bytes | None = None,
+        sent: tuple[Sent, ...] = (),
     ) -> None:
         """`root` is where its blocks' hashes start. Without one, it neither uses the cache nor adds to it."""
         tokens = array("q", prompt)
@@ -33,13 +34,16 @@ class Request:
         self.max_tokens = max_tokens
         self.stop_ids = stop_ids
         self.root = root
+        self.prefill_only = prefill_only
+        # The choices that are resumed, and the tokens that each has in place of a first one.
+        self.resumed = {at: each.token_ids for at, each in enumerate(sent) if each.token_ids}
         self.begun = False  # it has been admitted once
         self.cached_tokens = 0  # of the prompt, those that it could reuse then
         # The most tokens that a choice can have KV for. Its last token is never fed back.
         self.kv_length = len(tokens) + (0 if prefill_only else max_tokens - 1)
         self.sequences = [Sequence(self, tokens)]  # empty once it is over and holds nothing
         self.pinned = False  # a transfer may touch its blocks: they are neither preempted nor freed
-        self.stopped: set[int] = set()  # the choices that the caller has ended
+        self.stopped = {at for at, each in enumerate(sent) if each.finished}  # ended by the caller
         self.output: deque[Token] = deque()
         self.error: Error | None = None
 

@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from pdmesh.engine.detokenizer import Detokenizer
 from pdmesh.engine.tokenizer import Tokenizer
-from pdmesh.errors import Error, Overloaded
+from pdmesh.errors import Error, InvalidRequest, Overloaded
 from pdmesh.mesh.messages import Chunk, Logprob, Summary, Usage
-from pdmesh.request import Sampling, Token
+from pdmesh.request import Sampling, Sent, Token
 
 MAX_BACKLOG = 65536  # chunks
 
@@ -25,6 +25,7 @@ class Answer:
         self._prompt_tokens = len(prompt)
         self._completion_tokens = 0
         self._open = {index: Detokenizer(tokenizer, prompt, sampling) for index in range(sampling.n)}
+        self._resumed: set[int] = set()
         self._unread: list[Chunk] = []
         self._last: Chunk | None = None  # kept back for `close`
         self._ended = False
@@ -35,6 +36,21 @@ class Answer:
     def finished(self) -> bool:
         """Whether every choice has had its last token."""
         return not self._open
+
+    def resume(self, sent: tuple[Sent, ...]) -> None:
+        """Catch up with what the client has, so that text that was held back still comes. This is slow."""
+        for index, choice in enumerate(sent):
+            self._completion_tokens += len(choice.token_ids)
+            if choice.token_ids:
+                self._resumed.add(index)
+            if choice.finished:
+                del self._open[index]
+            elif any(self._open[index].push(Token(each))[1] for each in choice.token_ids):
+                raise InvalidRequest(f"sent[{index}] is not finished, but has a stop string")
+
+    def add_first(self, tokens: list[Token]) -> list[Token]:
+        """`add` another node's first tokens, but for those of resumed choices."""
+        return [token if token.index in self._resumed else self.add(token) for token in tokens]
 
     def add(self, token: Token) -> Token:
         """Queue a token's chunk. The token comes back, ended if it completed a stop string."""

@@ -53,10 +53,12 @@ class Decoder:
         if sampling.seed is None:  # both nodes must draw the same numbers
             sampling = replace(sampling, seed=secrets.randbits(63))
         stopping = Unavailable("the node is shutting down")
+        job = self._engine.submit(prompt, sampling, sent=request.sent)
+        answer = Answer(self._engine.tokenizer, prompt, sampling)
+        if request.sent:
+            await asyncio.to_thread(answer.resume, request.sent)
         if self._closed:
             raise stopping
-        job = self._engine.submit(prompt, sampling)
-        answer = Answer(self._engine.tokenizer, prompt, sampling)
         task = self._tasks.spawn(self._answer(job, answer, Prefill(prompt, sampling, request.peer), prefill))
         task.add_done_callback(lambda _: answer.fail(stopping))
         try:
@@ -155,7 +157,7 @@ class _Fetch:
                 case Offer() if handoff.on_manifest():
                     self._start(partial(self._load, event.manifest))
                 case First() if handoff.on_first_token(self._now(), event.cached_tokens):
-                    first = [answer.add(token) for token in event.tokens]
+                    first = answer.add_first(event.tokens)
                     if answer.finished:
                         handoff.on_answer_ended()
                 case tuple():

@@ -6,6 +6,7 @@ from msgspec import Meta, Struct
 
 from pdmesh.control.messages import Method
 from pdmesh.request import FinishReason, Sampling, TokenId
+from pdmesh.request import Sent as Sent
 
 MAX_MESSAGES = 16384
 
@@ -15,13 +16,6 @@ NodeRole = Literal["prefill", "decode", "both"]
 Outcome = Literal["split", "local", "recomputed"]
 Prompt = str | list[TokenId]
 Messages = Annotated[list[dict[str, str]], Meta(min_length=1, max_length=MAX_MESSAGES)]
-
-
-class Sent(Struct, frozen=True):
-    """What the client already has of one choice."""
-
-    token_ids: list[TokenId]
-    finished: bool = False
 
 
 class Ticket(Struct, frozen=True):

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 import pdmesh
+from pdmesh.mesh.caller import make_request
 from tests.relay import RELAY_HOST, Relay, free_port
 
 B = 16
@@ -50,6 +51,16 @@ async def ask(caller, prompt=None, **options):
 async def warm(caller, prompt=None, **options):
     """As a user asks: with no salt, and so with whatever is cached."""
     return await ask(caller, prompt, **{"cache_salt": None} | options)
+
+
+def batches_of(daemon, prompt, options=None, **fields):
+    """Like `ask`, a cold request, with the `fields` of a Generate that only routers fill in."""
+    request = make_request(prompt, None, GREEDY | {"cache_salt": uuid.uuid4().hex} | (options or {}))
+    return daemon._service.stream(replace(request, **fields))
+
+
+async def chunks_of(daemon, prompt, options=None, **fields):
+    return [chunk async for batch in batches_of(daemon, prompt, options, **fields) for chunk in batch]
 
 
 def result_of(chunks):
