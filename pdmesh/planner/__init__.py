@@ -1,0 +1,1 @@
+"""Request traces, and plans for a fleet in virtual time."""

@@ -1,0 +1,46 @@
+"""Percentiles and the SLO, which mean the same in a measurement and in a plan."""
+
+import math
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import accumulate
+
+
+@dataclass(frozen=True)
+class Slo:
+    """A request meets it if its first token, and the 99th percentile of its own gaps, are this quick."""
+
+    ttft_ms: float
+    gap_ms: float
+
+    def met(self, ttft_ms: float, gaps: int, slow_gaps: int) -> bool:
+        """Of a request's `gaps`, `slow_gaps` were longer than `gap_ms`."""
+        return ttft_ms <= self.ttft_ms and gaps - slow_gaps >= _rank(gaps, 99)
+
+
+@dataclass(frozen=True)
+class Spread:
+    """Nearest-rank percentiles, so each is a value that really occurred."""
+
+    p50: float
+    p99: float
+    max: float
+
+    @classmethod
+    def of(cls, values: Iterable[float]) -> "Spread | None":
+        return cls.of_counts(Counter(values))
+
+    @classmethod
+    def of_counts(cls, counts: Mapping[float, int]) -> "Spread | None":
+        """From how often each value occurred."""
+        if not counts:
+            return None
+        values = sorted(counts)
+        ranks = list(accumulate(counts[value] for value in values))
+        return cls(*(values[bisect_left(ranks, _rank(ranks[-1], percent))] for percent in (50, 99, 100)))
+
+
+def _rank(count: int, percent: int) -> int:
+    return math.ceil(count * percent / 100)
