@@ -319,12 +319,12 @@ class Scheduler:
         sequence.row = self.rows.take()
         self.cache.give(sequence, shared, length)
         request = sequence.request
+        if request.pinned or not request.begun:
+            self.changed.add(request)
         if not request.begun:
             request.begun, request.cached_tokens = True, min(sequence.computed, request.prompt_length)
             self._queries += request.prompt_length
             self._hits += request.cached_tokens
-        if request.pinned:
-            self.changed.add(request)
 
     def _reusable(self, sequence: Sequence) -> list[int] | None:
         """Whole blocks that already hold the start of the sequence; None if some soon will."""
