@@ -16,10 +16,12 @@ import torch
 from numpy.typing import NDArray
 
 from pdmesh.config import Config
+from pdmesh.engine.latency import Latency
 from pdmesh.engine.memory import allocate_pool
 from pdmesh.engine.noise import Words, exponentials, mix
 from pdmesh.engine.runner import OnLayer
 from pdmesh.engine.sequence import Sequence, Step
+from pdmesh.engine.shapes import shape_of
 from pdmesh.engine.tokenizer import ByteTokenizer
 from pdmesh.errors import ConfigError
 from pdmesh.layout import ITEM_BYTES, KVLayout
@@ -47,7 +49,7 @@ class SimRunner:
     eos_ids = frozenset([ByteTokenizer.EOS])
 
     def __init__(self, config: Config) -> None:
-        model, sim = config.model, config.sim
+        model, sim = config.model, shape_of(config.sim)
         if model.device not in ("auto", "cpu"):
             raise ConfigError(f"the sim engine runs on the CPU, not on model.device {model.device!r}")
         layout = KVLayout(
@@ -64,7 +66,7 @@ class SimRunner:
         useful = min(config.scheduler.max_running * full, max(full, POOL_TOKENS // layout.block_size))
         self.pool = allocate_pool(config, layout, torch.device("cpu"), useful)
 
-        self._config = sim
+        self._latency = Latency(config)
         self._sums: WeakKeyDictionary[Sequence, Sums] = WeakKeyDictionary()
         self._prior = _syllables(self.vocab_size)
         # A vector is one head's K or V for one token. As a single element, numpy moves it with memcpy.
@@ -82,7 +84,7 @@ class SimRunner:
         self._patterns, self._weights = noise[0], noise[1] | 1
 
     def forward(self, step: Step, on_layer: OnLayer) -> torch.Tensor:
-        began, seconds = time.monotonic(), self._seconds(step)
+        began, seconds = time.monotonic(), self._latency.step(step)
         sequences, layers = step.sequences, len(self._layers)
         computed = np.array([sequence.computed for sequence in sequences])
         ends = computed + step.counts
@@ -116,12 +118,6 @@ class SimRunner:
         sums = map(Sums, ends.tolist(), texts[lasts].tolist(), kv.tolist())
         self._sums.update(zip(sequences, sums, strict=True))
         return torch.from_numpy(self._prior[tokens[lasts]] - np.log(exponentials(kv, self.vocab_size)))
-
-    def _seconds(self, step: Step) -> float:
-        """Streams share one inter-token latency, and wait for the prompts in their step as well."""
-        streams = sum(1 for sequence in step.sequences[: step.decodes] if sequence.generated)
-        prefill = (sum(step.counts) - streams) * self._config.prefill_time_per_token
-        return (prefill + (self._config.inter_token_latency if streams else 0)) / 1000
 
     def _known(self, sequence: Sequence) -> Sums:
         sums = self._sums.get(sequence)

@@ -1,0 +1,45 @@
+"""Flags that `bench serve`, `replay` and `plan` share."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class _Range(click.FloatRange):
+    name = "number"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if not math.isfinite(number := super().convert(value, param, ctx)):
+            self.fail(f"{value} is not a finite number.", param, ctx)
+        return number
+
+
+COUNT = click.IntRange(1, 10_000_000)
+POSITIVE = _Range(0, min_open=True)
+FACTOR = _Range(1e-6, 1e9)
+
+
+def together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
+    def decorate(command: F) -> F:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+slo_options = together(
+    click.option("--slo-ttft-ms", type=POSITIVE, default=2000.0, help="For the first token."),
+    click.option("--slo-gap-ms", type=POSITIVE, default=200.0, help="For the p99 of a request's own gaps."),
+)
+trace_options = together(
+    click.argument("trace"),
+    click.option("--speed", type=FACTOR, default=1.0, help="Requests arrive this many times as fast."),
+    click.option("--input-scale", type=FACTOR, default=1.0, help="Multiplies the prompts' lengths."),
+    click.option("--output-scale", type=FACTOR, default=1.0, help="Multiplies the answers' lengths."),
+    click.option("--requests", type=COUNT, help="Take only the first so many.  [default: all]"),
+)
