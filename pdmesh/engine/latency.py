@@ -18,11 +18,12 @@ class Prefill(NamedTuple):
 class Latency:
     """llm-d's latency model, in seconds. `sim` may be replaced at any time, from any thread."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, *, jitter: bool = True) -> None:
         self.sim = config.sim
+        self._jitters = jitter
         self._max_running = config.scheduler.max_running
         self._prefills, self._gaps, self._transfers = (
-            stream(config, purpose) for purpose in ("prefill", "gap", "transfer")
+            random_stream(config, purpose) for purpose in ("prefill", "gap", "transfer")
         )
         self._rates: WeakKeyDictionary[Sequence, Prefill] = WeakKeyDictionary()  # for each token left
 
@@ -34,14 +35,14 @@ class Latency:
         else:
             fixed, deviation = sim.prefill_overhead or 0.0, sim.prefill_time_std_dev
             compute = uncached * (sim.prefill_time_per_token or 0.0)
-        scale = _jitter(self._prefills, fixed + compute, deviation) / 1000
+        scale = self._jitter(self._prefills, fixed + compute, deviation) / 1000
         return Prefill(fixed * scale, compute * scale)
 
     def gap(self) -> float:
         """A draw for one decode step of one stream."""
         sim = self.sim
         mean = sim.inter_token_latency or 0.0
-        return mean * _jitter(self._gaps, mean, sim.inter_token_latency_std_dev) / 1000
+        return mean * self._jitter(self._gaps, mean, sim.inter_token_latency_std_dev) / 1000
 
     def transfer(self, tokens: int) -> float:
         """A draw for moving the KV of this many tokens. Load does not slow it."""
@@ -51,7 +52,7 @@ class Latency:
         else:
             mean = tokens * (sim.kv_cache_transfer_time_per_token or 0.0)
             deviation = sim.kv_cache_transfer_time_std_dev
-        return mean * _jitter(self._transfers, mean, deviation) / 1000
+        return mean * self._jitter(self._transfers, mean, deviation) / 1000
 
     def load_factor(self, running: int) -> float:
         """From 1 for one sequence, in a straight line to `time_factor_under_load` for a full node."""
@@ -78,13 +79,14 @@ class Latency:
             fixed, compute = max(fixed, rate.fixed * count), compute + rate.compute * count
         return (fixed + compute + (self.gap() if streaming else 0)) * self.load_factor(len(step.sequences))
 
+    def _jitter(self, generator: random.Random, mean: float, deviation: float | None) -> float:
+        """What to multiply the mean by."""
+        if self._jitters and mean and deviation:
+            return min(1.7, max(0.3, generator.gauss(1, deviation / mean)))
+        return 1.0
 
-def stream(config: Config, purpose: str) -> random.Random:
+
+def random_stream(config: Config, purpose: str) -> random.Random:
     """Each node and purpose draws its own numbers, so that no draw shifts or mirrors another."""
     seed = config.sim.seed
     return random.Random(None if seed is None else f"{seed} {config.node.id} {purpose}")
-
-
-def _jitter(generator: random.Random, mean: float, deviation: float | None) -> float:
-    """What to multiply the mean by."""
-    return min(1.7, max(0.3, generator.gauss(1, deviation / mean))) if mean and deviation else 1.0

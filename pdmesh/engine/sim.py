@@ -16,15 +16,15 @@ import torch
 from numpy.typing import NDArray
 
 from pdmesh.config import Config
-from pdmesh.engine.latency import Latency
 from pdmesh.engine.memory import allocate_pool
 from pdmesh.engine.noise import Words, exponentials, mix
 from pdmesh.engine.runner import OnLayer
 from pdmesh.engine.sequence import Sequence, Step
-from pdmesh.engine.shapes import shape_of
+from pdmesh.engine.shapes import layout_of
+from pdmesh.engine.simulation import Simulation
 from pdmesh.engine.tokenizer import ByteTokenizer
 from pdmesh.errors import ConfigError
-from pdmesh.layout import ITEM_BYTES, KVLayout
+from pdmesh.layout import ITEM_BYTES
 
 VERSION = 1  # part of the model's identity: raise it whenever answers change
 MAX_LENGTH = 32768
@@ -49,42 +49,36 @@ class SimRunner:
     eos_ids = frozenset([ByteTokenizer.EOS])
 
     def __init__(self, config: Config) -> None:
-        model, sim = config.model, shape_of(config.sim)
+        model = config.model
         if model.device not in ("auto", "cpu"):
             raise ConfigError(f"the sim engine runs on the CPU, not on model.device {model.device!r}")
-        layout = KVLayout(
-            layers=sim.layers,
-            kv_heads=sim.kv_heads,
-            head_dim=sim.head_dim,
-            block_size=config.cache.block_size,
-            dtype="bfloat16" if model.dtype == "auto" else model.dtype,
-        )
-        identity = f"sim {VERSION} {sim.layers} {sim.kv_heads} {sim.head_dim} {layout.dtype}"
+        layout = layout_of(config)
+        identity = f"sim {VERSION} {layout.layers} {layout.kv_heads} {layout.head_dim} {layout.dtype}"
         self.model_id = hashlib.sha256(identity.encode()).hexdigest()
         self.max_length = model.max_length or MAX_LENGTH
         full = math.ceil(self.max_length / layout.block_size)
         useful = min(config.scheduler.max_running * full, max(full, POOL_TOKENS // layout.block_size))
         self.pool = allocate_pool(config, layout, torch.device("cpu"), useful)
 
-        self._latency = Latency(config)
+        self.simulation = Simulation(config)
         self._sums: WeakKeyDictionary[Sequence, Sums] = WeakKeyDictionary()
         self._prior = _syllables(self.vocab_size)
         # A vector is one head's K or V for one token. As a single element, numpy moves it with memcpy.
-        vector_bytes = sim.head_dim * ITEM_BYTES[layout.dtype]
+        vector_bytes = layout.head_dim * ITEM_BYTES[layout.dtype]
         self._vector = np.dtype((np.void, vector_bytes))
         self._word = np.dtype(f"u{math.gcd(8, vector_bytes)}")
         self._layers = [
             self.pool.layer(layer).view(torch.uint8).numpy().reshape(-1).view(self._vector)
-            for layer in range(sim.layers)
+            for layer in range(layout.layers)
         ]
-        self._vectors = np.arange(2 * sim.kv_heads) * layout.block_size  # from a token's first to each
-        self._token_bytes = 2 * sim.kv_heads * vector_bytes  # in one layer
-        count = sim.layers * self._token_bytes // self._word.itemsize
-        noise = mix(np.arange(2 * count, dtype=np.uint64)).astype(self._word).reshape(2, sim.layers, -1)
+        self._vectors = np.arange(2 * layout.kv_heads) * layout.block_size  # from a token's first to each
+        self._token_bytes = 2 * layout.kv_heads * vector_bytes  # in one layer
+        count = layout.layers * self._token_bytes // self._word.itemsize
+        noise = mix(np.arange(2 * count, dtype=np.uint64)).astype(self._word).reshape(2, layout.layers, -1)
         self._patterns, self._weights = noise[0], noise[1] | 1
 
     def forward(self, step: Step, on_layer: OnLayer) -> torch.Tensor:
-        began, seconds = time.monotonic(), self._latency.step(step)
+        began, seconds = time.monotonic(), self.simulation.latency.step(step)
         sequences, layers = step.sequences, len(self._layers)
         computed = np.array([sequence.computed for sequence in sequences])
         ends = computed + step.counts
