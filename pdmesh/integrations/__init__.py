@@ -1,0 +1,1 @@
+"""pdmesh inside other programs. None of them is a dependency."""
