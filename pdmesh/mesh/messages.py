@@ -25,8 +25,9 @@ class Ticket(Struct, frozen=True):
     port: Annotated[int, Meta(ge=0, le=65535)]
     epoch: Name
     lease: Name
-    blocks: list[Count]
+    blocks: list[Count]  # only for show: a reader gets the manifest from the owner
     signature: Name
+    prompt_hash: Name = ""
 
 
 class Generate(Struct, frozen=True, omit_defaults=True):
@@ -35,9 +36,10 @@ class Generate(Struct, frozen=True, omit_defaults=True):
     prompt: Prompt = ""
     messages: Messages | None = None
     sampling: Sampling = Sampling()
+    model: Name | None = None  # a router sends it only to nodes that serve this name
     prefill: Name | None = None  # a control address, which a router fills in
     peer: Name | None = None  # the control address of a node that may have a prefix of the prompt
-    spare_prefill: Name | None = None  # asked if `prefill` fails before it has sent a token
+    spare_prefill: Name | None = None  # asked if `prefill` fails
     min_split_tokens: Count = 0  # the router's
     sent: Annotated[tuple[Sent, ...], Meta(max_length=128)] = ()  # resumes a stream: one for each choice
     remote_decode: bool = False  # the first of two legs: only prefill, and end with a ticket
