@@ -18,10 +18,11 @@ class BlockAllocator:
         self._on_evict = on_evict
         # A stack: the last blocks freed are reused first and in their old order, so that little
         # memory is touched and neighbours stay neighbours, which a transfer merges into one range.
-        self._free = list(range(total - 1, -1, -1))
-        self._cached = Lru(total)  # those with a hash and no holder
-        self._holders = [0] * total
-        self._hashes: list[bytes | None] = [None] * (total + 1)  # `match` looks one block ahead
+        self._free: list[int] = []
+        self._unused = total  # free too. The tables grow with use, so a plan's vast pool costs nothing
+        self._cached = Lru()  # those with a hash and no holder
+        self._holders: list[int] = []
+        self._hashes: list[bytes | None] = [None]  # `match` looks one block ahead
         self._index: dict[bytes, int] = {}
         # Further blocks with an indexed hash, computed side by side. They and the indexed one are all
         # held, and only the last to be released is kept.
@@ -29,7 +30,7 @@ class BlockAllocator:
 
     @property
     def free(self) -> int:
-        return len(self._free)
+        return len(self._free) + self._unused
 
     @property
     def cached(self) -> int:
@@ -42,7 +43,7 @@ class BlockAllocator:
     @property
     def available(self) -> int:
         """How many blocks `allocate` could give."""
-        return len(self._free) + self._cached.count
+        return len(self._free) + self._unused + self._cached.count
 
     def hashes(self) -> list[bytes]:
         """All that can be matched."""
@@ -69,6 +70,8 @@ class BlockAllocator:
         if count > self.available:
             raise ValueError(f"{count} blocks were asked for, and {self.available} are available")
         blocks = [self._free.pop() for _ in range(min(count, len(self._free)))]
+        if first_use := min(count - len(blocks), self._unused):
+            blocks += self._use(first_use)
         if len(blocks) < count:
             blocks += self._evict(count - len(blocks))
         for block in blocks:
@@ -113,6 +116,13 @@ class BlockAllocator:
             else:
                 kept.append(block)
         self._cached.add(kept)
+
+    def _use(self, count: int) -> range:
+        self._unused -= count
+        self._holders += [0] * count
+        self._hashes += [None] * count
+        self._cached.grow(count)
+        return range(len(self._holders) - count, len(self._holders))
 
     def _evict(self, count: int) -> list[int]:
         blocks = self._cached.pop_oldest(count)

@@ -9,7 +9,7 @@ POOL = "device"  # the medium of the KV pool itself, even on a CPU; a tier's med
 class Stored:
     """In the pool, a run of blocks: `parent` is the block before it, or None at the start of a prompt.
 
-    A tier knows only hashes, so its events have no parent and no tokens.
+    A tier knows only hashes, so its events have no parent and no tokens. A plan's have no tokens.
     """
 
     hashes: list[bytes]

@@ -11,11 +11,15 @@ class Lru:
     scatters them, and at a million blocks its time goes on the processor's cache misses.
     """
 
-    def __init__(self, total: int) -> None:
+    def __init__(self) -> None:
         self.count = 0
-        self._end = total  # between the youngest and the oldest
-        self._older = array("i", [total]) * (total + 1)
-        self._younger = array("i", [total]) * (total + 1)
+        self._end = -1  # between the youngest and the oldest. Its links stay last as the arrays grow
+        self._older = array("i", [self._end])
+        self._younger = array("i", [self._end])
+
+    def grow(self, count: int) -> None:
+        """Make room for so many more block numbers."""
+        self._older[-1:-1] = self._younger[-1:-1] = array("i", [0]) * count
 
     def add(self, blocks: Sequence[int]) -> None:
         older, younger = self._older, self._younger

@@ -95,7 +95,7 @@ class PrefixCache:
         for new, run in groupby(news):
             end = start + len(list(run))
             if new:
-                tokens = sequence.tokens[start * size : end * size].tolist()
+                tokens = sequence.tokens[start * size : end * size].tolist() if sequence.request.root else []
                 self.on_event([Stored(hashes[start:end], hashes[start - 1] if start else None, tokens, POOL)])
             start = end
 

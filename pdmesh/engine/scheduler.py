@@ -59,7 +59,8 @@ class Scheduler:
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()
         self._following: dict[Sequence, tuple[Sequence, int]] = {}  # whom each waits for, for which block
         self._admitted: dict[Sequence, None] = {}  # oldest first
-        self._leaving: set[Sequence] = set()  # ended, but a step or a load still touches their blocks
+        self._leaving: dict[Sequence, None] = {}  # ended, but a step or a load still touches their blocks
+        self._settled = True  # no block has changed hands since admission was last tried
         self._preemptions = self._queries = self._hits = 0
 
     def stats(self) -> Stats:
@@ -186,6 +187,28 @@ class Scheduler:
             budget -= step.counts[-1]
         return step if sequences else None
 
+    def uneventful(self, step: Step) -> int:
+        """How often a step that was just scheduled can be finished, and come again with nothing else new."""
+        if step.decodes < len(step.sequences) or not self._settled:
+            return 0
+        size = times = self._block_size
+        for each in step.sequences:  # until one fills a block or draws its last token
+            if not (generated := each.generated):
+                return 0
+            times = min(times, size - 1 - each.computed % size, each.request.max_tokens - generated - 1)
+        return times
+
+    def skip(self, step: Step, times: int, token: int) -> None:
+        """Finish and schedule the step, at most `uneventful` times. All draw `token`, which stops none.
+
+        No other call may have changed the scheduler since the step was scheduled.
+        """
+        for sequence in step.sequences if times else ():
+            sequence.computed += times
+            sequence.tokens += array(sequence.tokens.typecode, [token]) * times
+            sequence.request.output += [Token(token, sequence.index)] * times
+            self.changed.add(sequence.request)
+
     def finish(self, step: Step, samples: Iterable[Sample]) -> None:
         """Take a step's result: a sample for each choice of each complete sequence, in order."""
         for sequence, count in zip(step.sequences, step.counts, strict=True):
@@ -277,6 +300,7 @@ class Scheduler:
         self._waiting.move_to_end(sequence, last=not first)
 
     def _admit(self) -> None:
+        self._settled = True
         for sequence, (followed, block) in reversed(list(self._following.items())):
             if not followed.making(block):
                 del self._following[sequence]
@@ -349,7 +373,7 @@ class Scheduler:
 
     def _grow(self, sequence: Sequence, length: int) -> bool:
         """Add blocks, at the cost of younger sequences. False if this one must wait or give way itself."""
-        needed = length - len(sequence.blocks)
+        needed, self._settled = length - len(sequence.blocks), False
         while self.allocator.available < needed:
             if self.cache.copies:  # they end soon, and may free blocks
                 return False
@@ -366,7 +390,7 @@ class Scheduler:
         for sequence in sequences:
             sequence.runnable = False
             if sequence.busy or sequence.loading:
-                self._leaving.add(sequence)
+                self._leaving[sequence] = None
             else:
                 self._retire(sequence)
         self._admit()
@@ -378,7 +402,7 @@ class Scheduler:
         self._new.discard(sequence)
         self._waiting.pop(sequence, None)
         self._following.pop(sequence, None)
-        self._leaving.discard(sequence)
+        self._leaving.pop(sequence, None)
         sequence.request.sequences.remove(sequence)
         self.changed.add(sequence.request)
 

@@ -27,8 +27,8 @@ class Request:
         root: bytes | None = None,
         sent: tuple[Sent, ...] = (),
     ) -> None:
-        """`root` is where its blocks' hashes start. Without one, it neither uses the cache nor adds to it."""
-        tokens = array("q", prompt)
+        """`root` is where its blocks' hashes start. Without one, only `hashes` set by hand are cached."""
+        tokens = prompt[:] if isinstance(prompt, array) else array("q", prompt)  # a plan's are a byte each
         self.prompt_length = len(tokens)
         self.sampling = sampling
         self.max_tokens = max_tokens

@@ -1,0 +1,130 @@
+"""How long a node's work takes, in seconds: by a measured profile, or by the sim.* keys."""
+
+import math
+from abc import ABC, abstractmethod
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterable
+from statistics import fmean
+
+from msgspec.structs import replace
+
+from pdmesh.config import Config
+from pdmesh.engine.latency import Latency
+from pdmesh.engine.sequence import Step
+from pdmesh.engine.shapes import layout_of
+from pdmesh.planner.profile import Profile
+
+# Where nothing is set: about Llama-3-8B on an 80 GB GPU, with a NIC of its own.
+PREFILL_MS = 0.1
+GAP_MS = 20.0
+POOL_TOKENS = 2**19
+LINK_GBIT = 100.0
+
+
+class Costs(ABC):
+    source: str  # in words
+    layers: int
+    token_bytes: int  # of KV
+    link_gbit: float
+    pool_tokens: int | None = None
+    max_length: float = math.inf
+    request = 0.0  # HTTP, the router and the call to prefill: all that a first token waits for but steps
+    handoff = 0.0  # from the end of a read until its blocks can be used
+
+    @abstractmethod
+    def step(self, step: Step) -> float:
+        """Call it once for each step, before that is finished."""
+
+    def rise(self, step: Step) -> float:
+        """How much longer a step of decodes takes each time that it comes again."""
+        return 0.0
+
+    def hold(self, tokens: int) -> float:
+        """How long decode keeps a first token back, having read the KV of so many."""
+        return 0.0
+
+
+class SimCosts(Costs):
+    """What the sim engine sleeps on average."""
+
+    def __init__(self, config: Config) -> None:
+        sim = config.sim
+        if (sim.time_to_first_token, sim.prefill_overhead, sim.prefill_time_per_token) == (None, None, None):
+            sim = replace(sim, prefill_time_per_token=PREFILL_MS)
+        if sim.inter_token_latency is None:
+            sim = replace(sim, inter_token_latency=GAP_MS)
+        self._latency = Latency(replace(config, sim=sim), jitter=False)
+        layout = layout_of(config)
+        self.layers, self.token_bytes = layout.layers, layout.block_bytes // layout.block_size
+        self.link_gbit = LINK_GBIT
+        fixed, per_token = (1000 * part for part in self._latency.prefill(1))
+        prompt = f"{fixed:g} ms a prompt, " if fixed else ""
+        self.source = f"{prompt}{per_token:g} ms a prefill token, {sim.inter_token_latency:g} ms a decode step"
+
+    def step(self, step: Step) -> float:
+        return self._latency.step(step)
+
+    def hold(self, tokens: int) -> float:
+        return self._latency.transfer(tokens)
+
+
+class ProfileCosts(Costs):
+    """A step costs so much for its size, so much for each token of context that it reads, and so much for
+    each pair of a prompt's token and an earlier one.
+    """
+
+    def __init__(self, profile: Profile) -> None:
+        self.source = f"the profile of {profile.model or 'a model'} on {profile.device or 'its device'}"
+        self.layers, self.token_bytes = profile.layers, profile.kv_bytes_per_token
+        self.link_gbit = profile.link_gbit
+        self.pool_tokens, self.max_length = profile.pool_tokens, profile.max_length
+        self.request, self.handoff = profile.request_ms / 1000, profile.handoff_ms / 1000
+        self._decode = _Fit((at.tokens, at.tokens * at.context, at.ms / 1000) for at in profile.decode)
+        self._read = self._decode.slope
+        self._prefill = _Fit(
+            (at.tokens, _pairs(at.tokens, at.context), at.ms / 1000 - self._read * at.context)
+            for at in profile.prefill
+        )
+
+    def step(self, step: Step) -> float:
+        sequences, decodes = step.sequences, step.decodes
+        seconds = self._decode.base(decodes) if decodes else 0.0
+        if decodes < len(sequences):  # streams ride along in the prompts' matrix products
+            chunks = zip(step.counts[decodes:], sequences[decodes:], strict=True)
+            seconds = max(seconds, self._prefill.base(sum(step.counts)))
+            seconds += self._prefill.slope * sum(_pairs(count, each.computed) for count, each in chunks)
+        return seconds + self._read * sum([each.computed for each in sequences])
+
+    def rise(self, step: Step) -> float:
+        return self._read * step.decodes
+
+
+class _Fit:
+    """seconds = base(size) + slope * work, by least squares. Only a size measured twice tells the slope."""
+
+    def __init__(self, points: Iterable[tuple[int, float, float]]) -> None:
+        groups: defaultdict[int, list[tuple[float, float]]] = defaultdict(list)
+        for size, work, seconds in points:
+            groups[size].append((work, seconds))
+        self._sizes = sorted(groups)
+        means = {size: [fmean(column) for column in zip(*groups[size], strict=True)] for size in self._sizes}
+        apart = [(work - means[size][0], seconds) for size in groups for work, seconds in groups[size]]
+        spread = sum(work * work for work, _ in apart)
+        self.slope = max(0.0, sum(work * seconds for work, seconds in apart) / spread) if spread else 0.0
+        self._bases = [max(0.0, seconds - self.slope * work) for work, seconds in means.values()]
+
+    def base(self, size: int) -> float:
+        """Straight between the sizes measured, level before the first, and on the same slope after the last."""
+        sizes, bases = self._sizes, self._bases
+        if len(sizes) == 1:
+            return bases[0] * size / sizes[0]
+        if size <= sizes[0]:
+            return bases[0]
+        at = min(bisect_left(sizes, size), len(sizes) - 1)
+        slope = (bases[at] - bases[at - 1]) / (sizes[at] - sizes[at - 1])
+        return bases[at] + (size - sizes[at]) * (max(slope, 0.0) if size > sizes[at] else slope)
+
+
+def _pairs(tokens: int, context: int) -> float:
+    return tokens * (context + tokens / 2)

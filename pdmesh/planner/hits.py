@@ -1,0 +1,103 @@
+"""Hits alone. Requests go through the caches one at a time, and what they cost is only queued work."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from pdmesh.cache.events import Event, Stored
+from pdmesh.config import Config
+from pdmesh.engine.scheduler import Scheduler
+from pdmesh.engine.sequence import Request
+from pdmesh.errors import InvalidRequest
+from pdmesh.mesh.placement import Placement
+from pdmesh.planner.clock import Clock
+from pdmesh.planner.costs import Costs
+from pdmesh.planner.node import SAMPLE, check_fits
+from pdmesh.planner.workload import Workload, block_names, request_for
+
+ROOM_FOR_EVERYTHING = 2**60  # tokens
+
+
+@dataclass
+class Share:
+    """One node's."""
+
+    requests: int = 0
+    computed_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Hits:
+    requests: int
+    failed: int
+    errors: dict[str, int]
+    prompt_tokens: int
+    cached_tokens: int
+    hit_rate: float
+    busiest: float  # the most tokens that a node computed, over the mean
+    nodes: list[Share]
+
+
+def hits(
+    workload: Workload, nodes: int, config: Config, costs: Costs, advance: Callable[[], None] = lambda: None
+) -> Hits:
+    """Only prompts are cached, and no node lends to another. `config` is `sized`."""
+    assert config.cache.blocks
+    size, clock, cached = config.cache.block_size, Clock(), 0
+    placement: Placement[int] = Placement(config.routing, size, seed=0)
+    schedulers = [Scheduler(config.scheduler, config.cache.blocks, size) for _ in range(nodes)]
+    shares, idle_at = [Share() for _ in range(nodes)], [0.0] * nodes
+    errors: Counter[str] = Counter()
+    for node, scheduler in enumerate(schedulers):
+        placement.add(node, "both")
+        if nodes > 1:
+            scheduler.cache.on_event = partial(_hear, placement, node)
+    for arrival in workload:
+        advance()
+        clock.run(arrival.at)
+        names = block_names(arrival, size) if config.cache.prefix_caching else []
+        request = request_for(arrival.entry, names, prefill_only=True)
+        try:
+            check_fits(request, config, costs)
+        except InvalidRequest as error:
+            errors[f"{type(error).__name__}: {error}"] += 1
+            continue
+        choice = placement.place(request.prompt_length, names, arrival.at)
+        assert choice
+        node = choice.decode
+        idle_at[node] = max(idle_at[node], arrival.at) + _prefill(schedulers[node], request, costs)
+        clock.at(idle_at[node], partial(placement.finish, choice))
+        cached += request.cached_tokens
+        shares[node].requests += 1
+        shares[node].computed_tokens += request.prompt_length - request.cached_tokens
+    computed = [share.computed_tokens for share in shares]
+    return Hits(
+        requests=len(workload),
+        failed=errors.total(),
+        errors=dict(errors.most_common()),
+        prompt_tokens=workload.prompt_tokens,
+        cached_tokens=cached,
+        hit_rate=cached / workload.prompt_tokens,
+        busiest=max(computed) * nodes / sum(computed) if any(computed) else 1.0,
+        nodes=shares,
+    )
+
+
+def _prefill(scheduler: Scheduler, request: Request, costs: Costs) -> float:
+    seconds = 0.0
+    scheduler.add(request)
+    scheduler.reserve(request)
+    scheduler.prefill(request)
+    while step := scheduler.schedule():
+        seconds += costs.step(step)
+        scheduler.finish(step, [SAMPLE])
+    scheduler.abort(request)
+    scheduler.changed.clear()
+    return seconds
+
+
+def _hear(placement: Placement[int], node: int, events: list[Event]) -> None:
+    for event in events:
+        tell = placement.stored if isinstance(event, Stored) else placement.removed
+        tell(node, event.medium, event.hashes)

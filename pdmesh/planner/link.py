@@ -1,0 +1,19 @@
+"""Each node's network port. The switch between them is never the limit."""
+
+from dataclasses import dataclass
+
+
+@dataclass(slots=True)
+class Wire:
+    """One direction of one port. Reads share it, a step's worth of KV at a time, in order of asking."""
+
+    free_at: float = 0.0
+    busy: float = 0.0  # seconds
+
+    def carry(self, now: float, seconds: float, deadline: float) -> float:
+        """When the bytes would be through. What is left at the deadline is not sent."""
+        start = max(now, self.free_at)
+        if (sent := min(seconds, deadline - start)) > 0:
+            self.free_at = start + sent
+            self.busy += sent
+        return start + seconds

@@ -1,0 +1,220 @@
+"""A mesh in virtual time. A request takes the path that mesh/decode.py and mesh/prefill.py give it."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from pdmesh.cache.events import Event, Stored
+from pdmesh.config import Config
+from pdmesh.errors import Error, Overloaded, Timeout
+from pdmesh.mesh.messages import NodeRole
+from pdmesh.mesh.placement import Choice, Load, Placement
+from pdmesh.planner.clock import Clock, Task, Waits
+from pdmesh.planner.costs import Costs
+from pdmesh.planner.node import TOKEN, Job, Node
+from pdmesh.planner.slo import Slo
+from pdmesh.planner.stream import Stream
+from pdmesh.planner.workload import Arrival, block_names, request_for
+from pdmesh.request import Token
+
+
+class Fleet(NamedTuple):
+    prefill: int = 0
+    decode: int = 0
+    both: int = 0
+
+    def roles(self) -> list[NodeRole]:
+        counts: dict[NodeRole, int] = {"prefill": self.prefill, "decode": self.decode, "both": self.both}
+        return [role for role, count in counts.items() for _ in range(count)]
+
+
+class Tally:
+    """What has become of the requests."""
+
+    def __init__(self) -> None:
+        self.errors: Counter[str] = Counter()
+        self.outcomes = {"split": 0, "local": 0, "recomputed": 0}
+        self.ttfts_ms: Counter[float] = Counter()
+        self.gaps_ms: Counter[float] = Counter()
+        self.met_slo = self.cached_tokens = self.output_tokens = self.peer_fetches = self.cache_events = 0
+        self.pairs: set[tuple[Node, Node]] = set()  # a reader, and an owner that it has read from
+        self.ended = 0.0
+
+
+@dataclass(slots=True)
+class _Flight:
+    arrival: Arrival
+    names: list[bytes]
+    task: Task
+    stream: Stream
+    cached_tokens: int = 0  # on the prefill node
+    loaded: bool = False
+
+
+class Mesh:
+    def __init__(self, fleet: Fleet, config: Config, costs: Costs, slo: Slo) -> None:
+        self.clock, self.tally = Clock(), Tally()
+        self.nodes = [Node(role, config, costs, self.clock) for role in fleet.roles()]
+        self._config = config
+        self._costs = costs
+        self._slo = slo
+        self._size = config.cache.block_size
+        self._block_seconds = self._size * costs.token_bytes * 8 / (costs.link_gbit * 1e9)
+        self._next_heartbeat = 0.0
+        self._placement: Placement[Node] = Placement(config.routing, self._size, seed=0)
+        for node in self.nodes:
+            self._placement.add(node, node.role)
+            if config.routing.policy == "cache_aware":
+                node.scheduler.cache.on_event = partial(self._hear, node)
+
+    def arrive(self, arrival: Arrival) -> None:
+        self.clock.run(arrival.at)
+        if arrival.at >= self._next_heartbeat:  # only a placement reads them, so none is made in between
+            self._next_heartbeat = arrival.at + self._config.routing.heartbeat_seconds
+            for node in self.nodes:
+                if node.has_news:
+                    stats, node.has_news = node.scheduler.stats(), False
+                    load = Load(stats.running, stats.waiting, stats.pending_tokens, stats.free + stats.cached)
+                    self._placement.report(node, load)
+        Task(self.clock, partial(self._serve, arrival)).resume()
+
+    def _hear(self, node: Node, events: list[Event]) -> None:
+        for event in events:
+            tell = self._placement.stored if isinstance(event, Stored) else self._placement.removed
+            tell(node, event.medium, event.hashes)
+            self.tally.cache_events += len(event.hashes)
+
+    def _serve(self, arrival: Arrival, task: Task) -> Waits[None]:
+        """The router's part. A node with a full queue is avoided, and the request placed again."""
+        names = block_names(arrival, self._size) if self._config.cache.prefix_caching else []
+        flight = _Flight(arrival, names, task, Stream(arrival.at, self._slo, self.tally.gaps_ms))
+        yield from task.sleep(arrival.at + self._costs.request)
+        full: list[Node] = []
+        refusal = ""
+        while len(full) <= self._config.routing.retries and (
+            choice := self._placement.place(arrival.entry.input_length, names, self.clock.now, full)
+        ):
+            try:
+                yield from self._answer(flight, choice)
+                return
+            except Error as error:
+                refusal = f"{type(error).__name__}: {error}"
+                if not isinstance(error, Overloaded):
+                    break
+                full.append(choice.decode)
+            finally:
+                self._placement.finish(choice)
+        self.tally.errors[refusal] += 1
+
+    def _answer(self, flight: _Flight, choice: Choice[Node]) -> Waits[None]:
+        entry, stream, node, tally = flight.arrival.entry, flight.stream, choice.decode, self.tally
+        with self._job(flight, node, prefill_only=False) as job:
+            request, outcome = job.request, "local"
+            if choice.prefill:
+                if entry.output_length > 1:
+                    yield from self._reserve(node, job)
+                if entry.input_length - request.cached_tokens >= self._config.routing.min_split_tokens:
+                    yield from self._split(flight, choice, job)
+                    outcome = "split" if flight.loaded else "recomputed"
+            if stream.tokens < entry.output_length:
+                if choice.peer and not flight.loaded:
+                    yield from self._borrow(flight, node, job, choice.peer)
+                job.stream = stream
+                with node.changing() as scheduler:
+                    scheduler.run(request, [Token(TOKEN)] if stream.tokens else None, flight.loaded)
+                yield from flight.task.until(lambda: stream.tokens)
+                self._placement.first_token(choice)
+                yield from flight.task.until(lambda: not request.sequences)
+        tally.outcomes[outcome] += 1
+        tally.ttfts_ms[stream.ttft_ms] += 1
+        tally.met_slo += stream.met
+        tally.cached_tokens += max(flight.cached_tokens, request.cached_tokens)
+        tally.output_tokens += stream.tokens
+        tally.ended = self.clock.now
+
+    def _split(self, flight: _Flight, choice: Choice[Node], reader: Job) -> Waits[None]:
+        """The spare is asked if the first prefill node fails before it has sent a token."""
+        for node in (choice.prefill, choice.spare_prefill):
+            if node and not flight.stream.tokens:
+                with contextlib.suppress(Error):
+                    yield from self._hand_off(flight, choice, reader, node)
+
+    def _hand_off(self, flight: _Flight, choice: Choice[Node], reader: Job, node: Node) -> Waits[None]:
+        clock, task, size, entry = self.clock, flight.task, self._size, flight.arrival.entry
+        deadline = clock.now + self._config.transfer.timeout_seconds
+        manifest_by = min(deadline, clock.now + self._config.routing.prefill_wait_seconds)
+        have = read = reader.request.cached_tokens // size
+        read_by = clock.now
+
+        def on_chunk(tokens: int, ends: float) -> None:
+            """The read follows the step layer by layer, so at best one layer is left when that ends."""
+            nonlocal read, read_by
+            ready = -(-tokens // size) if tokens == entry.input_length else tokens // size
+            if ready > read:
+                last_layer = (ready - read) * self._block_seconds / self._costs.layers
+                read_by = max(self._read(choice.decode, node, ready - read, deadline), ends + last_layer)
+                read = ready
+
+        with self._job(flight, node, prefill_only=True) as job:
+            yield from self._reserve(node, job, manifest_by if entry.output_length > 1 else deadline)
+            if peer := choice.peer or (choice.decode if have * size > job.request.cached_tokens else None):
+                yield from self._borrow(flight, node, job, peer)
+            job.on_chunk = on_chunk if entry.output_length > 1 else None
+            with node.changing() as scheduler:
+                scheduler.prefill(job.request)
+            yield from task.until(lambda: job.request.output, deadline)
+            if read > have:
+                yield from task.sleep(clock.now + self._costs.hold(entry.input_length - have * size))
+                read_by += self._costs.handoff
+            flight.stream.add(clock.now)
+            self._placement.first_token(choice)
+            yield from self._sleep(task, read_by, deadline)
+            flight.loaded, flight.cached_tokens = True, job.request.cached_tokens
+
+    def _borrow(self, flight: _Flight, node: Node, job: Job, peer: Node) -> Waits[None]:
+        """Extend the job's prefix with what the peer has. A read that takes too long is only a miss."""
+        yield from self._reserve(node, job)
+        request = job.request
+        have, most = request.cached_tokens // self._size, (request.prompt_length - 1) // self._size
+        if have >= most:
+            return
+        with peer.changing() as scheduler:
+            lent = scheduler.lend(flight.names[:most])
+        if len(lent) > have:
+            deadline = self.clock.now + self._config.routing.peer_wait_seconds
+            read_by = self._read(node, peer, len(lent) - have, deadline) + self._costs.handoff
+            with contextlib.suppress(Timeout):
+                yield from self._sleep(flight.task, read_by, deadline)
+                with node.changing() as scheduler:
+                    scheduler.fill(request, have, len(lent))
+                self.tally.peer_fetches += 1
+        with peer.changing() as scheduler:
+            scheduler.release(lent)
+
+    @contextlib.contextmanager
+    def _job(self, flight: _Flight, node: Node, *, prefill_only: bool) -> Iterator[Job]:
+        request = request_for(flight.arrival.entry, flight.names, prefill_only=prefill_only)
+        job = node.submit(request, flight.task)
+        try:
+            yield job
+        finally:
+            node.close(job)
+
+    def _reserve(self, node: Node, job: Job, deadline: float = float("inf")) -> Waits[None]:
+        with node.changing() as scheduler:
+            scheduler.reserve(job.request)
+        yield from job.task.until(lambda: job.request.begun, deadline)
+
+    def _read(self, reader: Node, owner: Node, blocks: int, deadline: float) -> float:
+        """When the blocks will have passed through both nodes' ports."""
+        self.tally.pairs.add((reader, owner))
+        now, seconds = self.clock.now, blocks * self._block_seconds
+        return max(wire.carry(now, seconds, deadline) for wire in (owner.sending, reader.receiving))
+
+    def _sleep(self, task: Task, until: float, deadline: float) -> Waits[None]:
+        yield from task.sleep(min(until, deadline))
+        if until > deadline:
+            raise Timeout("the read took too long")
