@@ -73,7 +73,10 @@ class Latency:
                 streaming = True
                 continue
             left = len(sequence.tokens) - sequence.computed
-            rate = self._rates.pop(sequence, None) or Prefill(*(part / left for part in self.prefill(left)))
+            if not (rate := self._rates.pop(sequence, None)):
+                if not sequence.generated and sequence.computed > sequence.request.cached_tokens:
+                    continue  # its KV was handed over, and the transfer's time stands in for the prompt's
+                rate = Prefill(*(part / left for part in self.prefill(left)))
             if count < left:
                 self._rates[sequence] = rate
             fixed, compute = max(fixed, rate.fixed * count), compute + rate.compute * count

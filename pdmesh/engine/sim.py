@@ -2,7 +2,8 @@
 
 A token's KV is a pattern for the layer, plus a code that hashes the text up to that token. The logits
 come from a digest of the KV in the pool: for each token, the sum of its words times odd weights, which
-any one wrong word changes, hashed with its position.
+any one wrong word changes, hashed with its position. In echo mode they follow the prompt instead, but only
+while every digest is what it should be.
 """
 
 import hashlib
@@ -19,7 +20,7 @@ from pdmesh.config import Config
 from pdmesh.engine.memory import allocate_pool
 from pdmesh.engine.noise import Words, exponentials, mix
 from pdmesh.engine.runner import OnLayer
-from pdmesh.engine.sequence import Sequence, Step
+from pdmesh.engine.sequence import Request, Sequence, Step
 from pdmesh.engine.shapes import layout_of
 from pdmesh.engine.simulation import Simulation
 from pdmesh.engine.tokenizer import ByteTokenizer
@@ -34,6 +35,8 @@ POOL_TOKENS = 4 * MAX_LENGTH  # the most that a pool holds unless cache.blocks i
 REREAD_BYTES = 4 * 2**20
 PIECE_BYTES = 2**19  # KV is made and read in pieces that stay in the processor's cache
 NAP_SECONDS = 0.05  # how soon a long step notices that nobody wants it
+BETWEEN_SECONDS = 0.005  # up to this much of the engine's own work between decode steps is part of the gap
+SURE = 60.0  # a logit this far from the others decides, unless a logit_bias overrules it
 
 
 class Sums(NamedTuple):
@@ -42,6 +45,7 @@ class Sums(NamedTuple):
     length: int = 0
     text: int = 0
     kv: int = 0
+    wrong: int = 0  # the tokens whose KV is not what was written for them
 
 
 class SimRunner:
@@ -62,6 +66,8 @@ class SimRunner:
 
         self.simulation = Simulation(config)
         self._sums: WeakKeyDictionary[Sequence, Sums] = WeakKeyDictionary()
+        self._echoes: WeakKeyDictionary[Request, range] = WeakKeyDictionary()
+        self._ended = -math.inf  # the last step
         self._prior = _syllables(self.vocab_size)
         # A vector is one head's K or V for one token. As a single element, numpy moves it with memcpy.
         vector_bytes = layout.head_dim * ITEM_BYTES[layout.dtype]
@@ -80,11 +86,13 @@ class SimRunner:
     def forward(self, step: Step, on_layer: OnLayer) -> torch.Tensor:
         began, seconds = time.monotonic(), self.simulation.latency.step(step)
         sequences, layers = step.sequences, len(self._layers)
+        if began - self._ended < BETWEEN_SECONDS and all(sequence.generated for sequence in sequences):
+            began = self._ended
         computed = np.array([sequence.computed for sequence in sequences])
         ends = computed + step.counts
         reread = computed.sum() * layers * self._token_bytes <= REREAD_BYTES
         known = [Sums() if reread else self._known(sequence) for sequence in sequences]
-        starts, text, kv = np.array(known, np.uint64).T
+        starts, text, kv, wrong = np.array(known, np.uint64).T
 
         lengths = ends - starts.astype(np.int64)
         lasts = lengths.cumsum() - 1
@@ -106,12 +114,28 @@ class SimRunner:
                 on_layer(layer)
                 time.sleep(min(left, NAP_SECONDS))
             on_layer(layer + 1)
+        self._ended = time.monotonic()
+        differs = np.zeros(len(digests), np.uint64)
+        differs[~new] = digests[~new] != found
         digests[~new] = found
 
         kv = _running_sums(mix(digests.astype(np.uint64) + places), lengths, kv)[lasts]
-        sums = map(Sums, ends.tolist(), texts[lasts].tolist(), kv.tolist())
+        wrong = _running_sums(differs, lengths, wrong)[lasts]
+        sums = map(Sums, ends.tolist(), texts[lasts].tolist(), kv.tolist(), wrong.tolist())
         self._sums.update(zip(sequences, sums, strict=True))
-        return torch.from_numpy(self._prior[tokens[lasts]] - np.log(exponentials(kv, self.vocab_size)))
+        logits = self._prior[tokens[lasts]] - np.log(exponentials(kv, self.vocab_size))
+        if self.simulation.settings.mode == "echo":
+            logits[range(len(sequences)), list(map(self._echo, sequences))] = np.where(wrong, -SURE, SURE)
+        return torch.from_numpy(logits)
+
+    def _echo(self, sequence: Sequence) -> int:
+        """The next token of the prompt, and then EOS; or, if that is ignored, the prompt again."""
+        request, at = sequence.request, sequence.generated
+        if (span := self._echoes.get(request)) is None:
+            span = self._echoes[request] = _echoed(sequence)
+        if not span or (at >= max(len(span), request.sampling.min_tokens) and not request.sampling.ignore_eos):
+            return ByteTokenizer.EOS
+        return sequence.tokens[span[at % len(span)]]
 
     def _known(self, sequence: Sequence) -> Sums:
         sums = self._sums.get(sequence)
@@ -145,6 +169,16 @@ class SimRunner:
             found[at : at + piece] += np.einsum("tw,w->t", words, self._weights[layer])
 
 
+def _echoed(sequence: Sequence) -> range:
+    """Where the prompt is or, in a chat, the user's last message."""
+    length = sequence.request.prompt_length
+    text = b"\n" + np.array(sequence.tokens[:length]).astype(np.uint8).tobytes()
+    opening, closing = b"\nuser: ", b"\nassistant: "  # as ByteTokenizer writes a chat
+    if text.endswith(closing) and (start := text.rfind(opening)) >= 0:
+        return range(start + len(opening) - 1, text.index(closing, start + len(opening)) - 1)
+    return range(length)
+
+
 def _running_sums(values: Words, lengths: NDArray[np.int64], initial: Words) -> Words:
     """Cumulative sums within each of several runs that lie end to end."""
     sums, firsts = values.cumsum(), lengths.cumsum() - lengths
@@ -155,9 +189,9 @@ def _running_sums(values: Words, lengths: NDArray[np.int64], initial: Words) -> 
 def _syllables(vocab_size: int) -> NDArray[np.float32]:
     """Logits, by the token before, that make words one can pronounce. Only a logit_bias gets other bytes."""
     vowels, consonants, space = list(b"aeiou"), list(b"bcdfghjklmnprstvwz"), ord(" ")
-    prior = np.full((vocab_size, vocab_size), -60, np.float32)
+    prior = np.full((vocab_size, vocab_size), -SURE, np.float32)
     prior[:, consonants] = 0
     prior[vowels, space] = 2.5
-    prior[consonants] = -60
+    prior[consonants] = -SURE
     prior[np.ix_(consonants, vowels)] = 0
     return prior

@@ -55,7 +55,7 @@ class Simulation:
             raise error(f"{message} (an injected failure: {name})")
 
     async def transfer(self, tokens: int) -> float:
-        """Wait out the time that a hand-off of so many tokens takes on top of its real copy, and return it."""
+        """Wait out what a hand-off of so many tokens takes besides its real copy; return the seconds."""
         if seconds := self.latency.transfer(tokens) if tokens > 0 else 0.0:
             await asyncio.sleep(seconds)
         return seconds

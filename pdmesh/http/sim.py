@@ -2,8 +2,26 @@
 
 from aiohttp import web
 
+from pdmesh.engine.simulation import Simulation
+from pdmesh.errors import Unavailable
+from pdmesh.http.bodies import json_response, read_object
 from pdmesh.mesh.node import NodeService
+
+PATH = "/admin/config"
 
 
 def routes(service: NodeService) -> list[web.RouteDef]:
-    return []
+    def simulation() -> Simulation:
+        if not (service.address and service.engine.simulation):
+            raise Unavailable("the node is not running yet")
+        return service.engine.simulation
+
+    async def show(request: web.Request) -> web.Response:
+        return json_response(simulation().settings)
+
+    async def change(request: web.Request) -> web.Response:
+        values = await read_object(request)
+        simulation().change(values)
+        return await show(request)
+
+    return [web.get(PATH, show), web.post(PATH, change)]

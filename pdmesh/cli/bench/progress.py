@@ -1,4 +1,4 @@
-"""A progress bar on standard error, drawn only when it moves, so that it takes no time from a measurement."""
+"""Progress on standard error, drawn only when it moves, so that it takes no time from a measurement."""
 
 import contextlib
 import time
@@ -7,21 +7,28 @@ from collections.abc import Callable, Iterator
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+BAR_SECONDS = 0.2
+LINE_SECONDS = 30.0
+
 
 @contextlib.contextmanager
-def progress_bar(label: str, total: int) -> Iterator[Callable[[], None]]:
-    console, drawn = Console(stderr=True), 0.0
+def progress_bar(label: str, total: int | None) -> Iterator[Callable[[], None]]:
+    """A bar on a terminal, and a line now and then in a log."""
+    console, drawn, done = Console(stderr=True), time.monotonic(), 0
+    live = console.is_terminal
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(
-        *columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
-    ) as bar:
+    with Progress(*columns, console=console, auto_refresh=False, transient=True, disable=not live) as bar:
         task = bar.add_task(label, total=total)
 
         def advance() -> None:
-            nonlocal drawn
-            bar.advance(task)
-            if time.monotonic() - drawn > 0.2:
-                drawn = time.monotonic()
-                bar.refresh()
+            nonlocal drawn, done
+            done += 1
+            if time.monotonic() - drawn < (BAR_SECONDS if live else LINE_SECONDS):
+                return
+            drawn = time.monotonic()
+            if live:
+                bar.update(task, completed=done, refresh=True)
+            else:
+                console.out(f"{label}: {done:,}" + (f" of {total:,}" if total else ""))
 
         yield advance

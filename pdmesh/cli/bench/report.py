@@ -1,42 +1,27 @@
 """What a run of requests comes to: latencies, throughput, and goodput under an SLO."""
 
-import collections
 import itertools
-import math
-from collections.abc import Sequence
+import re
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from pdmesh.cli.bench.driver import Record
+from pdmesh.planner.slo import Slo, Spread
 
-
-@dataclass(frozen=True)
-class Slo:
-    """A request meets it if its first token, and the 99th percentile of its own gaps, are this quick."""
-
-    ttft_ms: float
-    gap_ms: float
-
-
-@dataclass(frozen=True)
-class Spread:
-    p50: float
-    p99: float
-    max: float
-
-    @classmethod
-    def of(cls, values: Sequence[float]) -> "Spread | None":
-        """Nearest-rank percentiles, so each is a value that really occurred."""
-        ordered = sorted(values)
-        return cls(*(ordered[math.ceil(len(ordered) * q) - 1] for q in (0.5, 0.99, 1))) if ordered else None
+LATE_MS = 100.0
+MAX_ERRORS = 10  # kinds that are told apart
+OTHER_ERRORS = "other errors"
 
 
 @dataclass(frozen=True)
 class Report:
     requests: int
     failed: int
-    errors: dict[str, int]
+    errors: dict[str, int]  # by the first message of each kind
     seconds: float
     prompt_tokens: int
+    cached_tokens: int | None  # None if the endpoint never said
     output_tokens: int
     ttft_ms: Spread | None
     gap_ms: Spread | None
@@ -45,31 +30,74 @@ class Report:
     slo: Slo
     met_slo: int
     goodput_per_second: float
+    lag_ms: Spread | None  # how long after their times the requests left
+    late: int  # those that lagged by more than LATE_MS
 
 
-def report(records: Sequence[Record], seconds: float, slo: Slo) -> Report:
-    """A failed request counts against goodput, and toward nothing else."""
-    done = [record for record in records if not record.error]
-    errors = collections.Counter(record.error for record in records if record.error)
-    ttfts = [(record.arrivals[0] - record.sent) * 1000 for record in done]
-    gaps = [[(late - early) * 1000 for early, late in itertools.pairwise(record.arrivals)] for record in done]
-    met = sum(
-        ttft <= slo.ttft_ms and (not own or own.p99 <= slo.gap_ms)
-        for ttft, own in zip(ttfts, map(Spread.of, gaps), strict=True)
-    )
-    output_tokens = sum(record.output_tokens for record in done)
-    return Report(
-        requests=len(records),
-        failed=errors.total(),
-        errors=dict(errors.most_common(5)),
-        seconds=seconds,
-        prompt_tokens=sum(record.prompt_tokens for record in done),
-        output_tokens=output_tokens,
-        ttft_ms=Spread.of(ttfts),
-        gap_ms=Spread.of(list(itertools.chain.from_iterable(gaps))),
-        requests_per_second=len(done) / seconds,
-        output_tokens_per_second=output_tokens / seconds,
-        slo=slo,
-        met_slo=met,
-        goodput_per_second=met / seconds,
-    )
+class Tally:
+    """Sums up records and keeps none. Times are counted to four digits, so a long run needs no more memory."""
+
+    def __init__(self, slo: Slo) -> None:
+        self._slo = slo
+        self._sums: Counter[str] = Counter()
+        self._ttfts: Counter[float] = Counter()
+        self._gaps: Counter[float] = Counter()
+        self._lags: Counter[float] = Counter()
+        self._examples: dict[str, str] = {}
+        self._errors: Counter[str] = Counter()
+
+    def add(self, record: Record) -> bool:
+        """A failed request counts against goodput, and toward nothing else. True if none failed like it."""
+        self._lags[_rounded(record.lag * 1000)] += 1
+        if record.error:
+            return self._add_error(record.error)
+        ttft = (record.arrivals[0] - record.sent) * 1000
+        gaps = [(late - early) * 1000 for early, late in itertools.pairwise(record.arrivals)]
+        self._ttfts[_rounded(ttft)] += 1
+        self._gaps.update(map(_rounded, gaps))
+        met = self._slo.met(ttft, len(gaps), sum(gap > self._slo.gap_ms for gap in gaps))
+        self._sums.update(met=int(met), prompt=record.prompt_tokens, output=record.output_tokens)
+        if record.cached_tokens is not None:
+            self._sums["cached"] += record.cached_tokens
+        return False
+
+    def report(self, seconds: float) -> Report:
+        sums = self._sums
+        return Report(
+            requests=self._lags.total(),
+            failed=self._errors.total(),
+            errors=dict(self._errors.most_common()),
+            seconds=seconds,
+            prompt_tokens=sums["prompt"],
+            cached_tokens=sums.get("cached"),
+            output_tokens=sums["output"],
+            ttft_ms=Spread.of_counts(self._ttfts),
+            gap_ms=Spread.of_counts(self._gaps),
+            requests_per_second=self._ttfts.total() / seconds,
+            output_tokens_per_second=sums["output"] / seconds,
+            slo=self._slo,
+            met_slo=sums["met"],
+            goodput_per_second=sums["met"] / seconds,
+            lag_ms=Spread.of_counts(self._lags),
+            late=sum(count for lag, count in self._lags.items() if lag > LATE_MS),
+        )
+
+    def _add_error(self, error: str) -> bool:
+        """Messages that differ only in their numbers, such as a prompt's length, are of one kind."""
+        status, _, detail = error.partition(":")
+        kind = status + re.sub(r"\w*\d[\w,.]*", "", detail)
+        if new := kind not in self._examples and len(self._examples) < MAX_ERRORS:
+            self._examples[kind] = error
+        self._errors[self._examples.get(kind, OTHER_ERRORS)] += 1
+        return new
+
+
+def report(records: Iterable[Record], seconds: float, slo: Slo) -> Report:
+    tally = Tally(slo)
+    for record in records:
+        tally.add(record)
+    return tally.report(seconds)
+
+
+def _rounded(milliseconds: float) -> float:
+    return float(f"{milliseconds:.4g}")

@@ -53,9 +53,13 @@ def read_trace(path: str | os.PathLike[str]) -> Iterator[Entry]:
 @contextlib.contextmanager
 def _opened(path: str | os.PathLike[str]) -> Iterator[TextIO]:
     with contextlib.ExitStack() as stack:
-        raw = sys.stdin.buffer if path == "-" else stack.enter_context(open(os.path.expanduser(path), "rb"))
-        data: io.BufferedReader | gzip.GzipFile = io.BufferedReader(cast(io.RawIOBase, raw))
-        stack.callback(data.detach)  # standard input is not ours to close
+        data: io.BufferedReader | gzip.GzipFile
+        if path == "-":
+            # Not through its own buffer, which waits to be full, and whose lock Python needs in order to exit.
+            data = io.BufferedReader(cast(io.RawIOBase, getattr(sys.stdin.buffer, "raw", sys.stdin.buffer)))
+            stack.callback(data.detach)  # it is not ours to close
+        else:
+            data = stack.enter_context(open(os.path.expanduser(path), "rb"))
         if data.peek(2).startswith(b"\x1f\x8b"):
             data = gzip.GzipFile(fileobj=data)
         head = data.peek(4)[:4]

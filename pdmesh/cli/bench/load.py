@@ -1,0 +1,114 @@
+"""One run against an endpoint, from its flags to its printed report. `bench serve` and `replay` are both this."""
+
+import dataclasses
+import json
+import sys
+import time
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import click
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from pdmesh.cli.bench.options import COUNT, slo_options, together
+from pdmesh.cli.bench.progress import progress_bar
+from pdmesh.cli.terminal import Notes, printable
+from pdmesh.errors import Unavailable
+
+if TYPE_CHECKING:
+    from pdmesh.cli.bench.driver import Call, Record
+    from pdmesh.cli.bench.report import Report
+
+# Each is one token in most vocabularies.
+WORDS = "the of and to in is that it for on with as was by at from this be or an are not but had".split()  # noqa: SIM905
+
+load_options = together(
+    click.option("--url", default="http://127.0.0.1:8000", help="Any OpenAI endpoint."),
+    click.option("--model", help="[default: the first that the endpoint lists]"),
+    click.option("--api-key", envvar="PDMESH_API_KEY", show_envvar=True, help="Others can see a flag."),
+    click.option("--concurrency", type=COUNT, help="The most requests in flight.  [default: no limit]"),
+    slo_options,
+    click.option("--chat", is_flag=True, help="Send words to the chat route, not token ids to completions."),
+    click.option("--allow-eos", is_flag=True, help="Send no ignore_eos, which some endpoints refuse."),
+    click.option("--seed", type=int, default=0, help="Another seed gives prompts that no cache has seen."),
+    click.option("--json", "as_json", is_flag=True, help="Print one JSON object."),
+)
+
+
+def run_load(
+    calls: Iterable["Call"],
+    total: int | None,
+    *,
+    paced: bool,
+    url: str,
+    model: str | None,
+    api_key: str | None,
+    concurrency: int | None,
+    slo_ttft_ms: float,
+    slo_gap_ms: float,
+    allow_eos: bool,
+    as_json: bool,
+) -> None:
+    """However the run ends, by a signal or a bad row too, it reports the requests that have ended."""
+    from pdmesh.cli.bench.driver import driver
+    from pdmesh.cli.bench.report import LATE_MS, Tally
+    from pdmesh.launch import process
+    from pdmesh.planner.slo import Slo
+
+    tally, notes = Tally(Slo(slo_ttft_ms, slo_gap_ms)), Notes()
+    first_sent, last_ended = float("inf"), 0.0
+
+    async def work() -> None:
+        async with driver(url, model=model, api_key=api_key, ignore_eos=not allow_eos) as endpoint:
+            with progress_bar("Requests", total) as advance:
+
+                def on_end(record: "Record") -> None:
+                    nonlocal first_sent, last_ended
+                    first_sent, last_ended = min(first_sent, record.sent), time.perf_counter()
+                    if tally.add(record):
+                        notes.say(f"A request failed with {record.error}", "red")
+                    advance()
+
+                await endpoint.drive(calls, on_end, concurrency)
+
+    try:
+        signal = process.run(work())
+    finally:
+        if outcome := tally.report(last_ended - first_sent) if last_ended else None:
+            click.echo(json.dumps(dataclasses.asdict(outcome), indent=2)) if as_json else _show(outcome)
+    if paced and outcome and outcome.late and outcome.lag_ms:
+        cause = "--concurrency held them back" if concurrency else "this machine or the input is too slow"
+        notes.say(
+            f"Could not keep up: {outcome.late} of {outcome.requests} requests left over {LATE_MS:g} ms late, "
+            f"by up to {outcome.lag_ms.max:,.0f} ms, so the load was lighter than asked. Perhaps {cause}.",
+            "yellow",
+        )
+    if signal:
+        sys.exit(128 + signal)
+    if outcome and outcome.failed:
+        raise Unavailable(f"{outcome.failed} of {outcome.requests} requests failed")
+
+
+def _show(report: "Report") -> None:
+    console, slo, cached = Console(highlight=False, soft_wrap=True), report.slo, ""
+    if report.cached_tokens is not None and report.prompt_tokens:
+        cached = f" ({report.cached_tokens / report.prompt_tokens:.1%} cached)"
+    console.print(
+        f"{report.requests} requests in {report.seconds:.1f} s, {report.failed} failed; "
+        f"{report.prompt_tokens:,} tokens in{cached}, {report.output_tokens:,} out\n"
+    )
+    table = Table("ms", "p50", "p99", "max", box=None, pad_edge=False)
+    for name, spread in (("First token", report.ttft_ms), ("Gap between tokens", report.gap_ms)):
+        if spread:
+            table.add_row(name, *(f"{value:,.1f}" for value in dataclasses.astuple(spread)))
+    console.print(table)
+    console.print(
+        f"\nThroughput: {report.requests_per_second:.2f} requests/s, "
+        f"{report.output_tokens_per_second:,.1f} output tokens/s\n"
+        f"Goodput:    {report.goodput_per_second:.2f} requests/s; {report.met_slo} of {report.requests} had "
+        f"their first token within {slo.ttft_ms:g} ms and a p99 gap within {slo.gap_ms:g} ms"
+    )
+    for error, count in report.errors.items():
+        console.print(Text(printable(f"{count} failed with {error}"), "red"))
