@@ -133,7 +133,9 @@ class SimRunner:
         request, at = sequence.request, sequence.generated
         if (span := self._echoes.get(request)) is None:
             span = self._echoes[request] = _echoed(sequence)
-        if not span or (at >= max(len(span), request.sampling.min_tokens) and not request.sampling.ignore_eos):
+        if not span or (
+            at >= max(len(span), request.sampling.min_tokens) and not request.sampling.ignore_eos
+        ):
             return ByteTokenizer.EOS
         return sequence.tokens[span[at % len(span)]]
 

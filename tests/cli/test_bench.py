@@ -77,7 +77,7 @@ STOP = {"delta": {}, "finish_reason": "stop"}
         ([{"choices": [choice]} for choice in (ROLE, WORD, WORD, STOP)], 2, None),
         ([{"choices": [WORD]}], 1, "without a finish_reason"),
         ([{"choices": [WORD]}, {"error": {"message": "lost"}}], 1, "lost"),
-        ([{"choices": 1}], 0, "Expected `array`"),
+        ([{"choices": 1}], 0, "Expected `array"),
     ],
 )
 async def test_the_driver_counts_only_output_and_no_broken_stream_as_a_success(events, tokens, error):

@@ -64,7 +64,9 @@ class _Event(msgspec.Struct):
 
 
 class Driver:
-    def __init__(self, session: aiohttp.ClientSession, base: str, body: dict[str, Any], key: str | None) -> None:
+    def __init__(
+        self, session: aiohttp.ClientSession, base: str, body: dict[str, Any], key: str | None
+    ) -> None:
         self._session = session
         self._base = base
         self._body = body  # what every request carries
@@ -118,7 +120,13 @@ class Driver:
                     await _follow(response, record)
                 else:
                     record.error = await _refusal(response)
-        except (aiohttp.ClientError, HttpProcessingError, TimeoutError, ValueError, msgspec.DecodeError) as error:
+        except (
+            aiohttp.ClientError,
+            HttpProcessingError,
+            TimeoutError,
+            ValueError,
+            msgspec.DecodeError,
+        ) as error:
             record.error = f"{type(error).__name__}: {error}"
         if record.error:
             record.error = _shown(record.error, self._key)
@@ -183,7 +191,10 @@ async def _follow(response: aiohttp.ClientResponse, record: Record) -> None:
             if choice.is_output or (finished and not record.arrivals):
                 record.arrivals.append(time.perf_counter())
         if usage := event.usage:
-            record.prompt_tokens, record.output_tokens = usage.prompt_tokens or 0, usage.completion_tokens or 0
+            record.prompt_tokens, record.output_tokens = (
+                usage.prompt_tokens or 0,
+                usage.completion_tokens or 0,
+            )
             record.cached_tokens = (usage.prompt_tokens_details or _Details()).cached_tokens
     record.output_tokens = record.output_tokens or len(record.arrivals)
     if not finished:

@@ -1,4 +1,4 @@
-"""One run against an endpoint, from its flags to its printed report. `bench serve` and `replay` are both this."""
+"""A run against an endpoint, from its flags to its printed report, for `bench serve` and `replay`."""
 
 import dataclasses
 import json
@@ -81,8 +81,8 @@ def run_load(
     if paced and outcome and outcome.late and outcome.lag_ms:
         cause = "--concurrency held them back" if concurrency else "this machine or the input is too slow"
         notes.say(
-            f"Could not keep up: {outcome.late} of {outcome.requests} requests left over {LATE_MS:g} ms late, "
-            f"by up to {outcome.lag_ms.max:,.0f} ms, so the load was lighter than asked. Perhaps {cause}.",
+            f"Could not keep up: {outcome.late} of {outcome.requests} requests were over {LATE_MS:g} ms "
+            f"late, by up to {outcome.lag_ms.max:,.0f} ms. The load was not as asked: perhaps {cause}.",
             "yellow",
         )
     if signal:

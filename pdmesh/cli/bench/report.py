@@ -35,7 +35,7 @@ class Report:
 
 
 class Tally:
-    """Sums up records and keeps none. Times are counted to four digits, so a long run needs no more memory."""
+    """Sums up records and keeps none. Times are counted to four digits, which bounds the memory."""
 
     def __init__(self, slo: Slo) -> None:
         self._slo = slo

@@ -20,7 +20,13 @@ if TYPE_CHECKING:
 @click.option("--output-tokens", type=COUNT, default=64)
 @load_options
 def serve(
-    requests: int, rate: float | None, prompt_tokens: int, output_tokens: int, seed: int, chat: bool, **load: Any
+    requests: int,
+    rate: float | None,
+    prompt_tokens: int,
+    output_tokens: int,
+    seed: int,
+    chat: bool,
+    **load: Any,
 ) -> None:
     """Measure an endpoint's latencies, throughput and goodput. It exits with 1 if a request failed."""
     calls = synthetic(requests, rate, prompt_tokens, output_tokens, seed=seed, chat=chat)

@@ -55,7 +55,7 @@ def _opened(path: str | os.PathLike[str]) -> Iterator[TextIO]:
     with contextlib.ExitStack() as stack:
         data: io.BufferedReader | gzip.GzipFile
         if path == "-":
-            # Not through its own buffer, which waits to be full, and whose lock Python needs in order to exit.
+            # Not through its own buffer, which waits to be full, and whose lock Python needs to exit.
             data = io.BufferedReader(cast(io.RawIOBase, getattr(sys.stdin.buffer, "raw", sys.stdin.buffer)))
             stack.callback(data.detach)  # it is not ours to close
         else:
