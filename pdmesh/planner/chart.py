@@ -7,7 +7,7 @@ LEFT, RIGHT, TOP, BOTTOM = 70, 615, 70, 305
 BLUE, GREY = "#1f6feb", "#57606a"
 
 
-def chart(search: Search) -> str:
+def svg(search: Search) -> str:
     """Nothing in it comes from a user's text, so nothing needs escaping."""
     unsplit, best, slo = search.unsplit, search.best_split, search.unsplit.slo
     devices = unsplit.both

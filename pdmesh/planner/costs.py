@@ -60,7 +60,9 @@ class SimCosts(Costs):
         self.link_gbit = LINK_GBIT
         fixed, per_token = (1000 * part for part in self._latency.prefill(1))
         prompt = f"{fixed:g} ms a prompt, " if fixed else ""
-        self.source = f"{prompt}{per_token:g} ms a prefill token, {sim.inter_token_latency:g} ms a decode step"
+        self.source = (
+            f"{prompt}{per_token:g} ms a prefill token, {sim.inter_token_latency:g} ms a decode step"
+        )
 
     def step(self, step: Step) -> float:
         return self._latency.step(step)
@@ -115,7 +117,7 @@ class _Fit:
         self._bases = [max(0.0, seconds - self.slope * work) for work, seconds in means.values()]
 
     def base(self, size: int) -> float:
-        """Straight between the sizes measured, level before the first, and on the same slope after the last."""
+        """Straight between the sizes measured, level before the first, and straight on after the last."""
         sizes, bases = self._sizes, self._bases
         if len(sizes) == 1:
             return bases[0] * size / sizes[0]

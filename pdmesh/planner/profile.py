@@ -42,7 +42,9 @@ class Profile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         """A point to a line, for those who edit it."""
         fields = []
         for name, value in msgspec.structs.asdict(self).items():
-            text = ",\n    ".join(map(_line, value)).join(["[\n    ", "\n  ]"]) if type(value) is list else None
+            text = (
+                ",\n    ".join(map(_line, value)).join(["[\n    ", "\n  ]"]) if type(value) is list else None
+            )
             fields.append(f'  "{name}": {text or _line(value)}')
         return "{\n" + ",\n".join(fields) + "\n}\n"
 

@@ -1,0 +1,143 @@
+"""Times an engine's steps, from the event loop, so that scheduling, sampling and waking it are included.
+
+A context is reserved and declared computed, never computed: what its KV says does not change the time.
+"""
+
+import asyncio
+import contextlib
+import random
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from statistics import median
+
+from pdmesh.config import Config
+from pdmesh.engine.engine import Engine
+from pdmesh.engine.job import Job
+from pdmesh.errors import ConfigError
+from pdmesh.planner.profile import Point
+from pdmesh.request import Sampling, Token
+
+SHORT = 8  # tokens: the smallest chunk, and a stream's shortest context
+ANSWER = 24  # a stream has room for so many tokens
+STEPS = 3  # of decodes, timed together
+TRIALS = 48  # one takes at most about the time budget over this
+MAX_ROUNDS = 9
+
+Trial = Callable[[int, int], Awaitable[float]]
+
+
+class Steps:
+    """Sizes double until a trial is too long. Then all are repeated in turn, so that noise falls on each."""
+
+    def __init__(self, engine: Engine, config: Config, progress: Callable[[str], None]) -> None:
+        self.now = time.perf_counter
+        self._engine = engine
+        self._limits = config.scheduler
+        self._progress = progress
+        self._size = config.cache.block_size
+        self._blocks = engine.stats().total
+        self._random = random.Random(0)
+        self._times: defaultdict[tuple[Trial, int, int], list[float]] = defaultdict(list)
+
+    async def measure(self, seconds: float) -> tuple[list[Point], list[Point]]:
+        """The points of prefill, and of decode."""
+        if not self._fits(1, SHORT + ANSWER):
+            raise ConfigError(
+                f"a profile needs cache.blocks and model.max_length for {SHORT + ANSWER} tokens"
+            )
+        self._progress("Warming up")
+        await self._prefill(SHORT, 0)
+        await self._decode(1, SHORT)
+        began = self.now()
+        await self._explore(seconds / TRIALS)
+        each = self.now() - began
+        rounds = min(MAX_ROUNDS, int(seconds / each))
+        for number in range(2, rounds + 1):
+            self._progress(f"Repeating them: round {number} of {rounds}")
+            for key in self._times:
+                await self._time(*key)
+        return self._points(self._prefill), self._points(self._decode)
+
+    async def _explore(self, longest: float) -> None:
+        limits = self._limits
+        self._progress("Timing chunks of prompts")
+        chunks, batches = [], []
+        for tokens in _doubling(SHORT, min(limits.token_budget, self._engine.max_length - 1)):
+            if self._fits(1, tokens + 1):
+                chunks.append(tokens)
+                if await self._time(self._prefill, tokens, 0) > longest:
+                    break
+        self._progress("Timing batches of streams")
+        for batch in _doubling(1, min(limits.max_running, limits.max_waiting, limits.token_budget)):
+            if self._fits(batch, SHORT + ANSWER):
+                batches.append(batch)
+                if await self._time(self._decode, batch, SHORT) * (STEPS + 2) > longest:
+                    break
+        self._progress("Timing long contexts")
+        tokens, batch = chunks[len(chunks) * 2 // 3], batches[len(batches) // 2]
+        await self._lengthen(self._prefill, tokens, 0, lambda context: self._fits(1, context + tokens + 1))
+        await self._lengthen(self._decode, batch, SHORT, lambda context: self._fits(batch, context + ANSWER))
+
+    async def _lengthen(self, trial: Trial, tokens: int, usual: int, fits: Callable[[int], bool]) -> None:
+        """Until the context shows in the time, well above the noise."""
+        context = -(-128 // self._size) * self._size
+        while fits(context):
+            if await self._time(trial, tokens, context) > 1.7 * self._times[trial, tokens, usual][0]:
+                return
+            context *= 4 if fits(4 * context) else 2
+
+    async def _time(self, trial: Trial, tokens: int, context: int) -> float:
+        seconds = await trial(tokens, context)
+        self._times[trial, tokens, context].append(seconds)
+        return seconds
+
+    async def _prefill(self, tokens: int, context: int) -> float:
+        async with self._reserved(context + tokens, prefill_only=True) as job:
+            job.fill(context // self._size)
+            began = self.now()
+            await job.prefill()
+            return self.now() - began
+
+    async def _decode(self, batch: int, context: int) -> float:
+        """From the last stream's first token, by when all are in the batch."""
+        times: list[float] = []
+
+        async def follow(job: Job) -> None:
+            async for _ in job.run([Token(0)], loaded=True):
+                if job is jobs[-1]:
+                    times.append(self.now())
+                if len(times) > STEPS:
+                    return
+
+        async with contextlib.AsyncExitStack() as stack:
+            jobs = [await stack.enter_async_context(self._reserved(context)) for _ in range(batch)]
+            await asyncio.gather(*map(follow, jobs))
+        return (times[-1] - times[0]) / STEPS
+
+    @contextlib.asynccontextmanager
+    async def _reserved(self, length: int, *, prefill_only: bool = False) -> AsyncIterator[Job]:
+        prompt = self._random.choices(range(1, 50), k=length)
+        sampling = Sampling(max_tokens=1 if prefill_only else ANSWER, temperature=0, ignore_eos=True)
+        async with self._engine.submit(prompt, sampling, prefill_only=prefill_only) as job:
+            blocks, pool = await job.reserve(), self._engine.pool
+            for layer in range(pool.layout.layers):  # memory that was never written is too quick to read
+                pool.layer(layer)[blocks] = 0.125
+            yield job
+
+    def _fits(self, sequences: int, length: int) -> bool:
+        return length <= self._engine.max_length and sequences * -(-length // self._size) <= self._blocks
+
+    def _points(self, kind: Trial) -> list[Point]:
+        return [
+            Point(tokens, context, max(1e-3, round(1000 * median(times), 3)))
+            for (trial, tokens, context), times in self._times.items()
+            if trial == kind
+        ]
+
+
+def _doubling(first: int, last: int) -> Iterator[int]:
+    while first < last:
+        yield first
+        first *= 2
+    yield last
