@@ -1,30 +1,15 @@
-"""Writing chunks and errors in OpenAI's shapes."""
+"""Writing chunks in OpenAI's shapes."""
 
-import secrets
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from typing import Any, ClassVar
 
-from pdmesh.errors import Error, InvalidRequest, Overloaded, Timeout, Unavailable
 from pdmesh.mesh.messages import Chunk, Logprob
 
 Json = dict[str, Any]
 
 LEAST_LOGPROB = -9999.0  # JSON has no -inf
-STATUSES = {InvalidRequest: 400, Overloaded: 429, Unavailable: 503, Timeout: 504}
-
-
-def status_of(error: Error) -> int:
-    return STATUSES.get(type(error), 500)
-
-
-def error_body(status: int, message: str, code: str) -> Json:
-    kind = (
-        "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"
-    )
-    printable = message.encode(errors="replace").decode()
-    return {"error": {"message": printable, "type": kind, "param": None, "code": code}}
 
 
 class Reply(ABC):
@@ -34,15 +19,15 @@ class Reply(ABC):
     whole_object: ClassVar[str]
     event_object: ClassVar[str]
 
-    def __init__(self, model: str) -> None:
-        self._head = {
-            "id": f"{self.prefix}-{secrets.token_hex(16)}",
-            "created": int(time.time()),
-            "model": model,
-        }
+    def __init__(self, model: str, request_id: str, prompts: list[list[int]] | None) -> None:
+        """Given the `prompts`, one for each choice, the reply also has the token ids."""
+        self._head = {"id": f"{self.prefix}-{request_id}", "created": int(time.time()), "model": model}
+        self._prompts = prompts
+        self._begun: set[int] = set()
+        self._offsets: dict[int, int] = defaultdict(int)
 
     def events(self, chunk: Chunk, include_usage: bool) -> list[Json]:
-        event = {**self._head, "object": self.event_object, "choices": [self._choice([chunk], whole=False)]}
+        event = self._body(self.event_object, [self._choice([chunk], whole=False)])
         if not chunk.usage:
             return [event]
         event["handoff"] = chunk.handoff
@@ -53,22 +38,29 @@ class Reply(ABC):
         for chunk in chunks:
             choices[chunk.index].append(chunk)
         return {
-            **self._head,
-            "object": self.whole_object,
-            "choices": [self._choice(choices[index], whole=True) for index in sorted(choices)],
+            **self._body(self.whole_object, [self._choice(choices[i], whole=True) for i in sorted(choices)]),
             "usage": _usage(chunks[-1]),
             "handoff": chunks[-1].handoff,
         }
 
+    def _body(self, kind: str, choices: list[Json]) -> Json:
+        return {**self._head, "object": kind, "choices": choices}
+
     def _choice(self, chunks: list[Chunk], whole: bool) -> Json:
         index = chunks[0].index
         tokens = [token for chunk in chunks for token in chunk.logprobs or ()]
-        return {
+        choice = {
             "index": index,
             **self._text(index, "".join(chunk.text for chunk in chunks), whole),
             "logprobs": self._logprobs(index, tokens) if tokens else None,
             "finish_reason": chunks[-1].finish_reason,
         }
+        if self._prompts:
+            choice["token_ids"] = [id for chunk in chunks for id in chunk.token_ids]
+            if index not in self._begun:
+                choice["prompt_token_ids"] = self._prompts[index]
+        self._begun.add(index)
+        return choice
 
     @abstractmethod
     def _text(self, index: int, text: str, whole: bool) -> Json: ...
@@ -80,10 +72,6 @@ class Reply(ABC):
 class Completion(Reply):
     prefix = "cmpl"
     whole_object = event_object = "text_completion"
-
-    def __init__(self, model: str) -> None:
-        super().__init__(model)
-        self._offsets: dict[int, int] = defaultdict(int)
 
     def _text(self, index: int, text: str, whole: bool) -> Json:
         return {"text": text}
@@ -110,13 +98,16 @@ class ChatCompletion(Reply):
     whole_object = "chat.completion"
     event_object = "chat.completion.chunk"
 
-    def __init__(self, model: str) -> None:
-        super().__init__(model)
-        self._begun: set[int] = set()
+    def _body(self, kind: str, choices: list[Json]) -> Json:
+        body = super()._body(kind, choices)
+        if self._prompts:  # a chat has one prompt, so vLLM puts it beside the choices
+            for choice in choices:
+                if "prompt_token_ids" in choice:
+                    body["prompt_token_ids"] = choice.pop("prompt_token_ids")
+        return body
 
     def _text(self, index: int, text: str, whole: bool) -> Json:
         role = {} if index in self._begun else {"role": "assistant"}
-        self._begun.add(index)
         return {"message" if whole else "delta": {**role, "content": text}}
 
     def _logprobs(self, index: int, tokens: list[Logprob]) -> Json:

@@ -3,80 +3,91 @@
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
-from pdmesh.errors import InvalidRequest
-from pdmesh.mesh.caller import OPTIONS, checked, make_request
-from pdmesh.mesh.messages import MAX_MESSAGES, Generate
+from pdmesh.http.unsupported import check_supported
+from pdmesh.mesh.caller import OPTIONS, checked, invalid, make_request
+from pdmesh.mesh.messages import MAX_MESSAGES, Generate, Prompt
 
+Body = dict[str, Any]
 Turns = Annotated[list[dict[str, Any]], msgspec.Meta(max_length=MAX_MESSAGES)]
 
 COMPLETION_TOKENS = 16  # OpenAI's default for max_tokens; a chat has none
-
-# Options that would change the answer, with the values that ask for nothing.
-UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "audio": (),
-    "best_of": (1,),
-    "echo": (False,),
-    "functions": ([],),
-    "prompt_logprobs": (),
-    "response_format": ({"type": "text"},),
-    "suffix": ("",),
-    "tools": ([],),
-    "use_beam_search": (False,),
-}
+MAX_CHOICES = 2048  # prompts times n
+TEXT_PARTS = (None, "text", "input_text", "output_text")
 
 
 class Call(NamedTuple):
-    request: Generate
+    requests: list[Generate]  # one for each prompt
     stream: bool
     include_usage: bool
+    return_token_ids: bool
+    special: bool  # whether a text gets the tokens that start a prompt
 
 
-def read_call(body: dict[str, Any], *, chat: bool) -> Call:
-    body = {name: value for name, value in body.items() if value is not None}
-    for name, harmless in UNSUPPORTED.items():
-        if name in body and body[name] not in harmless:
-            raise InvalidRequest(f"{name} is not supported")
-    required = "messages" if chat else "prompt"
-    if required not in body:
-        raise InvalidRequest(f"{required} is required")
+def without_nulls(body: Body) -> Body:
+    return {name: value for name, value in body.items() if value is not None}
 
-    options = {name: body[name] for name in OPTIONS.keys() & body.keys()}
+
+def optional(body: Body, name: str, kind: Any, default: object = None) -> Any:
+    return default if body.get(name) is None else checked(name, body[name], kind)
+
+
+def required(body: Body, name: str) -> Any:
+    if name not in body:
+        raise invalid(name, f"{name} is required", "missing_required_parameter")
+    return body[name]
+
+
+def read_call(body: Body, *, chat: bool) -> Call:
+    """`body` has no nulls."""
+    check_supported(body, chat=chat)
+    options = {name: body[name] for name in OPTIONS if name in body}
     if "max_completion_tokens" in body:
-        options["max_tokens"] = _field(body, "max_completion_tokens", OPTIONS["max_tokens"])
+        options["max_tokens"] = optional(body, "max_completion_tokens", OPTIONS["max_tokens"])
     if chat:
-        wanted, top = _field(body, "logprobs", bool), _field(body, "top_logprobs", OPTIONS["logprobs"])
+        wanted, top = optional(body, "logprobs", bool), optional(body, "top_logprobs", OPTIONS["logprobs"])
         if top and not wanted:
-            raise InvalidRequest("top_logprobs needs logprobs to be true")
+            raise invalid("top_logprobs", "top_logprobs needs logprobs to be true")
         options["logprobs"] = (top or 0) if wanted else None
-        request = make_request(None, _messages(body["messages"]), options)
+        requests = [make_request(None, read_messages(required(body, "messages")), options)]
     else:
-        request = make_request(_prompt(body["prompt"]), None, {"max_tokens": COMPLETION_TOKENS, **options})
-    stream_options = _field(body, "stream_options", dict) or {}
+        requests = _prompts(required(body, "prompt"), {"max_tokens": COMPLETION_TOKENS, **options})
     return Call(
-        request, bool(_field(body, "stream", bool)), bool(_field(stream_options, "include_usage", bool))
+        requests,
+        stream=optional(body, "stream", bool, False),
+        include_usage=optional(optional(body, "stream_options", dict, {}), "include_usage", bool, False),
+        return_token_ids=optional(body, "return_token_ids", bool, False),
+        special=chat or optional(body, "add_special_tokens", bool, True),
     )
 
 
-def _field(body: dict[str, Any], name: str, kind: Any) -> Any:
-    return None if body.get(name) is None else checked(name, body[name], kind)
-
-
-def _prompt(prompt: object) -> object:
-    if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
-        if len(prompt) > 1:
-            raise InvalidRequest("prompt is a list of several prompts: send each as a request of its own")
-        return prompt[0]
-    return prompt
-
-
-def _messages(messages: object) -> list[dict[str, object]]:
+def read_messages(messages: object) -> list[dict[str, object]]:
     turns = []
     for number, message in enumerate(checked("messages", messages, Turns)):
+        for key in ("tool_calls", "function_call", "audio"):
+            if message.get(key):
+                raise invalid(
+                    "messages", f"messages[{number}].{key} is not supported", "unsupported_parameter"
+                )
         turn = {key: message[key] for key in ("role", "content", "name") if message.get(key) is not None}
         if isinstance(parts := turn.get("content"), list):
-            if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
-                raise InvalidRequest(f"messages[{number}].content has a part that is not text")
-            turn["content"] = "\n".join(part["text"] for part in parts)
+            turn["content"] = "\n".join(_text_of(part, number) for part in parts)
         turns.append(turn)
     return turns
+
+
+def _text_of(part: object, number: int) -> str:
+    text = part.get("text") if isinstance(part, dict) and part.get("type") in TEXT_PARTS else part
+    if not isinstance(text, str):
+        raise invalid("messages", f"messages[{number}].content has a part that is not text")
+    return text
+
+
+def _prompts(prompt: Any, options: Body) -> list[Generate]:
+    is_list = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+    prompts = prompt if is_list else [prompt]
+    first = make_request(prompts[0], None, options)
+    if (choices := len(prompts) * first.sampling.n) > MAX_CHOICES:
+        raise invalid("prompt", f"the prompts times n make {choices} choices, and the limit is {MAX_CHOICES}")
+    return [first, *(replace(first, prompt=checked("prompt", each, Prompt)) for each in prompts[1:])]

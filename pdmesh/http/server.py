@@ -1,43 +1,41 @@
-"""The routes, on aiohttp."""
+"""The HTTP port, on aiohttp: who may come in, the probes, and where the other routes are."""
 
-import asyncio
+import hmac
 import os
-import time
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
-import msgspec
 from aiohttp import web
-from aiohttp.typedefs import Handler
+from aiohttp.typedefs import Handler, Middleware
 
 from pdmesh.address import Address
 from pdmesh.config import Config
-from pdmesh.errors import ConfigError, Error
-from pdmesh.http import sim
-from pdmesh.http.bodies import STALL_SECONDS, json_response, read_object
-from pdmesh.http.replies import ChatCompletion, Completion, Reply, error_body, status_of
-from pdmesh.http.requests import read_call
-from pdmesh.mesh.messages import Chunk
+from pdmesh.errors import ConfigError, Unauthorized
+from pdmesh.http import exposition, native, sim
+from pdmesh.http.api import Api
+from pdmesh.http.bodies import MAX_BODY_BYTES, json_response
+from pdmesh.http.context import ID_HEADER, request_id
+from pdmesh.http.errors import Refusal
 from pdmesh.mesh.node import NodeService
+from pdmesh.mesh.overhttp import checked_key
 from pdmesh.mesh.service import Service
 from pdmesh.mesh.target import Live
 
-MAX_BODY_BYTES = 16 << 20
+PROBES = ("/live", "/health")
 SHUTDOWN_SECONDS = 0.5  # the service has stopped by then, so handlers only have an error left to write
 
 
 @asynccontextmanager
 async def serving(service: Service, listen: Address, config: Config | None = None) -> AsyncIterator[Address]:
     """Serve on a numeric address that is already checked, and yield it with the port that it got."""
-    routes = _Routes(service)
+    config = config or Config()
     app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_errors_as_json])
-    app.router.add_get("/live", routes.live)
-    app.router.add_get("/health", routes.health)
-    app.router.add_get("/status", routes.status)
-    app.router.add_get("/v1/models", routes.models)
-    app.router.add_post("/v1/completions", routes.complete)
-    app.router.add_post("/v1/chat/completions", routes.complete)
-    if config and config.model.engine == "sim" and isinstance(service, NodeService):
+    if config.security.api_key is not None:
+        app.middlewares.append(_guard(service, checked_key(config.security.api_key)))
+    app.on_response_prepare.append(_name_the_request)
+    app.add_routes([*_probes(service), *Api(service).routes(), *native.routes(service)])
+    app.add_routes(exposition.routes(service, config))
+    if config.model.engine == "sim" and isinstance(service, NodeService):
         app.add_routes(sim.routes(service))
     # Only with handler_cancellation does a client's disconnect abort its request.
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=SHUTDOWN_SECONDS)
@@ -53,84 +51,41 @@ async def serving(service: Service, listen: Address, config: Config | None = Non
         await runner.cleanup()
 
 
-class _Routes:
-    def __init__(self, service: Service) -> None:
-        self._service = service
-        self._started = int(time.time())
+def _probes(service: Service) -> list[web.RouteDef]:
+    async def live(request: web.Request) -> web.Response:
+        return json_response(Live(service.address.port if service.address else None))
 
-    async def live(self, request: web.Request) -> web.Response:
-        address = self._service.address
-        return json_response(Live(address.port if address else None))
-
-    async def health(self, request: web.Request) -> web.Response:
-        self._service.check_ready()
+    async def health(request: web.Request) -> web.Response:
+        service.check_ready()
         return json_response({"state": "ready"})
 
-    async def status(self, request: web.Request) -> web.Response:
-        return json_response({"nodes": await self._service.nodes()})
+    async def status(request: web.Request) -> web.Response:
+        return json_response({"nodes": await service.nodes()})
 
-    async def models(self, request: web.Request) -> web.Response:
-        common = {"object": "model", "created": self._started, "owned_by": "pdmesh"}
-        models = [
-            {"id": each.name, **common, "max_model_len": each.max_length} for each in self._service.models()
-        ]
-        return json_response({"object": "list", "data": models})
-
-    async def complete(self, request: web.Request) -> web.StreamResponse:
-        chat = request.path == "/v1/chat/completions"
-        call = read_call(await read_object(request), chat=chat)
-        self._service.check_ready()
-        reply = (ChatCompletion if chat else Completion)(self._service.models()[0].name)
-        async with aclosing(self._service.serve(call.request)) as batches:
-            if call.stream:
-                return await _send_events(request, _events(batches, reply, call.include_usage))
-            return json_response(reply.whole([chunk async for batch in batches for chunk in batch]))
+    return [web.get("/live", live), web.get("/health", health), web.get("/status", status)]
 
 
-async def _events(
-    batches: AsyncIterator[list[Chunk]], reply: Reply, include_usage: bool
-) -> AsyncGenerator[bytes, None]:
-    """A failure before the first token is raised, and so gets its own status. A later one is an event."""
-    begun = False
-    try:
-        async for batch in batches:
-            begun = True
-            yield b"".join(_event(each) for chunk in batch for each in reply.events(chunk, include_usage))
-    except Error as error:
-        if not begun:
-            raise
-        yield _event(error_body(status_of(error), str(error), type(error).__name__))
-    yield b"data: [DONE]\n\n"
+def _guard(service: Service, api_key: str) -> Middleware:
+    @web.middleware
+    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        if request.path not in PROBES:
+            scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+            matches = hmac.compare_digest(given.strip().encode(errors="surrogateescape"), api_key.encode())
+            if not (matches and scheme.lower() == "bearer"):
+                service.metrics.unauthorized += 1
+                raise Unauthorized("the API key is missing or wrong: send it as Authorization: Bearer KEY")
+        return await handler(request)
 
-
-async def _send_events(request: web.Request, events: AsyncGenerator[bytes, None]) -> web.StreamResponse:
-    headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    response = web.StreamResponse(headers=headers)
-    async with aclosing(events):
-        async for data in events:
-            try:
-                async with asyncio.timeout(STALL_SECONDS):
-                    await response.prepare(request)
-                    await response.write(data)
-            except (TimeoutError, ConnectionError):
-                if request.transport:
-                    request.transport.abort()
-                break
-    return response
+    return guard
 
 
 @web.middleware
 async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
-    except Error as error:
-        status, message, code = status_of(error), str(error), type(error).__name__
-        headers = {"Retry-After": "1"} if status in (429, 503) else {}
-    except web.HTTPError as error:
-        status, message, code = error.status, error.text or error.reason, error.reason.replace(" ", "")
-        headers = {"Allow": error.headers["Allow"]} if "Allow" in error.headers else {}
-    return json_response(error_body(status, message, code), status, headers)
+    except Exception as error:
+        return Refusal.of(error).response()
 
 
-def _event(body: object) -> bytes:
-    return b"data: %b\n\n" % msgspec.json.encode(body)
+async def _name_the_request(request: web.Request, response: web.StreamResponse) -> None:
+    response.headers[ID_HEADER] = request_id(request)

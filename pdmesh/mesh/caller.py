@@ -6,14 +6,29 @@ from contextlib import aclosing
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from pdmesh.address import Address
 from pdmesh.config.sources import suggestion
 from pdmesh.errors import ConfigError, InvalidRequest
 from pdmesh.mesh.messages import Chunk, Generate, Messages, Name, NodeStatus, Prompt
 from pdmesh.request import Sampling
+from pdmesh.tracing import current_traceparent
 
 OPTIONS: Mapping[str, Any] = {field.name: field.type for field in msgspec.structs.fields(Sampling)}
+
+
+class InvalidParameter(InvalidRequest):
+    """A value that is wrong in itself. It is found before the request goes anywhere, so it never travels."""
+
+    param: str | None = None
+    code = "invalid_value"
+
+
+def invalid(param: str, message: str, code: str = InvalidParameter.code) -> InvalidParameter:
+    error = InvalidParameter(message)
+    error.param, error.code = param, code
+    return error
 
 
 class Caller(ABC):
@@ -36,9 +51,9 @@ class Caller(ABC):
         `peer` is the control address of a node that may have a prefix of the prompt in its cache.
         An option of None keeps its default. A failure, before or after the first chunk, is a pdmesh.Error.
         """
-        request = make_request(prompt, messages, sampling)
+        request = replace(make_request(prompt, messages, sampling), traceparent=current_traceparent())
         if peer is not None:
-            request = msgspec.structs.replace(request, peer=_control_address(peer))
+            request = replace(request, peer=_control_address(peer))
         async with aclosing(self._stream(request)) as batches:
             async for batch in batches:
                 for chunk in batch:
@@ -56,7 +71,7 @@ def make_request(prompt: object, messages: object, options: Mapping[str, object]
     sampling = {}
     for name, value in options.items():
         if name not in OPTIONS:
-            raise InvalidRequest(f"unknown option {name!r}{suggestion(name, OPTIONS)}")
+            raise invalid(name, f"unknown option {name!r}{suggestion(name, OPTIONS)}")
         if name == "stop" and isinstance(value, str):
             value = [value]
         if value is not None:
@@ -67,7 +82,7 @@ def make_request(prompt: object, messages: object, options: Mapping[str, object]
     for number, turn in enumerate(turns):
         for key in ("role", "content"):
             if key not in turn:
-                raise InvalidRequest(f"messages[{number}] has no {key!r}")
+                raise invalid("messages", f"messages[{number}] has no {key!r}")
     return Generate(messages=turns, sampling=Sampling(**sampling))
 
 
@@ -84,5 +99,5 @@ def checked(name: str, value: object, kind: Any) -> Any:
         converted = msgspec.convert(value, kind, str_keys=True)
         msgspec.msgpack.encode(converted)  # refuses a lone surrogate
     except (msgspec.ValidationError, UnicodeError, OverflowError) as error:
-        raise InvalidRequest(f"{name} is not valid: {str(error).replace('`$', f'`{name}')}") from None
+        raise invalid(name, f"{name} is not valid: {str(error).replace('`$', f'`{name}')}") from None
     return converted

@@ -1,9 +1,13 @@
 """What a node and a router have in common: the calls that they serve, over HTTP and the control plane."""
 
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
 from contextlib import AbstractAsyncContextManager
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
+
+from msgspec.structs import replace
 
 from pdmesh.address import Address
 from pdmesh.config.schema import NodeConfig
@@ -21,7 +25,9 @@ from pdmesh.mesh.messages import (
     Model,
     NodeStatus,
     Nothing,
+    Ticket,
 )
+from pdmesh.mesh.metrics import Metrics
 
 if TYPE_CHECKING:
     from pdmesh.engine.tokenizer import Tokenizer
@@ -49,6 +55,10 @@ class Ports(NamedTuple):
         return ports
 
 
+def new_request_id() -> str:
+    return secrets.token_hex(16)
+
+
 class Service(ABC):
     """It can be asked from the moment it is made, and serves requests while `running`."""
 
@@ -61,6 +71,10 @@ class Service(ABC):
     @abstractmethod
     def check_ready(self) -> None:
         """Raise Unavailable, saying why, unless a request would be served."""
+
+    async def wait_ready(self) -> None:
+        """`check_ready`, after a bounded wait if there is reason to think that it will soon pass."""
+        self.check_ready()
 
     @abstractmethod
     def stream(self, request: Generate) -> AsyncGenerator[list[Chunk], None]:
@@ -87,9 +101,18 @@ class Service(ABC):
         """The daemon's running totals that no NodeStatus holds. Every name is there from the start."""
         return {}
 
+    def decline(self, ticket: Ticket) -> None:  # noqa: B027
+        """Release the lease of a second leg that was refused before it reached `serve`. It never raises."""
+
+    @cached_property
+    def metrics(self) -> Metrics:
+        return Metrics()
+
     def serve(self, request: Generate) -> AsyncGenerator[list[Chunk], None]:
         """`stream`, measured. Every request comes in here: over HTTP, the control plane or a direct call."""
-        return self.stream(request)
+        if not request.request_id:
+            request = replace(request, request_id=new_request_id())
+        return self.metrics.measured(self.stream(request))
 
     def answer_on(self, server: Server) -> None:
         async def status(session: Session, request: Nothing) -> AsyncGenerator[list[NodeStatus], None]:

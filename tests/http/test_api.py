@@ -4,12 +4,13 @@ import asyncio
 import codecs
 import json
 
-import aiohttp
 import openai
 import pytest
 
 import pdmesh
-from pdmesh.http import server
+from pdmesh.http import bodies, prompts
+from pdmesh.mesh.messages import Chunk
+from tests.http.calls import CHAT, client_of, events_of, exchange, fetch
 from tests.mesh.meshes import (
     BLOCK_BYTES,
     FOREVER,
@@ -21,12 +22,10 @@ from tests.mesh.meshes import (
     pair,
     sim_mesh,
     until,
-    warm,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
 
-CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Héllo"}]
 STANDARD = {
     "max_tokens": 30,
     "n": 3,
@@ -46,30 +45,6 @@ EXTRA = {
     "stop_token_ids": [117],
     "ignore_eos": True,
 }
-
-
-@pytest.fixture
-async def mesh():
-    async with pair() as mesh:
-        yield mesh
-
-
-def client_of(daemon):
-    http = openai.DefaultAsyncHttpxClient(trust_env=False)
-    return openai.AsyncOpenAI(
-        base_url=f"{daemon.url}/v1",
-        api_key="none",
-        max_retries=0,
-        http_client=http,
-        _strict_response_validation=True,
-    )
-
-
-async def fetch(daemon, path, body=None):
-    data = body if body is None or isinstance(body, bytes) else json.dumps(body)
-    async with aiohttp.request("GET" if body is None else "POST", daemon.url + path, data=data) as response:
-        text = await response.text()
-        return response.status, json.loads(text) if response.content_type == "application/json" else text
 
 
 def texts_of(result):
@@ -139,14 +114,17 @@ async def test_ways_to_write_one_request(mesh):
         "user": "x",
         "echo": False,
         "tools": [],
-        "prefill": "127.0.0.1:1",
+        "tool_choice": "auto",
+        "best_of": 1,
+        "skip_special_tokens": True,
+        "model": "any/name",
+        "x": json.loads("[" * 127 + "]" * 127),
     }
-    bodies = [{"prompt": prompt, **noise} for prompt in ("Hi", ["Hi"], [72, 105], [[72, 105]])]
-    for body in [*bodies, codecs.BOM_UTF8 + json.dumps(bodies[0]).encode()]:
+    ways = [{"prompt": prompt, **noise} for prompt in ("Hi", ["Hi"], [72, 105], [[72, 105]])]
+    for body in [*ways, codecs.BOM_UTF8 + json.dumps(ways[0]).encode()]:
         for daemon, nbytes in ((mesh.router, BLOCK_BYTES), (mesh.decode, 0)):
             _, reply = await fetch(daemon, "/v1/completions", body)
             assert (reply["choices"][0]["text"], reply["handoff"]["nbytes"]) == (text, nbytes)
-            assert reply["handoff"]["reason"] is None  # nobody dialled the client's "prefill"
 
     parts = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]
     _, reply = await fetch(mesh.router, "/v1/chat/completions", {"messages": parts, "max_tokens": 8, **noise})
@@ -168,51 +146,128 @@ async def test_cached_tokens_follow_the_salt(mesh):
     assert cached == [0, 32, 0, 0, 32, 32]
 
 
-async def test_a_client_cannot_name_a_peer(mesh):
-    prompt = "A prompt that is longer than one block"
-    async with node("both") as owner:
-        await warm(owner, prompt)
-        for daemon in (mesh.decode, mesh.router):
-            body = {"prompt": prompt, "max_tokens": 1, "peer": owner.address}
-            _, reply = await fetch(daemon, "/v1/completions", body)
-            assert reply["usage"]["prompt_tokens_details"] == {"cached_tokens": 0}
+@pytest.mark.parametrize("path", ["/v1/completions", "/pdmesh/v1/generate"])
+async def test_no_route_lets_a_client_steer_a_node(mesh, streamed, path):
+    address = mesh.prefill.address
+    steering = {"peer": address, "prefill": address, "spare_prefill": address, "sent": [{"token_ids": [1]}]}
+    for daemon in (mesh.decode, mesh.router):
+        requests = streamed(daemon)
+        body = {"prompt": "Hi", "sampling": {"max_tokens": 1}, "remote_decode": True, **steering}
+        assert (await fetch(daemon, path, body))[0] == 200
+        [seen] = requests
+        assert not any(getattr(seen, name) for name in (*steering, "remote_decode"))
 
 
+async def test_a_list_of_prompts_is_answered_in_order(mesh, monkeypatch):
+    monkeypatch.setattr(prompts, "AT_ONCE", 2)
+    texts, options = ["a", "Hello", "x" * 40], {"n": 2, "seed": 1, "temperature": 1, "max_tokens": 5}
+    alone = [await ask(mesh.decode, text, **options) for text in texts]
+    expected = [text for result in alone for text, _ in texts_of(result)]
+    for prompt in (texts, [list(text.encode()) for text in texts]):
+        _, reply = await fetch(mesh.router, "/v1/completions", {"prompt": prompt, **options})
+        assert [(choice["index"], choice["text"]) for choice in reply["choices"]] == list(enumerate(expected))
+        assert reply["usage"]["prompt_tokens"] == 46
+        assert reply["usage"]["completion_tokens"] == sum(each.usage.completion_tokens for each in alone)
+
+    body = {"prompt": texts, "stream": True, "stream_options": {"include_usage": True}, **options}
+    *events, last = events_of((await fetch(mesh.router, "/v1/completions", body))[1])
+    choices = [event["choices"][0] for event in events if "usage" not in event]
+    assert ["".join(c["text"] for c in choices if c["index"] == index) for index in range(6)] == expected
+    assert (len(choices), last["usage"]["total_tokens"]) == (len(events), reply["usage"]["total_tokens"])
+
+
+async def test_a_long_list_does_not_overflow_the_queue_and_one_bad_prompt_ends_it():
+    async with node("both", {"scheduler.max_waiting": prompts.AT_ONCE, "scheduler.max_running": 2}) as daemon:
+        status, reply = await fetch(daemon, "/v1/completions", {"prompt": ["a"] * 200, "max_tokens": 1})
+        assert (status, len(reply["choices"])) == (200, 200)
+    async with node("both", {"sim.inter_token_latency": FOREVER}) as daemon:
+        status, reply = await fetch(daemon, "/v1/completions", {"prompt": ["a", [999]]})
+        assert (status, "vocabulary" in reply["error"]["message"]) == (400, True)
+
+
+async def test_a_request_id_and_a_trace_reach_the_answering_node(mesh, streamed):
+    requests, parent = streamed(mesh.decode), f"00-{'a' * 32}-{'b' * 16}-01"
+    for given, kept in (("abc-1", "abc-1"), ('a "b"\té', "a__b___"), ("x" * 999, "x" * 256)):
+        headers = {"X-Request-Id": given, "traceparent": parent}
+        response, reply = await exchange(mesh.router, "/v1/completions", {"prompt": "a"}, headers)
+        assert (response.headers["X-Request-Id"], reply["id"]) == (kept, f"cmpl-{kept}")
+        assert (requests[-1].request_id, requests[-1].traceparent[:36]) == (kept, parent[:36])
+    body = {"prompt": "a", "stream": True}
+    response, _ = await exchange(mesh.decode, "/v1/completions", body, {"traceparent": "junk"})
+    assert (requests[-1].request_id, requests[-1].traceparent) == (response.headers["X-Request-Id"], None)
+    assert (await exchange(mesh.router, "/v2"))[0].headers["X-Request-Id"] != requests[-1].request_id
+
+
+TEXT, TALK, A = "/v1/completions", "/v1/chat/completions", {"prompt": "a"}
 BAD = [
-    ("", b"{", "not a JSON object"),
-    ("", b"[]", "not a JSON object"),
-    ("", b'{"prompt": "\xff"}', "not a JSON object"),
-    ("", b'{"prompt": "\\ud800"}', "not a JSON object"),
-    ("", b'{"x": ' + b"[" * 100_000, "nested too deeply"),
-    ("", {}, "prompt is required"),
-    ("", {"prompt": 5}, "prompt is not valid"),
-    ("", {"prompt": []}, "the prompt is empty"),
-    ("", {"prompt": ["a", "b"]}, "several prompts"),
-    ("", {"prompt": "a" * 2000, "stream": True}, "can never fit"),
-    ("", {"prompt": "a", "n": 129}, "n is not valid"),
-    ("", {"prompt": "a", "seed": 2**70}, "seed is not valid"),
-    ("", {"prompt": "a", "stream": "yes"}, "stream is not valid"),
-    ("", {"prompt": "a", "logit_bias": {"999": 1}}, "outside the vocabulary"),
-    ("", {"prompt": "a", "cache_salt": 7}, "cache_salt is not valid"),
-    ("", {"prompt": "a", "echo": True}, "echo is not supported"),
-    ("chat/", {"prompt": "a"}, "messages is required"),
-    ("chat/", {"messages": ["a"]}, "messages[0]"),
-    ("chat/", {"messages": [{"content": "a"}]}, "messages[0] has no 'role'"),
-    ("chat/", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "not text"),
-    ("chat/", {"messages": CHAT, "top_logprobs": 2}, "needs logprobs"),
+    (TEXT, b"{", None, "not a JSON object"),
+    (TEXT, b"[]", None, "not a JSON object"),
+    (TEXT, b'{"prompt": "\xff"}', None, "not a JSON object"),
+    (TEXT, b'{"prompt": "\\ud800"}', None, "not a JSON object"),
+    (TEXT, b'{"x": ' + b"[" * 100_000, None, "nested too deeply"),
+    (TEXT, A | {"x": json.loads("[" * 128 + "]" * 128)}, None, "the limit is 128 levels"),
+    (TEXT, {}, "prompt", "prompt is required"),
+    (TEXT, {"prompt": 5}, "prompt", "prompt is not valid"),
+    (TEXT, {"prompt": ["a", 5]}, "prompt", "prompt is not valid"),
+    (TEXT, {"prompt": []}, None, "the prompt is empty"),
+    (TEXT, {"prompt": ["a"] * 17, "n": 128}, "prompt", "the limit is 2048"),
+    (TEXT, {"prompt": "a" * 2000, "stream": True}, None, "can never fit"),
+    (TEXT, A | {"n": 129}, "n", "n is not valid"),
+    (TEXT, A | {"seed": 2**70}, "seed", "seed is not valid"),
+    (TEXT, A | {"stream": "yes"}, "stream", "stream is not valid"),
+    (TEXT, A | {"model": 7}, "model", "model is not valid"),
+    (TEXT, A | {"logit_bias": {"999": 1}}, None, "outside the vocabulary"),
+    (TEXT, A | {"cache_salt": 7}, "cache_salt", "cache_salt is not valid"),
+    (TEXT, A | {"echo": True}, "echo", "echo is not supported"),
+    (TEXT, A | {"n": 2, "best_of": 3}, "best_of", "not supported"),
+    (TEXT, A | {"guided_regex": "a+"}, "guided_regex", "not supported"),
+    (TALK, A, "messages", "messages is required"),
+    (TALK, {"messages": ["a"]}, "messages", "messages[0]"),
+    (TALK, {"messages": [{"content": "a"}]}, "messages", "messages[0] has no 'role'"),
+    (TALK, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages", "not text"),
+    (TALK, {"messages": [CHAT[0] | {"tool_calls": [{}]}]}, "messages", "tool_calls is not supported"),
+    (TALK, {"messages": CHAT, "top_logprobs": 2}, "top_logprobs", "needs logprobs"),
+    (TALK, {"messages": CHAT, "tool_choice": "required"}, "tool_choice", "not supported"),
+    (TALK, {"messages": CHAT, "add_special_tokens": True}, "add_special_tokens", "not supported"),
+    ("/tokenize", {"messages": CHAT, "add_generation_prompt": False}, "add_generation_prompt", "supported"),
+    ("/tokenize", {"prompt": [1]}, "prompt", "prompt is not valid"),
+    ("/detokenize", {"tokens": [-1]}, "tokens", "tokens is not valid"),
 ]
 
 
 async def test_a_bad_request_gets_400_and_its_cause(mesh):
-    for route, body, cause in BAD:
-        status, reply = await fetch(mesh.router, f"/v1/{route}completions", body)
-        assert (status, reply["error"]["type"]) == (400, "invalid_request_error"), cause
+    for path, body, param, cause in BAD:
+        status, reply = await fetch(mesh.router, path, body)
+        assert status == 400, cause
+        assert (reply["error"]["type"], reply["error"]["param"]) == ("invalid_request_error", param), cause
         assert cause in reply["error"]["message"]
+
+
+async def test_a_prompt_that_is_too_long_has_the_code_that_clients_look_for():
+    async with sim_mesh({"model.max_length": 64}) as mesh:
+        for length in (100, 100_000):
+            _, reply = await fetch(mesh, TEXT, {"prompt": "a" * length})
+            assert reply["error"]["code"] == "context_length_exceeded"
+
+
+async def test_a_bug_is_an_error_too_and_gives_nothing_away(monkeypatch, caplog):
+    async def broken(request):
+        yield [Chunk([97], "a")]
+        raise KeyError("private")
+
+    async with node("both") as daemon:
+        monkeypatch.setattr(daemon._service, "stream", broken)
+        status, reply = await fetch(daemon, TEXT, A)
+        assert (status, reply["error"]["message"]) == (500, "internal error (KeyError): see the daemon's log")
+        assert events_of((await fetch(daemon, TEXT, A | {"stream": True}))[1])[-1] == reply
+        with pytest.raises(pdmesh.Error, match="internal error"):
+            await ask(pdmesh.Client(daemon.url), "a")
+    assert "private" in caplog.text
 
 
 @pytest.mark.filterwarnings("ignore:Sending a large body")
 async def test_other_errors_are_json_too(mesh):
-    huge = b" " * (server.MAX_BODY_BYTES + 1)
+    huge = b" " * (bodies.MAX_BODY_BYTES + 1)
     for expected, path, body in (
         (404, "/v2", None),
         (405, "/v1/completions", None),
@@ -267,7 +322,7 @@ async def test_probes_follow_the_nodes():
 
 
 async def test_a_client_that_never_reads_delays_nobody_and_is_dropped(monkeypatch):
-    monkeypatch.setattr(server, "STALL_SECONDS", 0.5)
+    monkeypatch.setattr(bodies, "STALL_SECONDS", 0.5)
     async with sim_mesh({"cache.blocks": 2048}) as mesh:
         body = json.dumps({"messages": CHAT, "n": 16, "logprobs": True, "top_logprobs": 20, "stream": True})
         reader, writer = await asyncio.open_connection(*mesh.url.removeprefix("http://").split(":"))

@@ -1,12 +1,19 @@
 """`generate` and `Client`, given good input and bad."""
 
+import asyncio
+
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
 import pdmesh
-from tests.mesh.meshes import ask, node
-from tests.relay import free_port
+from pdmesh.mesh import overhttp
+from tests.mesh.meshes import FOREVER, SIM, ask, idle, node
+from tests.relay import RELAY_HOST, Relay, free_port
+
+SECRET, KEY = "the mesh's secret", "the-api-key"
+EPHEMERAL = {"node.control_port": 0, "node.data_port": 0}
+GUARDED = {"security.secret": SECRET, "security.api_key": KEY}
 
 
 async def test_a_client_reaches_a_node_by_either_address_in_a_block_or_not():
@@ -22,6 +29,42 @@ async def test_a_client_reaches_a_node_by_either_address_in_a_block_or_not():
             async with pdmesh.Client(address) as client:
                 assert await ask(client, "Hello", top_p=None) == expected
                 assert await client.status() == await daemon.status()
+                assert await client.models() == daemon._service.models()
+
+
+async def test_chunks_cross_http_unchanged():
+    options = {"n": 2, "seed": 3, "temperature": 1, "logprobs": 20, "logit_bias": {97: 2}, "stop": "zz"}
+    chat = [{"role": "user", "content": "Héllo"}]
+    async with node("both") as daemon, pdmesh.Client(daemon.url) as client:
+        assert await ask(client, messages=chat, **options) == await ask(daemon, messages=chat, **options)
+
+
+async def test_over_http_a_slow_answer_is_waited_for_but_a_silent_daemon_is_not(monkeypatch):
+    monkeypatch.setattr(overhttp, "PING_SECONDS", 0.05)
+    monkeypatch.setattr(overhttp, "SILENCE_SECONDS", 1)
+    with Relay(port := free_port()) as relay:
+        async with node("both", {"node.port": port, **EPHEMERAL, "sim.inter_token_latency": FOREVER}):
+            chunks = pdmesh.Client(f"http://{RELAY_HOST}:{port}").generate("Hello")
+            await anext(chunks)
+            second = asyncio.ensure_future(anext(chunks))
+            assert not (await asyncio.wait([second], timeout=1.5))[0]
+            relay.hold()
+            with pytest.raises(pdmesh.Timeout, match="silent"):
+                await second
+            relay.resume()
+
+
+async def test_over_http_closing_aborts_and_a_failure_keeps_its_type():
+    async with pdmesh.Node(SIM | {"sim.inter_token_latency": FOREVER}) as daemon:
+        client = pdmesh.Client(daemon.url)
+        abandoned, cut = client.generate("Hello"), client.generate("Hello")
+        await anext(abandoned)
+        await abandoned.aclose()
+        await idle(daemon)
+        await anext(cut)
+    with pytest.raises(pdmesh.Unavailable, match="shutting down") as failure:
+        await anext(cut)
+    assert failure.value.peer == daemon.url
 
 
 @pytest.mark.parametrize(
@@ -51,8 +94,9 @@ async def test_a_client_reaches_a_node_by_either_address_in_a_block_or_not():
 )
 async def test_a_bad_request_names_its_cause(arguments, message):
     async with node("both", {"model.max_length": 64}) as daemon:
-        with pytest.raises(pdmesh.InvalidRequest, match=message):
-            await ask(pdmesh.Client(daemon.address), **{"prompt": "Hello"} | arguments)
+        for address in (daemon.address, daemon.url):
+            with pytest.raises(pdmesh.InvalidRequest, match=message):
+                await ask(pdmesh.Client(address), **{"prompt": "Hello"} | arguments)
 
 
 async def test_an_address_that_leads_to_no_daemon():

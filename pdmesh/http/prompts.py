@@ -1,0 +1,45 @@
+"""A list of prompts, answered as one request."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from msgspec.structs import astuple, replace
+
+from pdmesh.mesh.messages import Chunk, Generate, Usage
+from pdmesh.mesh.service import Service
+from pdmesh.tasks import Tasks
+
+AT_ONCE = 64  # prompts: a long list must not fill a node's queue by itself
+
+
+async def serve_all(service: Service, requests: list[Generate]) -> AsyncGenerator[list[Chunk], None]:
+    """Choices are numbered through the list, and only the last chunk has a usage. A failure ends all."""
+    waiting = enumerate(requests)
+    results: asyncio.Queue[list[Chunk] | Exception] = asyncio.Queue(AT_ONCE)
+
+    async def work() -> None:
+        try:
+            for number, request in waiting:
+                first = number * request.sampling.n
+                async with aclosing(service.serve(request)) as batches:
+                    async for batch in batches:
+                        await results.put([replace(chunk, index=first + chunk.index) for chunk in batch])
+        except Exception as error:
+            await results.put(error)
+
+    tasks, left, total = Tasks(), len(requests), Usage(0, 0)
+    for _ in range(min(AT_ONCE, left)):
+        tasks.spawn(work())
+    try:
+        while left:
+            batch = await results.get()
+            if isinstance(batch, Exception):
+                raise batch
+            if usage := batch[-1].usage:
+                left -= 1
+                total = Usage(*(a + b for a, b in zip(astuple(total), astuple(usage), strict=True)))
+                batch[-1] = replace(batch[-1], usage=None if left else total, handoff=None)
+            yield batch
+    finally:
+        await tasks.close()

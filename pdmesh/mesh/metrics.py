@@ -1,0 +1,89 @@
+"""What a daemon measures of the requests that it answers. http/exposition.py writes it out for Prometheus.
+
+Everything happens on the daemon's loop, so a token costs a few additions and no lock.
+"""
+
+import time
+import typing
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from pdmesh.errors import Error
+from pdmesh.mesh.messages import Chunk
+from pdmesh.request import FinishReason
+
+# Seconds, from 0.1 ms to 1,000 s.
+BOUNDS = (*(round(step * 10.0**power, 6) for power in range(-4, 3) for step in (1, 1.5, 2.5, 4, 6)), 1000.0)
+TRANSPORTS = ("rdma", "shm", "tcp")
+
+
+class Histogram:
+    def __init__(self) -> None:
+        self.counts = [0] * (len(BOUNDS) + 1)  # not cumulative; the last has no bound
+        self.total = 0.0
+
+    def observe(self, seconds: float) -> None:
+        self.counts[bisect_left(BOUNDS, seconds)] += 1
+        self.total += seconds
+
+
+class Metrics:
+    """Every count is there from the start, or Prometheus would miss its first increase."""
+
+    def __init__(self) -> None:
+        self.in_flight = 0
+        self.unauthorized = 0
+        self.prompt_tokens = 0
+        self.generation_tokens = 0
+        self.finished = Counter(dict.fromkeys((*typing.get_args(FinishReason), "abort"), 0))
+        self.errors = Counter({kind.__name__: 0 for kind in (Error, *Error.__subclasses__())})
+        self.first_token = Histogram()
+        self.inter_token = Histogram()
+        self.end_to_end = Histogram()
+        self.handoff_bytes = dict.fromkeys(TRANSPORTS, 0)
+        self.handoff_seconds = {transport: Histogram() for transport in TRANSPORTS}
+        self.handoff_wait = {transport: Histogram() for transport in TRANSPORTS}
+
+    async def measured(self, batches: AsyncGenerator[list[Chunk], None]) -> AsyncGenerator[list[Chunk], None]:
+        began, ended = time.monotonic(), False
+        heard: dict[int, float] = {}  # when each choice last had a token
+        self.in_flight += 1
+        try:
+            async with aclosing(batches):
+                async for batch in batches:
+                    now = time.monotonic()
+                    if not heard:
+                        self.first_token.observe(now - began)
+                    for chunk in batch:
+                        if chunk.index in heard:
+                            self.inter_token.observe(now - heard[chunk.index])
+                        heard[chunk.index] = now
+                        self.generation_tokens += len(chunk.token_ids)
+                        if chunk.finish_reason:
+                            self.finished[chunk.finish_reason] += 1
+                    if batch[-1].usage:
+                        ended = True
+                        self._sum_up(batch[-1], now - began)
+                    yield batch
+        except Exception as error:
+            ended = True
+            self.failed(error)
+            raise
+        finally:
+            self.in_flight -= 1
+            self.finished["abort"] += not ended
+
+    def failed(self, error: Exception) -> None:
+        code = type(error).__name__
+        self.errors[code if code in self.errors else "Error"] += 1
+
+    def _sum_up(self, last: Chunk, seconds: float) -> None:
+        assert last.usage
+        self.end_to_end.observe(seconds)
+        self.prompt_tokens += last.usage.prompt_tokens
+        if (handoff := last.handoff) and handoff.transport in self.handoff_bytes:
+            self.handoff_bytes[handoff.transport] += handoff.nbytes
+            self.handoff_seconds[handoff.transport].observe(handoff.seconds)
+            self.handoff_wait[handoff.transport].observe(handoff.wait_seconds)
