@@ -1,91 +1,219 @@
-"""Who is in the mesh: a router's list of nodes, and a node's effort to stay on it."""
+"""A router's list of nodes: who has joined, who can be given work, and who can be paired. It does no I/O."""
 
-import asyncio
 import itertools
-import logging
-from dataclasses import dataclass
-
-from msgspec import Struct
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from pdmesh.address import Address
-from pdmesh.control.endpoint import Endpoint
-from pdmesh.control.messages import Method
-from pdmesh.errors import Error, Unavailable
-from pdmesh.mesh.messages import Model, Name, NodeStatus
-from pdmesh.mesh.target import ASK_SECONDS, Target
+from pdmesh.config.schema import RoutingConfig
+from pdmesh.control.messages import Hello
+from pdmesh.control.peer import Peer
+from pdmesh.engine.tokenizer import Tokenizer
+from pdmesh.errors import Mismatch, ProtocolError, Unavailable
+from pdmesh.layout import KVLayout, check_equal
+from pdmesh.mesh.messages import Model, NodeStatus
+from pdmesh.mesh.placement import Placement
+from pdmesh.mesh.presence import Heartbeat
 
-log = logging.getLogger(__name__)
-
-FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 0.05, 1.0
-
-
-class Registration(Struct, frozen=True):
-    node: NodeStatus
-    address: Name  # the control address to dial
-    model: Model
+MISSED_BEATS = 4  # after so many, a node gets no new work
+JOIN_SECONDS = 5.0  # how long a running node may need to find a router again
+MAX_REFUSED = 8  # listed for one node
 
 
-REGISTER: Method[Registration, None] = Method("register", Registration, None)
+class Identity(NamedTuple):
+    """What decides a prompt's tokens and hashes."""
+
+    model_id: str
+    layout: KVLayout
+    tokenizer: str
+
+    def continues(self, other: "Identity") -> bool:
+        """Whether a stream that began there can go on here."""
+        ours, theirs = ((each.model_id, each.layout.dtype, each.tokenizer) for each in (self, other))
+        return ours == theirs
+
+
+class Kind(NamedTuple):
+    """What else decides whether two nodes can exchange KV."""
+
+    versions: tuple[int, int]
+    transports: tuple[str, ...]
+
+    def meets(self, other: "Kind") -> bool:
+        (oldest, newest), (their_oldest, their_newest) = self.versions, other.versions
+        shared = set(self.transports) & set(other.transports)
+        return bool(shared) and max(oldest, their_oldest) <= min(newest, their_newest)
+
+
+@dataclass(eq=False)
+class Cohort:
+    """The nodes of one identity. A mesh has one, or two during an upgrade."""
+
+    identity: Identity
+    placement: "Placement[Member]"
+    names: Counter[str] = field(default_factory=Counter)  # of the model
+    max_length: int = 0
+    tokenizer: Tokenizer | None = None  # without it, nodes are sent text
+    turn: int = 0  # when it was last chosen
 
 
 @dataclass(eq=False)
 class Member:
     address: Address
-    node: NodeStatus  # as it registered
+    hello: Hello
+    kind: Kind
+    cohort: Cohort
     model: Model
-    running: int = 0  # of this router's requests
-    turn: int = 0  # when it was last chosen
+    heartbeat: Heartbeat  # the latest
+    peer: Peer | None = None  # the router's own connection to it
+    trouble: str | None = None  # why there is none, once that has been tried
+
+    @property
+    def node(self) -> NodeStatus:
+        return self.heartbeat.report.node
 
 
 class Members:
-    """The nodes, by control address, and the choice among them. It does no I/O."""
+    """Nodes are known by their epoch, so one that restarted is never taken for its former self."""
 
-    def __init__(self) -> None:
-        self._members: dict[Address, Member] = {}
+    def __init__(self, routing: RoutingConfig) -> None:
+        self.now = 0.0  # its owner advances it
+        self.hope = JOIN_SECONDS  # until when a node that can answer is worth waiting for
+        self._routing = routing
+        self._members: dict[str, Member] = {}
+        self._cohorts: dict[Identity, Cohort] = {}
         self._turns = itertools.count(1)
 
-    def all(self) -> list[Member]:
-        return list(self._members.values())
+    def __iter__(self) -> Iterator[Member]:
+        return iter(self._members.values())
 
-    def add(self, member: Member) -> None:
-        """A node that restarted takes the place of its former self."""
-        self._members[member.address] = member
+    def get(self, epoch: str) -> Member | None:
+        return self._members.get(epoch)
 
-    def remove(self, member: Member) -> bool:
-        if present := self._members.get(member.address) is member:
-            del self._members[member.address]
-        return present
+    def cohorts(self) -> list[Cohort]:
+        return list(self._cohorts.values())
 
-    def check_ready(self) -> None:
-        if all(member.node.role == "prefill" for member in self._members.values()):
-            raise Unavailable("no node of role decode or both has joined this router")
-
-    def place(self) -> tuple[Member, Member | None]:
-        """The node to answer a request, and the one to compute its prompt, if that is another."""
-        self.check_ready()
-        decode = self._choose([member for member in self.all() if member.node.role != "prefill"])
-        prefills = [member for member in self.all() if member.node.role == "prefill"]
-        return decode, self._choose(prefills) if prefills and decode.node.role == "decode" else None
-
-    def _choose(self, members: list[Member]) -> Member:
-        member = min(members, key=lambda member: (member.running, member.turn))
-        member.turn = next(self._turns)
+    def add(self, hello: Hello, heartbeat: Heartbeat) -> Member:
+        """It gets no work until it has been `reached`."""
+        node, model = heartbeat.report.node, heartbeat.report.model
+        if hello.layout is None or node.address is None:
+            raise ProtocolError("only a node that holds KV and has an address can join")
+        address = Address.parse(node.address)
+        identity = Identity(hello.model_id, hello.layout, heartbeat.tokenizer)
+        if identity not in self._cohorts:
+            size = hello.layout.block_size
+            self._cohorts[identity] = Cohort(identity, Placement(self._routing, size, can_pair=Kind.meets))
+        cohort = self._cohorts[identity]
+        cohort.names[model.name] += 1
+        cohort.max_length = max(cohort.max_length, model.max_length)
+        kind = Kind(hello.versions, tuple(sorted(name for name, why in hello.transports.items() if not why)))
+        member = self._members[hello.epoch] = Member(address, hello, kind, cohort, model, heartbeat)
+        cohort.placement.add(member, node.role, kind=kind, max_length=model.max_length)
+        self.heard(member, heartbeat)
         return member
 
+    def remove(self, member: Member) -> None:
+        cohort = self._members.pop(member.hello.epoch).cohort
+        cohort.placement.remove(member)
+        cohort.names -= Counter([member.model.name])
+        if not cohort.placement:
+            del self._cohorts[cohort.identity]
 
-async def stay_registered(endpoint: Endpoint, router: Target, registration: Registration) -> None:
-    """Register, and do so again whenever the connection ends. Only cancellation stops this."""
-    pause, complaint = FIRST_RETRY_SECONDS, None
-    while True:
-        try:
-            peer = await router.connect(endpoint)
-            await peer.call(REGISTER, registration, ASK_SECONDS)
-        except Error as error:
-            if complaint != (complaint := str(error)):
-                log.warning("cannot join the router at %s, and will keep trying: %r", router, complaint)
-            pause = min(2 * pause, LAST_RETRY_SECONDS)
-        else:
-            log.info("joined the router at %s", router)
-            await asyncio.shield(peer.ended)
-            pause, complaint = FIRST_RETRY_SECONDS, None
-        await asyncio.sleep(pause)
+    def heard(self, member: Member, heartbeat: Heartbeat) -> None:
+        member.heartbeat = heartbeat
+        until = self.now + MISSED_BEATS * heartbeat.seconds
+        member.cohort.placement.report(member, heartbeat.report.load, routers=heartbeat.routers, until=until)
+        self._admit(member)
+
+    def reached(self, member: Member, peer: Peer) -> None:
+        member.peer, member.trouble = peer, None
+        self._admit(member)
+
+    def lost(self, member: Member, trouble: str) -> None:
+        member.peer, member.trouble = None, trouble
+        self._admit(member)
+
+    def _admit(self, member: Member) -> None:
+        ready = member.node.state == "ready"
+        member.cohort.placement.set_role(member, member.node.role if ready and member.peer else None)
+        if ready and not member.trouble and member.node.role != "prefill":
+            self.hope = max(self.hope, self.now + JOIN_SECONDS)
+
+    def choose(self, cohorts: list[Cohort], avoid: Collection[Member] = ()) -> Cohort | None:
+        """The least loaded of those that have a node to answer."""
+        loads = {cohort: cohort.placement.mean_load(self.now, avoid) for cohort in cohorts}
+        able = {cohort: (load, cohort.turn) for cohort, load in loads.items() if load is not None}
+        if cohort := min(able, key=able.__getitem__, default=None):
+            cohort.turn = next(self._turns)
+        return cohort
+
+    def can_answer(self) -> bool:
+        return any(cohort.placement.mean_load(self.now) is not None for cohort in self._cohorts.values())
+
+    def shortage(self) -> Unavailable:
+        """The error for a request that no node can take."""
+        member = next((member for member in self if member.node.role != "prefill"), None)
+        if not member:
+            return Unavailable("no node of role decode or both has joined this router")
+        state = member.node.state
+        why = f"cannot be reached: {member.trouble}" if member.trouble else f"is {state}"
+        example = "" if state == "ready" and not member.trouble else f"; {member.node.id!r} {why}"
+        return Unavailable(f"no node of role decode or both is ready for this model{example}")
+
+    def refusals(self) -> dict[Member, dict[str, str]]:
+        """For each prefill or decode node, some of the other role that it is not paired with, and why."""
+        groups: defaultdict[str, defaultdict[object, list[Member]]] = defaultdict(lambda: defaultdict(list))
+        for member in self:
+            groups[member.node.role][member.cohort, member.kind].append(member)
+        refusals: dict[Member, dict[str, str]] = {}
+        for role, other_role in (("prefill", "decode"), ("decode", "prefill")):
+            for alike in groups[role].values():
+                refused = (
+                    (other.node.id, why)
+                    for others in groups[other_role].values()
+                    if (why := _refusal(alike[0], others[0]))
+                    for other in others
+                )
+                if listed := dict(itertools.islice(refused, MAX_REFUSED)):
+                    refusals |= dict.fromkeys(alike, listed)
+        return refusals
+
+
+def _refusal(ours: Member, theirs: Member) -> str | None:
+    if ours.cohort is theirs.cohort and ours.kind.meets(theirs.kind):
+        return None
+    try:
+        ours.hello.version_with(theirs.hello)
+        ours.hello.check_kv(theirs.hello)
+        check_equal("layout", ours.hello.layout, theirs.hello.layout)
+        check_equal("tokenizer", ours.cohort.identity.tokenizer, theirs.cohort.identity.tokenizer)
+    except Mismatch as error:
+        return error.message
+    here, there = (", ".join(member.kind.transports) or "none" for member in (ours, theirs))
+    return f"transports differ: {here} here, {there} at the peer"
+
+
+class Registration(NamedTuple):
+    """With `stay_registered`, the way to join for a node that does not use a Presence yet."""
+
+    node: NodeStatus
+    address: str
+    model: Model
+
+
+async def stay_registered(endpoint, router, registration):  # type: ignore[no-untyped-def]
+    import asyncio
+    from types import SimpleNamespace
+
+    from msgspec.structs import replace
+
+    from pdmesh.config.schema import Config, NodeConfig
+    from pdmesh.mesh.placement import Load
+    from pdmesh.mesh.presence import Presence, Report
+
+    report = Report(replace(registration.node, address=registration.address), registration.model, Load())
+    config = Config(node=NodeConfig(routers=(str(router),)))
+    async with Presence(endpoint, config, SimpleNamespace(files=lambda: None), lambda: report):
+        await asyncio.Event().wait()

@@ -57,6 +57,7 @@ class Choice(Generic[Node]):
     prefill: Node | None = None  # None: `decode` computes the prompt
     spare_prefill: Node | None = None
     peer: Node | None = None  # it has a longer prefix than either of those two, and lends it
+    cached_tokens: int = 0  # of the prompt, by the index
     # What it adds to nodes' loads: until the first token, and until the end.
     _charges: tuple[list[tuple["_Seat", float]], ...] = field(default_factory=lambda: ([], []), repr=False)
 
@@ -190,7 +191,8 @@ class Placement(Generic[Node]):
             depth, lenders = self._index.lenders(working & self._partners(worker), hashes)
             if size * (depth - have) >= MIN_PEER_TOKENS:
                 choice.peer, have = self._nodes[self._least(table["load"], lenders)], depth
-        self._charge(worker, choice._charges[0], tokens - size * have)
+        choice.cached_tokens = size * have
+        self._charge(worker, choice._charges[0], tokens - choice.cached_tokens)
         return choice
 
     def first_token(self, choice: Choice[Node]) -> None:

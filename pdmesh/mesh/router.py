@@ -1,30 +1,25 @@
-"""The router: it chooses a pair of nodes for each request, and passes the answer on. It needs no torch."""
+"""The router: it chooses nodes for each request, and passes the answer on. It needs no torch and no model."""
 
 import asyncio
-import logging
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager, suppress
 
 from msgspec.structs import replace
 
 from pdmesh.address import Address
 from pdmesh.config import Config
+from pdmesh.config.secrets import secrets_of
 from pdmesh.control.endpoint import Endpoint
 from pdmesh.control.server import Session
-from pdmesh.errors import Error, Unavailable
-from pdmesh.mesh.membership import REGISTER, Member, Members, Registration
-from pdmesh.mesh.messages import (
-    GENERATE,
-    STATUS,
-    Chunk,
-    Generate,
-    Model,
-    NodeStatus,
-    Nothing,
-)
+from pdmesh.engine.latency import random_stream
+from pdmesh.engine.tokenizer import Tokenizer
+from pdmesh.errors import Error, InvalidRequest, Unavailable
+from pdmesh.mesh.journey import CLIENT_ERRORS, POLL_SECONDS, Journey
+from pdmesh.mesh.membership import Member, Members
+from pdmesh.mesh.messages import SET_ROLE, STATUS, Chunk, Generate, Model, NodeStatus, Nothing, SetRole
+from pdmesh.mesh.roster import Roster
 from pdmesh.mesh.service import Ports, Service
-
-log = logging.getLogger(__name__)
+from pdmesh.tracing import Trace
 
 STATUS_SECONDS = 2.0
 
@@ -34,83 +29,132 @@ class RouterService(Service):
 
     bound: Address
     _endpoint: Endpoint
+    _roster: Roster
 
     def __init__(self, config: Config, expected: int = 0) -> None:
         self.complete = asyncio.Event()
         self._config = config
         self._expected = expected
-        self._members = Members()
+        self._members = Members(config.routing)
+        self._seeds = random_stream(config, "sampling")
+        self._journeys: set[Journey] = set()
+        self._idle = asyncio.Event()
+        self._draining = False
+        self._counts = dict.fromkeys(("placed", "retried", "resumed", "failed", "resyncs", "rejected"), 0)
 
     @asynccontextmanager
     async def running(self, http: Address) -> AsyncIterator[None]:
-        node = self._config.node
+        config, node, secrets = self._config, self._config.node, secrets_of(self._config.security)
         listen = Address.parse(node.host, 0)._replace(port=Ports.of(node).control)
-        async with Endpoint(silence_seconds=self._config.transfer.silence_seconds) as self._endpoint:
-            server = self._endpoint.server
-            self.answer_on(server)
-            server.answer(REGISTER, self._register)
-            self.bound = server.listen(await listen.for_listening(insecure=node.insecure))
-            self.address = self.bound.advertised(node.advertise)
+        listen = await listen.for_listening(insecure=node.insecure or bool(secrets))
+        async with (
+            Endpoint(secret=secrets, silence_seconds=config.transfer.silence_seconds) as self._endpoint,
+            Roster(
+                self._endpoint, config.routing, self._members, self._expected, self.complete
+            ) as self._roster,
+        ):
+            self.answer_on(self._endpoint.server)
+            self._endpoint.server.answer(SET_ROLE, self._end_drain)
+            self.bound = self._endpoint.server.listen(listen)
+            self.address, self._draining = self.bound.advertised(node.advertise), False
             try:
                 yield
             finally:
                 self.address = None
+                self._cut("the router is shutting down")
 
     def check_ready(self) -> None:
-        if not self.address:
-            raise Unavailable("the router is not running")
-        if self._expected and not self.complete.is_set():
-            raise Unavailable(f"{len(self._members.all())} of {self._expected} nodes are ready")
-        self._members.check_ready()
+        self._check_open()
+        if not self._members.can_answer():
+            raise self._members.shortage()
+
+    async def wait_ready(self) -> None:
+        """Waits only while a node is likely to come: after the router's start, or when all were just lost."""
+        self._check_open()
+        deadline = self._members.hope
+        while not self._members.can_answer():
+            if self._members.now >= deadline:
+                raise self._members.shortage()
+            await asyncio.sleep(POLL_SECONDS)
+            self._check_open()
 
     async def stream(self, request: Generate) -> AsyncGenerator[list[Chunk], None]:
-        self.check_ready()
-        decode, prefill = self._members.place()
-        request = replace(request, prefill=str(prefill.address) if prefill else None)
-        with _counted(decode), ExitStack() as until_first_token:
-            if prefill:
-                until_first_token.enter_context(_counted(prefill))
-            peer = await self._endpoint.connect(decode.address)
-            with peer.open(GENERATE, request) as replies:
-                async for batch in replies:
-                    until_first_token.close()
-                    yield batch
+        self._check_open()
+        if request.sampling.seed is None:  # every node that takes it over must draw the same numbers
+            request = replace(request, sampling=replace(request.sampling, seed=self._seeds.getrandbits(63)))
+        trace = Trace("route", request.traceparent, request.request_id)
+        journey = Journey(request, trace, self._members, self._config.routing, self._counts)
+        self._journeys.add(journey)
+        self._idle.clear()
+        try:
+            with trace:
+                async with aclosing(journey.batches()) as batches:
+                    async for batch in batches:
+                        yield batch
+        except Error as error:
+            self._counts["failed"] += not isinstance(error, CLIENT_ERRORS)
+            raise
+        finally:
+            self._journeys.discard(journey)
+            if not self._journeys:
+                self._idle.set()
+
+    async def drain(self, seconds: float | None) -> int:
+        self._draining = True
+        if self._journeys:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._config.node.drain_seconds if seconds is None else seconds):
+                    await self._idle.wait()
+        return self._cut("the router was drained before the answer ended") if self._draining else 0
 
     async def nodes(self) -> list[NodeStatus]:
-        members = sorted(self._members.all(), key=lambda member: member.node.id)
-        return await asyncio.gather(*map(self._ask, members))
+        members, refusals = sorted(self._members, key=lambda member: member.node.id), self._members.refusals()
+        statuses = await asyncio.gather(*map(_status_of, members))
+        return [replace(status, refused=refusals.get(m)) for m, status in zip(members, statuses, strict=True)]
 
     def models(self) -> list[Model]:
-        answering = (member for member in self._members.all() if member.node.role != "prefill")
-        return list({member.model.name: member.model for member in answering}.values())
+        answering = [member.model for member in self._members if member.node.role != "prefill"]
+        return list({model.name: model for model in sorted(answering, key=lambda m: m.max_length)}.values())
 
-    async def _ask(self, member: Member) -> NodeStatus:
-        try:
-            async with asyncio.timeout(STATUS_SECONDS):
-                peer = await self._endpoint.connect(member.address)
-                return (await peer.call(STATUS, Nothing()))[0]
-        except (Error, TimeoutError, IndexError):
-            node = member.node
-            return NodeStatus(node.id, node.role, "unreachable", node.pid, node.http)
+    async def tokenizer(self) -> Tokenizer:
+        """Of the node that has been here longest, among those that answer."""
+        member = next((member for member in self._members if member.node.role != "prefill"), None)
+        if not member:
+            raise self._members.shortage()
+        if not (tokenizer := await self._roster.tokenizer(member.cohort)):
+            raise Unavailable(f"the router has no copy of the tokenizer: ask the node at {member.node.http}")
+        return tokenizer
 
-    def _register(self, session: Session, registration: Registration) -> None:
-        member = Member(Address.parse(registration.address), registration.node, registration.model)
+    def counts(self) -> dict[str, int]:
+        if self.address:
+            self._counts.update(resyncs=self._roster.resyncs, rejected=self._endpoint.server.rejected)
+        return dict(self._counts)
 
-        def leave() -> None:
-            if self._members.remove(member):
-                log.info("the node %r left", member.node.id)
+    def _end_drain(self, session: Session, request: SetRole) -> None:
+        if request.role:
+            raise InvalidRequest("a router cannot take a node's role")
+        self._draining = False
 
-        self._members.add(member)
-        session.on_end.callback(leave)
-        log.info("the %s node %r joined from %s", member.node.role, member.node.id, member.address)
-        if len(self._members.all()) >= self._expected:
-            self.complete.set()
+    def _check_open(self) -> None:
+        if not self.address:
+            raise Unavailable("the router is not running")
+        if self._draining:
+            raise Unavailable("the router is draining")
+        if self._expected and not self.complete.is_set():
+            joined = sum(bool(member.peer) for member in self._members)
+            raise Unavailable(f"{joined} of {self._expected} nodes are ready")
+
+    def _cut(self, reason: str) -> int:
+        journeys, self._journeys = self._journeys, set()
+        for journey in journeys:
+            journey.cut(Unavailable(reason))
+        self._idle.set()
+        return len(journeys)
 
 
-@contextmanager
-def _counted(member: Member) -> Iterator[None]:
-    member.running += 1
-    try:
-        yield
-    finally:
-        member.running -= 1
+async def _status_of(member: Member) -> NodeStatus:
+    if member.peer:
+        with suppress(Error, IndexError):
+            return (await member.peer.call(STATUS, Nothing(), STATUS_SECONDS))[0]
+    node = member.node
+    return NodeStatus(node.id, node.role, "unreachable", node.pid, node.http, node.address, node.version)

@@ -1,5 +1,7 @@
 """Finding a daemon's control port, from what a person would write."""
 
+import asyncio
+import socket
 from contextlib import suppress
 from typing import Annotated
 
@@ -33,6 +35,13 @@ class Target:
     def __str__(self) -> str:
         return f"http://{self._address}" if self._is_url else str(self._address)
 
+    async def each(self) -> list["Target"]:
+        """A target for every address that the name has now. As in `Address.resolve`, IPv4 hides IPv6."""
+        hosts = await _hosts_of(self._address.host)
+        hosts = {host for host in hosts if ":" not in host} or hosts
+        scheme = "http://" if self._is_url else ""
+        return [Target(f"{scheme}{Address(host, self._address.port)}") for host in sorted(hosts)]
+
     async def connect(self, endpoint: Endpoint) -> Peer:
         if self._is_url:
             return await endpoint.connect(await self._look_up())
@@ -59,3 +68,11 @@ class Target:
         if port is None:
             raise Unavailable(f"{self} is still starting")
         return self._address._replace(port=port)
+
+
+async def _hosts_of(name: str) -> set[str]:
+    try:
+        found = await asyncio.get_running_loop().getaddrinfo(name, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise Unavailable(f"cannot resolve {name!r}: {error}") from None
+    return {str(sockaddr[0]) for *_, sockaddr in found}

@@ -6,42 +6,14 @@ import os
 import pytest
 
 import pdmesh
-from pdmesh.address import Address
-from pdmesh.mesh.membership import Member, Members
-from pdmesh.mesh.messages import Model, NodeStatus
+from pdmesh.mesh import membership
 from tests.mesh.meshes import BLOCK_BYTES, FOREVER, SIM, ask, idle, node, nodes_of, shows, sim_mesh, until
 from tests.relay import free_port
 
 
-def member(port, role):
-    return Member(Address("127.0.0.1", port), NodeStatus(role, role, "ready", 1, ""), Model("sim", 8, True))
-
-
-def test_placement_takes_the_least_busy_and_then_turns():
-    members, (first, second) = Members(), (member(1, "decode"), member(2, "decode"))
-    prefill, both = member(3, "prefill"), member(4, "both")
-    members.add(prefill)
-    with pytest.raises(pdmesh.Unavailable, match="no node of role decode or both"):
-        members.place()
-    for each in (first, second, both):
-        members.add(each)
-    assert [members.place() for _ in range(4)] == [
-        (first, prefill),
-        (second, prefill),
-        (both, None),
-        (first, prefill),
-    ]
-    second.running = both.running = 1
-    members.remove(prefill)
-    assert [members.place() for _ in range(2)] == [(first, None)] * 2
-
-
-def test_the_end_of_an_old_session_does_not_remove_a_restarted_node():
-    members, old, new = Members(), member(1, "both"), member(1, "both")
-    members.add(old)
-    members.add(new)
-    members.remove(old)
-    assert members.all() == [new]
+@pytest.fixture(autouse=True)
+def _impatient(monkeypatch):
+    monkeypatch.setattr(membership, "JOIN_SECONDS", 0.2)
 
 
 async def test_requests_spread_over_several_pairs():
@@ -114,8 +86,9 @@ async def test_a_node_joins_every_router():
 async def test_an_unreachable_node_is_listed_without_blocks():
     nowhere = {"node.advertise": f"127.0.0.1:{free_port()}"}
     async with pdmesh.Router(SIM) as router, node("decode", nowhere, router.address):
+        await router.joined()
         status = await shows(router, "decode", bool)
-        assert (status["state"], set(status)) == ("unreachable", {"id", "role", "state", "pid", "http"})
+        assert (status["state"], "blocks" in status) == ("unreachable", False)
         with pytest.raises(pdmesh.Unavailable, match=nowhere["node.advertise"]):
             await ask(router, "Hello")
 
