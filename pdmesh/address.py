@@ -25,6 +25,8 @@ class Address(NamedTuple):
     @classmethod
     def parse(cls, text: str, default_port: int | None = None) -> "Address":
         """Read `host:port` or `[ipv6]:port`. Given a default, the port may be left out."""
+        if not isinstance(text, str):
+            raise ConfigError(f"{text!r} is not an address: write a string, like '127.0.0.1:8001'")
         text = text.strip()
         match = _HOST_AND_PORT.fullmatch(f"[{text}]" if text.count(":") > 1 and _as_ip(text) else text)
         if not match or (match["ipv6"] and not _as_ip(match["ipv6"])):

@@ -1,6 +1,6 @@
 """The shape of a KV cache, which two peers must agree on before any byte moves."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pdmesh.errors import ConfigError, Mismatch
 
@@ -35,6 +35,8 @@ class KVLayout:
     tp_rank: int = 0
     page_bytes: int = 0
     page_format: str = ""
+    # dataclasses.replace copies `page_bytes`, and only this tells a derived one from one that was given.
+    _derived_bytes: int = field(default=0, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", str(self.dtype).removeprefix("torch."))
@@ -51,11 +53,18 @@ class KVLayout:
 
         heads, item = len(self.heads), ITEM_BYTES[self.dtype]
         plain_bytes = heads * 2 * self.block_size * self.head_dim * item
+        if not isinstance(self.page_bytes, int) or not isinstance(self.page_format, str):
+            raise ConfigError("page_bytes must be an integer, and page_format a string")
+        if self.page_format == PLAIN and self.page_bytes not in (0, plain_bytes, self._derived_bytes):
+            raise ConfigError(
+                f"a plain page has {plain_bytes} bytes, not {self.page_bytes}: give another page_format too"
+            )
         if not self.page_format:
             plain = self.page_bytes in (0, plain_bytes)
             object.__setattr__(self, "page_format", PLAIN if plain else OPAQUE)
-        if self.page_format == PLAIN or not self.page_bytes:  # derived, also after dataclasses.replace
+        if self.page_format == PLAIN or not self.page_bytes:
             object.__setattr__(self, "page_bytes", plain_bytes)
+        object.__setattr__(self, "_derived_bytes", plain_bytes if self.page_format == PLAIN else 0)
         if self.page_bytes < 0 or self.page_bytes % (heads * item):
             raise ConfigError(f"page_bytes {self.page_bytes} is not {heads} whole heads of {self.dtype}")
 

@@ -28,6 +28,8 @@ def test_a_rank_holds_its_share_of_the_heads(size, rank, heads):
         ({"tp_size": 3}, "cannot be shared"),
         ({"tp_rank": 1}, "not a rank"),
         ({"page_bytes": 100, "page_format": "mla"}, "whole heads"),
+        ({"page_bytes": 1024}, "give another page_format"),
+        ({"page_bytes": "1024"}, "must be an integer"),
     ],
 )
 def test_an_impossible_layout_names_its_fault(change, complaint):

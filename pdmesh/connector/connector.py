@@ -2,19 +2,19 @@
 
 import asyncio
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 from pdmesh.address import Address
 from pdmesh.config.sources import as_config
-from pdmesh.connector.blocks import block_list
-from pdmesh.connector.future import LoopFuture
-from pdmesh.connector.lease import Lease, on_loop
-from pdmesh.connector.manifest import MAX_KEY, Manifest
+from pdmesh.connector.arguments import block_list, count
+from pdmesh.connector.future import LoopFuture, check_may_block, on_loop
+from pdmesh.connector.lease import Lease
+from pdmesh.connector.manifest import MAX_KEY
 from pdmesh.connector.offer import Source
 from pdmesh.connector.owner import Owner
-from pdmesh.connector.reader import Loaded, Reader
+from pdmesh.connector.reader import Loaded, Manifests, Reader
 from pdmesh.connector.reading import Target
 from pdmesh.connector.routes import Routes
 from pdmesh.connector.transports import TRANSPORTS, Transports
@@ -22,10 +22,9 @@ from pdmesh.control.endpoint import Endpoint
 from pdmesh.control.keys import Secrets
 from pdmesh.data.plan import Blocks
 from pdmesh.data.pool import KVPool, memory_of
-from pdmesh.errors import InvalidRequest
+from pdmesh.data.staging.copier import fence
+from pdmesh.errors import ConfigError, InvalidRequest
 from pdmesh.tasks import to_the_end
-
-Manifests = Manifest | Sequence[Manifest]
 
 
 class Connector:
@@ -48,6 +47,12 @@ class Connector:
         model_id: str = "",
         **transfer: Any,
     ) -> None:
+        if not isinstance(pool, KVPool):
+            raise ConfigError(f"a connector needs a KVPool, not {type(pool).__name__}: see KVPool.wrap")
+        if not isinstance(model_id, str):
+            raise ConfigError(f"model_id must be a string, not {model_id!r}")
+        if not isinstance(data_port, int) or data_port not in range(65536):
+            raise ConfigError(f"data_port must be a port from 0 to 65535, not {data_port!r}")
         self.pool = pool
         self.address = ""  # what peers dial, once it is open
         self.bytes_read = dict.fromkeys(TRANSPORTS, 0)
@@ -101,15 +106,15 @@ class Connector:
         return len(self._owner.table.open) if self.address else 0
 
     async def offer(
-        self, blocks: Sequence[int], *, ready: bool = True, readers: int = 1, key: str | None = None
+        self, blocks: Sequence[int], *, ready: bool = True, readers: int | None = 1, key: str | None = None
     ) -> Lease:
         """Lease `blocks` until `readers` distinct connectors have released them, or none renews in time.
 
         With `ready=False`, readers wait for `lease.mark_ready`. With a `key`, they may name the lease by it.
+        `readers=None` means every tensor-parallel rank of the engine that reads it.
         """
         self._check_open()
-        if not isinstance(readers, int) or readers < 1:
-            raise InvalidRequest(f"readers must be a positive integer, not {readers!r}")
+        readers = None if readers is None else count("readers", readers, least=1)
         if key is not None and not (isinstance(key, str) and len(key) <= MAX_KEY):
             raise InvalidRequest(f"a key must be a string of at most {MAX_KEY} characters")
         offer, lease = self._owner.offer(
@@ -128,34 +133,43 @@ class Connector:
         """Call on the model's thread after a batch. With `staging="non_blocking"` it awaits the copies."""
         copier = self._transports.copier
         if self._open and copier and self._config.staging == "non_blocking" and not on_loop(self._loop):
-            copier.submit(lambda: None).result()
+            copier.submit(lambda: None, after_kernels=False).result()
 
     async def load(
-        self, manifest: Manifests, into: Sequence[int], *, skip: int = 0, timeout: float | None = None
+        self,
+        manifest: Manifests,
+        into: Sequence[int],
+        *,
+        skip: int = 0,
+        timeout: float | None = None,
+        offer_timeout: float | None = None,
     ) -> Loaded:
         """Fill `into` with the manifest's blocks after the first `skip`, reading each layer once it is ready.
 
         Give a list when the owner has several tensor-parallel ranks. Every manifest is released, read or not.
         If this raises, `into` holds nothing of use. Whether it returns, raises or is cancelled, nothing
-        writes to `into` afterwards.
+        writes to `into` afterwards. A manifest that has only a key waits `offer_timeout` for its offer.
         """
-        self._check_open()
-        timeout = self._config.timeout_seconds if timeout is None else timeout
-        return await self._reader.load(_listed(manifest), into, skip, timeout)
+        return await loading(self, manifest, into, skip, timeout, offer_timeout)
 
     def load_sync(
-        self, manifest: Manifests, into: Sequence[int], *, skip: int = 0, timeout: float | None = None
+        self,
+        manifest: Manifests,
+        into: Sequence[int],
+        *,
+        skip: int = 0,
+        timeout: float | None = None,
+        offer_timeout: float | None = None,
     ) -> Loaded:
         """`load`, from any thread but the connector's."""
         self._check_open()
-        if on_loop(self._loop):
-            raise InvalidRequest("load_sync would block the connector's event loop: await load() instead")
-        return LoopFuture(self._loop, self.load(manifest, into, skip=skip, timeout=timeout)).outwait()
+        check_may_block(self._loop, "load_sync")
+        return LoopFuture(self._loop, loading(self, manifest, into, skip, timeout, offer_timeout)).outwait()
 
     async def release(self, manifest: Manifests) -> None:
         """Decline an offer, so that its blocks are free at once. If its lease has ended, nothing happens."""
         self._check_open()
-        await self._reader.release(_listed(manifest))
+        await self._reader.release(manifest)
 
     def _leased(self, lease: str, layers: range, positions: range, *, staged: bool) -> Blocks:
         return self._owner.leased(lease, layers, positions, staged=staged)
@@ -163,6 +177,25 @@ class Connector:
     def _check_open(self) -> None:
         if not self._open:
             raise InvalidRequest("the connector is not open: use it inside its `with` block")
+
+
+def loading(
+    connector: Connector,
+    manifest: Manifests,
+    into: Sequence[int],
+    skip: int,
+    timeout: float | None,
+    offer_timeout: float | None,
+) -> Coroutine[Any, Any, Loaded]:
+    """A load, to be run on the connector's loop. It follows the kernels that this thread has queued."""
+    idle = fence(connector.pool.device)
+    budget = connector._config.timeout_seconds if timeout is None else timeout
+
+    async def load() -> Loaded:
+        connector._check_open()
+        return await connector._reader.load(manifest, into, skip, budget, offer_timeout, idle)
+
+    return load()
 
 
 def endpoint_of(connector: Connector) -> Endpoint:
@@ -176,6 +209,7 @@ class Stats:
     fallbacks: int  # loads that went on over TCP when their transport failed
     leases_ended: dict[str, int]  # by outcome
     rejected: dict[str, int]  # strangers and junk, on the "control" and "data" ports
+    loads: int  # that are running
 
 
 def stats_of(connector: Connector) -> Stats:
@@ -186,16 +220,10 @@ def stats_of(connector: Connector) -> Stats:
         connector._routes.fallbacks,
         dict(connector._owner.table.ended),
         {"control": connector._endpoint.server.rejected, "data": data},
+        connector._reader.running,
     )
 
 
 async def no_leases(connector: Connector) -> None:
     """For a node's drain: wait until no lease is open."""
     await connector._owner.idle()
-
-
-def _listed(manifest: Manifests) -> Sequence[Manifest]:
-    manifests = manifest if isinstance(manifest, list | tuple) else [manifest]
-    if not all(isinstance(each, Manifest) for each in manifests):
-        raise InvalidRequest("give a Manifest or a list of them; Manifest.from_bytes reads a ticket")
-    return manifests  # type: ignore[return-value]

@@ -5,7 +5,24 @@ from collections.abc import Coroutine
 from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
+from pdmesh.errors import InvalidRequest
+
 T = TypeVar("T")
+
+
+def on_loop(loop: asyncio.AbstractEventLoop) -> bool:
+    try:
+        return asyncio.get_running_loop() is loop
+    except RuntimeError:
+        return False
+
+
+def check_may_block(loop: asyncio.AbstractEventLoop, call: str) -> None:
+    if on_loop(loop):
+        raise InvalidRequest(
+            f"{call} would block the connector's event loop, which also runs done-callbacks: "
+            "await the asynchronous form, or call it from another thread"
+        )
 
 
 class LoopFuture(Future[T]):
@@ -34,6 +51,16 @@ class LoopFuture(Future[T]):
             # One turn later, so that the coroutine has begun and its clean-up runs.
             self._loop.call_soon_threadsafe(self._loop.call_soon, lambda: self._task.cancel())
         return self.cancelled()
+
+    def result(self, timeout: float | None = None) -> T:
+        if not self.done():
+            check_may_block(self._loop, "waiting for this future")
+        return super().result(timeout)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        if not self.done():
+            check_may_block(self._loop, "waiting for this future")
+        return super().exception(timeout)
 
     def outwait(self) -> T:
         """The result. An interrupt cancels the work, and is raised once that has stopped."""

@@ -5,6 +5,7 @@ import contextlib
 
 import msgspec
 
+from pdmesh.connector.future import check_may_block, on_loop
 from pdmesh.connector.manifest import Manifest
 from pdmesh.connector.offer import Offer
 from pdmesh.connector.table import Outcome
@@ -54,19 +55,11 @@ class Lease:
 
     def wait_sync(self, timeout: float | None = None) -> Outcome:
         """`wait`, from any thread but the connector's."""
-        if on_loop(self._offer.loop):
-            raise InvalidRequest("wait_sync would block the connector's event loop: await wait() instead")
+        check_may_block(self._offer.loop, "wait_sync")
         try:
             return self._offer.freed.result(timeout)
         except TimeoutError:
             raise Timeout(f"the lease is still open after {timeout} s") from None
-
-
-def on_loop(loop: asyncio.AbstractEventLoop) -> bool:
-    try:
-        return asyncio.get_running_loop() is loop
-    except RuntimeError:
-        return False
 
 
 def _count(name: str, given: int | None, most: int) -> int:

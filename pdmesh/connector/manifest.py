@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from pdmesh.control.messages import decode, encode
-from pdmesh.errors import ProtocolError
+from pdmesh.errors import InvalidRequest, ProtocolError
 from pdmesh.layout import KVLayout
 
 LeaseId = Annotated[str, Meta(pattern="^([0-9a-f]{32})?$")]
@@ -35,6 +35,8 @@ class Manifest(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Manifest":
+        if not isinstance(data, bytes | bytearray | memoryview):
+            raise InvalidRequest(f"a ticket is the bytes from Manifest.to_bytes, not {type(data).__name__}")
         try:
             return decode(_DECODER, data)
         except ProtocolError as error:

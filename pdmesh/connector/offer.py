@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from pdmesh.connector.protocol import Ready, ring_blocks
 from pdmesh.connector.table import Outcome, Term
+from pdmesh.control.messages import Hello
 from pdmesh.data.plan import Blocks
 from pdmesh.data.staging.copier import Copier
 from pdmesh.data.staging.outbox import Outbox, Parcel
@@ -51,7 +52,9 @@ class Offer:
         self._ready = self._staged = [0] * source.layout.layers
         self._ring = range(0)
         nothing = list(self._ready)
-        self._parcel = Parcel(blocks, term.readers, nothing, self._ready, self._on_copied, self._on_error)
+        self._parcel = Parcel(
+            blocks, term.readers or 1, nothing, self._ready, self._on_copied, self._on_error
+        )
         self._failure: Error | None = None
         self._followers: set[asyncio.Event] = set()
         self._lock = threading.Lock()
@@ -67,6 +70,8 @@ class Offer:
         """Returns the copy that this started, if any."""
 
         def mark() -> None:
+            if self._failure:  # an earlier mark's kernels may not have ended well
+                return
             self._ready = [n if n > blocks else blocks for n in self._ready[:layers]] + self._ready[layers:]
             self._notify()
             if self.source.outbox:
@@ -74,7 +79,7 @@ class Offer:
                 self.source.outbox.advance(self._parcel)
 
         with self._lock:
-            return None if self._closed else self._in_turn(mark)
+            return None if self._closed else self._in_turn(mark, after_kernels=True)
 
     def leased(self, layers: range, positions: range, *, staged: bool) -> Blocks:
         ready = self._staged if staged else self._ready
@@ -112,10 +117,16 @@ class Offer:
         if outbox := self.source.outbox:
             self._in_turn(lambda: outbox.add(self._parcel))
 
-    def consume(self, reader: str, load: str, position: float) -> Future[None] | None:
+    def consume(self, reader: Hello, load: str, position: float) -> Future[None] | None:
         """Tell the staging ring that a load needs nothing below `position`."""
-        outbox = self.source.outbox
-        return self._in_turn(lambda: outbox.consume(self._parcel, reader, load, position)) if outbox else None
+        if not (outbox := self.source.outbox):
+            return None
+
+        def tell() -> None:
+            self._parcel.readers = self.term.readers or reader.ranks
+            outbox.consume(self._parcel, reader.epoch, load, position)
+
+        return self._in_turn(tell)
 
     def close(self, outcome: Outcome) -> None:
         """The term has ended. The blocks are free once the copies that read them have ended too."""
@@ -131,18 +142,27 @@ class Offer:
         if outbox := self.source.outbox:
             self._in_turn(lambda: outbox.remove(self._parcel))
 
-    def _in_turn(self, job: Callable[[], None]) -> Future[None] | None:
-        """Run `job` after the copies queued so far; without a copy engine, that is now."""
-        if self.source.copier:
-            return self.source.copier.submit(job)
-        job()
-        return None
+    def _in_turn(self, job: Callable[[], None], *, after_kernels: bool = False) -> Future[None] | None:
+        """Run `job` after the copies queued so far; without a copy engine, that is now. A fault revokes."""
+        if not (copier := self.source.copier):
+            job()
+            return None
+        try:
+            return copier.submit(job, after_kernels=after_kernels, on_fault=self._on_fault)
+        except RuntimeError as error:
+            self._on_fault(error)
+            return None
+
+    def _on_fault(self, error: RuntimeError) -> None:
+        self._on_error(LeaseLost(f"the copy engine failed: {error}"))
 
     def _on_copied(self, ring: range, copied: list[int]) -> None:
         self._ring, self._staged = ring, copied
         self._notify()
 
     def _on_error(self, error: Error) -> None:
+        if self._closed or self._failure:
+            return
         log.error("revoking a lease: %s", error)
         self._failure = error
         self.loop.call_soon_threadsafe(self.revoke)

@@ -10,10 +10,11 @@ from pdmesh.connector import protocol
 from pdmesh.connector.lease import Lease
 from pdmesh.connector.manifest import Manifest
 from pdmesh.connector.offer import Offer, Source
-from pdmesh.connector.table import LeaseTable, Term
+from pdmesh.connector.table import LeaseTable, Outcome, Term
 from pdmesh.control.server import Server, Session
 from pdmesh.data.memory import Memory
 from pdmesh.data.plan import Blocks
+from pdmesh.data.workers import in_thread
 from pdmesh.errors import LeaseLost, ProtocolError
 from pdmesh.tasks import to_the_end
 
@@ -36,9 +37,9 @@ class Owner:
         server.stream(protocol.CHECKSUM, self._checksum)
         server.answer(protocol.RELEASE, self._release)
 
-    def offer(self, blocks: Blocks, *, readers: int, key: str | None) -> tuple[Offer, Lease]:
+    def offer(self, blocks: Blocks, *, readers: int | None, key: str | None) -> tuple[Offer, Lease]:
         term = self.table.grant(secrets.token_hex(16), key=key, readers=readers, now=self._loop.time())
-        offer = Offer(term, blocks, self._source, lambda: self._revoke(term))
+        offer = Offer(term, blocks, self._source, lambda: self.end(term, "cancelled"))
         manifest = Manifest(
             address=self._address,
             key=key,
@@ -59,6 +60,10 @@ class Owner:
         """The lease check of a transport. It runs on the transport's threads."""
         return self._open(lease).leased(layers, positions, staged=staged)
 
+    def end(self, term: Term, outcome: Outcome) -> None:
+        self.table.end(term, outcome, self._loop.time())
+        self._settle(term)
+
     async def idle(self) -> None:
         while self._offers:
             self._emptied.clear()
@@ -66,7 +71,7 @@ class Owner:
 
     def close(self) -> None:
         for term in list(self.table.open.values()):
-            self._revoke(term)
+            self.end(term, "cancelled")
 
     def _open(self, lease: str) -> Offer:
         if made := self._offers.get(lease):
@@ -77,10 +82,6 @@ class Owner:
         self.table.expire(offer.term, self._loop.time())
         if not self._settle(offer.term):
             offer.timer = self._loop.call_at(offer.term.deadline + 0.001, self._watch, offer)
-
-    def _revoke(self, term: Term) -> None:
-        self.table.end(term, "cancelled", self._loop.time())
-        self._settle(term)
 
     def _settle(self, term: Term) -> bool:
         """Close the offer if its term has ended, and say whether it has."""
@@ -110,16 +111,18 @@ class Owner:
         self._hello.check_kv(session.hello)
         offer = self._open(follow.lease)
         if follow.staged:
-            if not (joined := offer.consume(session.hello.epoch, follow.load, follow.start)):
+            if not self._source.outbox:
                 raise ProtocolError("this pool is not staged")
+            joined = offer.consume(session.hello, follow.load, follow.start)
             offer.stage()
-            await to_the_end(asyncio.wrap_future(joined))
+            if joined:
+                await to_the_end(asyncio.wrap_future(joined))
         async with contextlib.aclosing(offer.notices(staged=follow.staged)) as notices:
             async for notice in notices:
                 yield notice
 
     def _consumed(self, session: Session, consumed: protocol.Consumed) -> None:
-        self._open(consumed.lease).consume(session.hello.epoch, consumed.load, consumed.position)
+        self._open(consumed.lease).consume(session.hello, consumed.load, consumed.position)
 
     def _renew(self, session: Session, renew: protocol.Renew) -> None:
         self.table.renew(self._open(renew.lease).term, renew.budget, self._loop.time())
@@ -130,22 +133,22 @@ class Owner:
         if not heads or heads.stop > len(layout.heads):
             raise ProtocolError("no such heads")
         blocks = self.leased(ask.lease, range(layout.layers), range(*ask.positions), staged=False)
-        yield await to_the_end(asyncio.to_thread(self._memory.checksum, blocks, heads))
+        yield await in_thread(lambda: self._memory.checksum(blocks, heads))
 
     def _release(self, session: Session, release: protocol.Release) -> bool:
         """Needs no agreement on KV, so that a reader that refuses a manifest can still free its blocks."""
-        reader, now = session.hello.epoch, self._loop.time()
+        reader, now = session.hello, self._loop.time()
         try:
             if release.lease or release.key is None:
                 offer = self._open(release.lease)
             elif term := self.table.find(release.key, now):
                 offer = self._open(term.id)
             else:
-                self.table.decline(release.key, reader, now)
+                self.table.decline(release.key, reader.epoch, now, reader.ranks)
                 return False
         except LeaseLost:
             return False
-        self.table.release(offer.term, reader, now)
+        self.table.release(offer.term, reader.epoch, now, reader.ranks)
         if not self._settle(offer.term):
             offer.consume(reader, release.load, math.inf)
         return release.digest == protocol.digest(offer.blocks)

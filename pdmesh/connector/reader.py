@@ -4,19 +4,27 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Coroutine, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
-from pdmesh.connector.blocks import block_list
+import torch
+
+from pdmesh.connector.arguments import block_list, count, seconds
 from pdmesh.connector.fetch import Fetch
 from pdmesh.connector.manifest import Manifest
 from pdmesh.connector.reading import GRACE_SECONDS, Target, Wanted
 from pdmesh.connector.schedule import assign_heads
-from pdmesh.errors import Error, InvalidRequest, Timeout, Unavailable
+from pdmesh.data.staging.copier import Fence
+from pdmesh.data.workers import in_thread
+from pdmesh.errors import Error, InvalidRequest, Timeout, TransferError, Unavailable
 from pdmesh.layout import KVLayout
 from pdmesh.tasks import Tasks, to_the_end
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Manifests = Manifest | Sequence[Manifest]
 
 
 @dataclass(frozen=True)
@@ -30,34 +38,45 @@ class Loaded:
 
 class Reader:
     def __init__(self, target: Target) -> None:
-        self._target = target
+        self.target = target
         self._loads: dict[asyncio.Timeout, asyncio.Future[None]] = {}
         self._releases = Tasks()
         self._closing = False
 
+    @property
+    def running(self) -> int:
+        return len(self._loads)
+
     async def load(
-        self, manifests: Sequence[Manifest], into: Sequence[int], skip: int, timeout: float
+        self,
+        manifests: Manifests,
+        into: Sequence[int],
+        skip: int,
+        timeout: float,
+        offer_timeout: float | None,
+        idle: Fence,
     ) -> Loaded:
+        """`into` is written only after `idle`. Whatever is wrong with the call, each manifest is released."""
         loop, started = asyncio.get_running_loop(), time.perf_counter()
-        fetches = [Fetch(self._target, manifest) for manifest in manifests]
+        fetches, refusal = self._fetches(manifests)
         budget = asyncio.timeout(None)
         self._loads[budget] = loop.create_future()
         try:
-            if not fetches:
-                raise InvalidRequest("there is no manifest to load")
-            if not isinstance(skip, int) or skip < 0:
-                raise InvalidRequest(f"skip must be a count of blocks, not {skip!r}")
-            if not 0 <= timeout <= 1e9:
-                raise InvalidRequest(f"timeout must be a finite number of seconds, not {timeout!r}")
-            blocks = block_list("into", into, self._target.memory.blocks, distinct=True)
-            wanted = Wanted(skip, blocks, loop.time() + timeout)
+            if refusal or not fetches:
+                raise refusal or InvalidRequest("there is no manifest to load")
+            skip, timeout = count("skip", skip), seconds("timeout", timeout)
+            offer_timeout = None if offer_timeout is None else seconds("offer_timeout", offer_timeout)
+            blocks = block_list("into", into, self.target.memory.blocks, distinct=True)
+            wanted = Wanted(skip, blocks, loop.time() + timeout, offer_timeout)
             async with budget:
                 budget.reschedule(wanted.deadline)
+                if idle:
+                    await _await_kernels(idle)
                 used = await self._read(fetches, wanted)
         except TimeoutError as error:
             if isinstance(error, Error):
                 raise
-            late = next((fetch for fetch in fetches if not fetch.released), fetches[0])
+            late = min(fetches, key=lambda fetch: (fetch.released, fetch.stage != "find"))
             why = (
                 Unavailable("the connector was closed")
                 if self._closing
@@ -68,14 +87,15 @@ class Reader:
             self._let_go(fetches)
             self._loads.pop(budget).set_result(None)
         return Loaded(
-            used.transport, len(blocks) * self._target.layout.block_bytes, time.perf_counter() - started
+            used.transport, len(blocks) * self.target.layout.block_bytes, time.perf_counter() - started
         )
 
-    async def release(self, manifests: Sequence[Manifest]) -> None:
-        declines = [Fetch(self._target, manifest).decline() for manifest in manifests]
-        for result in await asyncio.gather(*declines, return_exceptions=True):
-            if result:
-                raise result
+    async def release(self, manifests: Manifests) -> None:
+        fetches, refusal = self._fetches(manifests)
+        results = await asyncio.gather(*(fetch.decline() for fetch in fetches), return_exceptions=True)
+        for failure in (refusal, *results):
+            if failure:
+                raise failure
 
     async def close(self) -> None:
         """End the running loads, and give their releases a moment to leave."""
@@ -87,26 +107,24 @@ class Reader:
             await to_the_end(asyncio.wait(list(self._loads.values())))
         await self._releases.close(grace=GRACE_SECONDS)
 
+    def _fetches(self, manifests: Manifests) -> tuple[list[Fetch], Error | None]:
+        """One for each manifest, and the error if anything else was given."""
+        given = manifests if isinstance(manifests, list | tuple) else [manifests]
+        fetches = [Fetch(self.target, each) for each in given if isinstance(each, Manifest)]
+        if len(fetches) == len(given):
+            return fetches, None
+        return fetches, InvalidRequest(
+            "give a Manifest or a list of them; Manifest.from_bytes reads a ticket"
+        )
+
     async def _read(self, fetches: list[Fetch], wanted: Wanted) -> Fetch:
         """Read from the ranks that hold our heads, all at once. Returns one of them."""
-        layouts = []
-        for fetch in fetches:
-            with _blaming(fetch):
-                layouts.append(await fetch.identify())
+        layouts = await _identify(fetches, wanted)
         with _blaming(fetches[0]):
-            shares = assign_heads(self._target.layout, layouts)
+            shares = assign_heads(self.target.layout, layouts)
         self._let_go(fetch for index, fetch in enumerate(fetches) if index not in shares)
-        parts = [(fetches[index], layouts[index], heads, wanted) for index, heads in shares.items()]
-        if len(parts) == 1:
-            await _run(*parts[0])
-        else:
-            try:
-                async with asyncio.TaskGroup() as group:
-                    for part in parts:
-                        group.create_task(_run(*part))
-            except* Error as failures:
-                raise failures.exceptions[0] from None
-        return parts[-1][0]
+        await _all([_run(fetches[index], layouts[index], heads, wanted) for index, heads in shares.items()])
+        return fetches[max(shares)]
 
     def _let_go(self, fetches: Iterable[Fetch]) -> None:
         """Release in the background: the caller need not wait for an owner that may be the very trouble."""
@@ -114,6 +132,46 @@ class Reader:
             if not fetch.released:
                 fetch.released = True
                 self._releases.spawn(_decline_quietly(fetch))
+
+
+async def _await_kernels(idle: torch.cuda.Event) -> None:
+    try:
+        if not idle.query():  # type: ignore[no-untyped-call]
+            await in_thread(idle.synchronize)
+    except RuntimeError as error:
+        raise TransferError(f"the device failed: {error}") from error
+
+
+async def _identify(fetches: list[Fetch], wanted: Wanted) -> list[KVLayout]:
+    """Each owner's layout. While one rank's offer is awaited, the leases of the others are renewed."""
+    holds = Tasks()
+    waits = len(fetches) > 1 and any(fetch.keyed for fetch in fetches)
+
+    async def identify(fetch: Fetch) -> KVLayout:
+        with _blaming(fetch):
+            layout = await fetch.identify(wanted)
+        if waits:
+            holds.spawn(fetch.hold(wanted))
+        return layout
+
+    if not waits:
+        return [await identify(fetch) for fetch in fetches]
+    try:
+        return await _all([identify(fetch) for fetch in fetches])
+    finally:
+        await holds.close()
+
+
+async def _all(works: list[Coroutine[Any, Any, T]]) -> list[T]:
+    """Run them together, until one fails. A TaskGroup would leave the caller marked as being cancelled."""
+    if len(works) == 1:
+        return [await works[0]]
+    tasks = [asyncio.create_task(work) for work in works]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        if running := [task for task in tasks if task.cancel()]:
+            await to_the_end(asyncio.wait(running))
 
 
 async def _decline_quietly(fetch: Fetch) -> None:

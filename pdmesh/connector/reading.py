@@ -2,8 +2,8 @@
 
 import asyncio
 import secrets
-from collections.abc import Coroutine
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from pdmesh.control.peer import Peer
 from pdmesh.data.memory import Memory
 from pdmesh.data.plan import Blocks, Pages
 from pdmesh.data.transport import Read
+from pdmesh.data.workers import in_thread
 from pdmesh.errors import InvalidRequest, ProtocolError, TransferError
 from pdmesh.layout import KVLayout, head_bytes
 from pdmesh.tasks import to_the_end
@@ -36,6 +37,7 @@ class Target:
     routes: Routes
     config: TransferConfig
     bytes_read: dict[str, int]
+    gates: list[Callable[[], Awaitable[None]]] = field(default_factory=list)  # awaited before each slice
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,14 @@ class Wanted:
     skip: int
     into: Blocks
     deadline: float  # on the loop's clock
+    offer_timeout: float | None
+
+
+async def keep_alive(peer: Peer, manifest: Manifest, deadline: float) -> None:
+    while True:
+        budget = max(0.0, deadline - asyncio.get_running_loop().time())
+        await peer.call(protocol.RENEW, protocol.Renew(manifest.lease, budget))
+        await asyncio.sleep(max(0.001, manifest.seconds / 4))
 
 
 class Reading:
@@ -80,10 +90,10 @@ class Reading:
         """Read what is left. However this ends, nothing writes to the pool afterwards."""
         self.schedule.rewind()
         self._failure, self._reads = None, 0
-        loop = asyncio.get_running_loop()
-        every = max(0.001, self._manifest.seconds / 4)
-        first = min(FIRST_RENEWAL_SECONDS, every / 4)
-        renewal = loop.call_later(first, lambda: self._spawn(self._renew(peer, every)))
+        renewal = asyncio.get_running_loop().call_later(
+            min(FIRST_RENEWAL_SECONDS, self._manifest.seconds / 16),
+            lambda: self._spawn(keep_alive(peer, self._manifest, self._wanted.deadline)),
+        )
         try:
             if self._manifest.ready and not route.staged:
                 self.schedule.ready = [len(self.blocks)] * self._target.layout.layers
@@ -123,6 +133,8 @@ class Reading:
         skip = self._wanted.skip
         ours = self._wanted.into[positions.start - skip : positions.stop - skip]
         into = Pages(self._target.memory.geometry, layers, ours, self._our_heads)
+        for gate in self._target.gates:
+            await gate()
         await route.read(Read(self._manifest.lease, layers, positions, blocks, self._their_heads, into))
         self._target.bytes_read[route.name] += into.nbytes
         self.schedule.arrived(taken)
@@ -139,12 +151,6 @@ class Reading:
                 self.schedule.ready = notice.blocks
                 self._changed.set()
 
-    async def _renew(self, peer: Peer, every: float) -> None:
-        while True:
-            budget = max(0.0, self._wanted.deadline - asyncio.get_running_loop().time())
-            await peer.call(protocol.RENEW, protocol.Renew(self._manifest.lease, budget))
-            await asyncio.sleep(every)
-
     async def _verify(self, peer: Peer) -> None:
         """Compare the two pools themselves, so that staging copies are covered too."""
         positions, heads = self.positions, self._their_heads
@@ -152,8 +158,8 @@ class Reading:
             self._manifest.lease, (positions.start, positions.stop), (heads.start, heads.stop)
         )
         with peer.open(protocol.CHECKSUM, ask) as replies:
-            summing = asyncio.to_thread(self._target.memory.checksum, self._wanted.into, self._our_heads)
-            ours, theirs = await to_the_end(summing), await replies.one()
+            ours = await in_thread(lambda: self._target.memory.checksum(self._wanted.into, self._our_heads))
+            theirs = await replies.one()
         if ours != theirs:
             raise TransferError(
                 f"checksum mismatch: {ours:08x} here, {theirs:08x} at the owner", stage="verify"

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,12 +17,14 @@ from pdmesh.control.messages import Hello, decode, encode
 from pdmesh.control.peer import Peer
 from pdmesh.data.staging.inbox import Inbox
 from pdmesh.data.transport import SLICE_BYTES, Link
-from pdmesh.errors import Unavailable
+from pdmesh.errors import Error, Unavailable
 from pdmesh.tasks import Tasks
 
 log = logging.getLogger(__name__)
 
-RETRY_SECONDS = 30.0  # before a better transport that would not connect is tried again
+# A better transport that has failed is tried again after a pause, which doubles while it goes on failing.
+FIRST_PAUSE_SECONDS = 1.0
+LONGEST_PAUSE_SECONDS = 60.0
 
 
 class Route:
@@ -33,16 +36,31 @@ class Route:
         self.staged = staged  # at the owner's end
         self.slice_bytes = inbox.slot_bytes if inbox else SLICE_BYTES
         self.read = inbox.before(link) if inbox else link.read
+        self.blamed = False  # many loads fail with one link, and that is one failure
 
 
 @dataclass
-class _Ways:
-    """What is known of the ways to one owner."""
+class _Way:
+    """What is known of one transport to one owner."""
 
-    routes: dict[str, Route] = field(default_factory=dict)
-    refused: dict[str, tuple[float, str]] = field(default_factory=dict)  # until when, and why
-    last: tuple[str, str] | None = None  # the transport of the last read, and why no better one
+    route: Route | None = None
+    why_not: str = ""  # while it is set, loads pass this transport over
+    failures: int = 0
+    pause: float = 0.0
+    retry_at: float = -math.inf
     connecting: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    def back_off(self, reason: str, now: float) -> None:
+        self.failures += 1
+        self.pause = min(LONGEST_PAUSE_SECONDS, 2 * self.pause or FIRST_PAUSE_SECONDS)
+        self.why_not, self.retry_at = reason, now + self.pause
+
+    def broke(self, reason: str, now: float) -> None:
+        """A link that had long been sound is made again by the next load. One that flaps backs off."""
+        if now > self.retry_at + LONGEST_PAUSE_SECONDS:
+            self.pause, self.retry_at = 0.0, now
+        else:
+            self.back_off(reason, now)
 
 
 class Routes:
@@ -50,39 +68,47 @@ class Routes:
         self.fallbacks = 0
         self._transports = transports
         self._hello = hello
-        self._config = config
-        self._ways: dict[Peer, _Ways] = {}
+        self._names = list(TRANSPORTS) if config.transport == "auto" else [config.transport]
+        self._ways: dict[Peer, dict[str, _Way]] = {}
+        self._last: dict[Peer, tuple[str, str]] = {}
+        self._retries = Tasks()
         self._closing = Tasks()
 
     @property
     def links(self) -> dict[str, tuple[str, str]]:
-        return {str(peer.address): ways.last for peer, ways in self._ways.items() if ways.last}
+        """For each owner, the transport of the last read, and why it was no better one."""
+        return {str(peer.address): last for peer, last in self._last.items()}
 
-    async def best(self, peer: Peer, *, fall_back: bool) -> Route:
-        """The best route that works. With `fall_back` that is TCP, if both ends allow it."""
+    async def best(self, peer: Peer, fell_back: str = "") -> Route:
+        """The best route that works. For a load that `fell_back`, for that reason, it is TCP."""
         if peer not in self._ways:
-            self._ways[peer] = _Ways()
+            self._ways[peer] = {name: _Way() for name in self._names}
             peer.ended.add_done_callback(lambda _: self._drop(peer))
         ways = self._ways[peer]
-        names = list(TRANSPORTS) if self._config.transport == "auto" else [self._config.transport]
-        if fall_back and not self._missing(peer, "tcp"):
-            self.fallbacks += len(names) > 1
-            names = ["tcp"]
-        reasons: list[str] = []
+        names, reasons = (["tcp"], [fell_back]) if fell_back else (self._names, [])
         for name in names:
-            if not (reason := self._missing(peer, name)):
-                route = ways.routes.get(name)
-                try:
-                    if not route or route.link.broken:
-                        route = await self._connect(peer, ways, name, reasons, last_resort=name == names[-1])
-                    ways.last = name, "; ".join(reasons)
-                    return route
-                except Unavailable as error:
-                    if peer.failure:
-                        raise
-                    reason = error.message
-            reasons.append(f"no {name}: {reason}")
+            try:
+                route = await self._route(peer, name, ways[name])
+            except Unavailable as error:
+                if peer.failure:
+                    raise
+                reasons.append(f"no {name}: {error.message}")
+                continue
+            if not peer.failure and self._last.get(peer) != (last := (name, "; ".join(reasons))):
+                self._last[peer] = last
+                log.info("reading from %s over %s", peer.address, "; ".join([name, *reasons]))
+            return route
         raise Unavailable("; ".join(reasons))
+
+    def fall_back(self, peer: Peer, route: Route, error: Error) -> str:
+        """A read has failed. Returns the reason for its load to go on over TCP, if that is a way out."""
+        if not self._optional(peer, route.name):
+            return ""
+        self.fallbacks += 1
+        if route.link.broken and not route.blamed and peer in self._ways:
+            route.blamed = True
+            self._ways[peer][route.name].broke(error.message, time.monotonic())
+        return f"no {route.name}: {error.message}"
 
     def _missing(self, peer: Peer, name: str) -> str:
         if ours := self._hello.transports[name]:
@@ -90,10 +116,30 @@ class Routes:
         theirs = peer.hello.transports.get(name, "it does not know this transport")
         return theirs and f"at the peer, {theirs}"
 
-    async def _connect(
-        self, peer: Peer, ways: _Ways, name: str, reasons: list[str], *, last_resort: bool
-    ) -> Route:
-        transport, staged = self._transports.opened[name], False
+    def _optional(self, peer: Peer, name: str) -> bool:
+        """Whether TCP could serve in its place."""
+        return name != "tcp" and not self._missing(peer, "tcp")
+
+    async def _route(self, peer: Peer, name: str, way: _Way) -> Route:
+        if way.route and not way.route.link.broken:
+            return way.route
+        if reason := self._missing(peer, name):
+            raise Unavailable(reason)
+        if not way.why_not:
+            return await self._connect(peer, name, way)
+        if time.monotonic() >= way.retry_at and not way.connecting.locked():
+            self._retries.spawn(self._retry(peer, name, way))  # a trial can take seconds, so no load waits
+        raise Unavailable(way.why_not)
+
+    async def _retry(self, peer: Peer, name: str, way: _Way) -> None:
+        try:
+            if time.monotonic() >= way.retry_at:
+                await self._connect(peer, name, way)
+        except Error as error:
+            log.debug("still no %s to %s: %s", name, peer.address, error.message)
+
+    async def _connect(self, peer: Peer, name: str, way: _Way) -> Route:
+        transport, staged, failures = self._transports.opened[name], False, way.failures
 
         async def handshake(ask: Any) -> Any:
             nonlocal staged
@@ -101,35 +147,35 @@ class Routes:
             staged = reply.staged
             return decode(Decoder(transport.answer_type), reply.answer)
 
-        until, reason = ways.refused.get(name, (0.0, ""))
-        if time.monotonic() < until:
-            raise Unavailable(reason)
-        async with ways.connecting:
-            if old := ways.routes.get(name):
-                if not old.link.broken:
-                    return old
-                self._closing.spawn(ways.routes.pop(name).link.close())
-            if ways.refused.get(name, (0.0, ""))[0] != until:  # the load ahead of this one has just tried
-                raise Unavailable(ways.refused[name][1])
+        async with way.connecting:
+            if way.route:
+                if not way.route.link.broken:
+                    return way.route
+                self._closing.spawn(way.route.link.close())
+                way.route = None
+            if way.failures != failures:  # the load ahead of this one has just tried
+                raise Unavailable(way.why_not)
             try:
                 link = await transport.connect(peer.host, handshake)
-            except Unavailable as error:
-                if not last_resort and not self._missing(peer, "tcp"):
-                    ways.refused[name] = time.monotonic() + RETRY_SECONDS, error.message
+            except Error as error:
+                if way.why_not or (isinstance(error, Unavailable) and self._optional(peer, name)):
+                    way.back_off(error.message, time.monotonic())
                 raise
         if peer.failure:
             self._closing.spawn(link.close())
             raise peer.failure.at(peer.address, "link")
-        log.info("reading from %s over %s%s", peer.address, name, "".join(f"; {why}" for why in reasons))
         inbox = self._transports.inbox if name in self._transports.staged else None
-        route = ways.routes[name] = Route(name, link, staged=staged, inbox=inbox)
-        return route
+        way.route, way.why_not = Route(name, link, staged=staged, inbox=inbox), ""
+        return way.route
 
     def _drop(self, peer: Peer) -> None:
-        for route in self._ways.pop(peer, _Ways()).routes.values():
-            self._closing.spawn(route.link.close())
+        self._last.pop(peer, None)
+        for way in self._ways.pop(peer, {}).values():
+            if way.route:
+                self._closing.spawn(way.route.link.close())
 
     async def close(self) -> None:
+        await self._retries.close()
         for peer in list(self._ways):
             self._drop(peer)
         await self._closing.join()

@@ -1,6 +1,7 @@
 """The connector for engines that have no event loop."""
 
 import asyncio
+import contextlib
 import threading
 from collections.abc import Coroutine, Sequence
 from concurrent.futures import Future, wait
@@ -8,10 +9,11 @@ from typing import Any, Self, TypeVar
 
 import uvloop
 
-from pdmesh.connector.connector import Connector, Manifests
-from pdmesh.connector.future import LoopFuture
+from pdmesh.connector.arguments import snapshot
+from pdmesh.connector.connector import Connector, loading
+from pdmesh.connector.future import LoopFuture, check_may_block
 from pdmesh.connector.lease import Lease
-from pdmesh.connector.reader import Loaded
+from pdmesh.connector.reader import Loaded, Manifests
 from pdmesh.data.pool import KVPool
 from pdmesh.errors import InvalidRequest
 
@@ -21,7 +23,8 @@ T = TypeVar("T")
 class SyncConnector:
     """A Connector, with the same keywords, on a loop thread of its own. Any thread may call it.
 
-    It is open from the start, until `close` or the end of its `with` block.
+    It is open from the start, until `close` or the end of its `with` block. The done-callbacks of its
+    futures run on its own thread, so they may start a load or a release, but not wait for anything.
     """
 
     def __init__(self, pool: KVPool, **options: Any) -> None:
@@ -52,9 +55,10 @@ class SyncConnector:
         return self._connector.leases
 
     def offer(
-        self, blocks: Sequence[int], *, ready: bool = True, readers: int = 1, key: str | None = None
+        self, blocks: Sequence[int], *, ready: bool = True, readers: int | None = 1, key: str | None = None
     ) -> Lease:
         """See Connector.offer. Wait for the lease with `wait_sync`, or poll its `outcome`."""
+        check_may_block(self._loop, "offer")
         lease = self._call(self._connector.offer(blocks, ready=False, readers=readers, key=key)).outwait()
         if ready:
             lease.mark_ready()  # on this thread, whose CUDA stream wrote the blocks
@@ -65,16 +69,30 @@ class SyncConnector:
         self._connector.flush()
 
     def load(
-        self, manifest: Manifests, into: Sequence[int], *, skip: int = 0, timeout: float | None = None
+        self,
+        manifest: Manifests,
+        into: Sequence[int],
+        *,
+        skip: int = 0,
+        timeout: float | None = None,
+        offer_timeout: float | None = None,
     ) -> Future[Loaded]:
         """Start Connector.load. The future ends, even when cancelled, only once nothing writes to `into`."""
-        private = into.tolist() if hasattr(into, "tolist") else list(into)
-        return self._call(self._connector.load(manifest, private, skip=skip, timeout=timeout))
+        with contextlib.suppress(TypeError):  # the load refuses it, and releases the manifests
+            into = snapshot(into)
+        return self._call(loading(self._connector, manifest, into, skip, timeout, offer_timeout))
 
     def load_sync(
-        self, manifest: Manifests, into: Sequence[int], *, skip: int = 0, timeout: float | None = None
+        self,
+        manifest: Manifests,
+        into: Sequence[int],
+        *,
+        skip: int = 0,
+        timeout: float | None = None,
+        offer_timeout: float | None = None,
     ) -> Loaded:
-        return self._call(self._connector.load(manifest, into, skip=skip, timeout=timeout)).outwait()
+        check_may_block(self._loop, "load_sync")
+        return self._call(loading(self._connector, manifest, into, skip, timeout, offer_timeout)).outwait()
 
     def release(self, manifest: Manifests) -> Future[None]:
         """Start Connector.release."""
@@ -82,6 +100,7 @@ class SyncConnector:
 
     def close(self) -> None:
         """Revoke the leases, end the loads and stop the thread. It may be called twice."""
+        check_may_block(self._loop, "close")
         with self._lock:
             if self._closed:
                 return

@@ -16,7 +16,7 @@ class Term:
 
     id: str
     key: str | None
-    readers: int
+    readers: int | None  # None: every rank of the engine that reads it
     deadline: float
     released_by: set[str] = field(default_factory=set)
     outcome: Outcome | None = None
@@ -28,7 +28,7 @@ class _KeyNote:
 
     until: float
     spent: bool = False
-    declined_by: set[str] = field(default_factory=set)
+    declined_by: dict[str, int] = field(default_factory=dict)  # each reader, and its engine's ranks
 
 
 class LeaseTable:
@@ -39,40 +39,40 @@ class LeaseTable:
         self._by_key: dict[str, Term] = {}
         self._notes: OrderedDict[str, _KeyNote] = OrderedDict()  # oldest first
 
-    def grant(self, lease: str, *, key: str | None, readers: int, now: float) -> Term:
+    def grant(self, lease: str, *, key: str | None, readers: int | None, now: float) -> Term:
         """Open a lease. If its readers have all declined its key already, it ends at once."""
         if key in self._by_key:
-            raise InvalidRequest(f"the key {key!r} is already on offer")
+            raise InvalidRequest("that key is already on offer")
         if len(self.open) >= MAX_LEASES:
             raise Overloaded(f"{MAX_LEASES} leases are already open")
         term = self.open[lease] = Term(lease, key, readers, now + self.seconds)
         if key is not None:
             self._by_key[key] = term
             self._forget(now)
-            for reader in self._notes.pop(key, _KeyNote(now)).declined_by:
-                self.release(term, reader, now)
+            for reader, ranks in self._notes.pop(key, _KeyNote(now)).declined_by.items():
+                self.release(term, reader, now, ranks)
         return term
 
     def find(self, key: str, now: float) -> Term | None:
         """The open lease with this key, or None if one may yet come."""
         self._forget(now)
         if key in self._notes and self._notes[key].spent:
-            raise LeaseLost(f"the lease with the key {key!r} has ended")
+            raise LeaseLost("the lease with that key has ended")
         return self._by_key.get(key)
 
     def renew(self, term: Term, budget: float, now: float) -> None:
         """Extend a lease, but not past the end of its reader's time budget."""
         term.deadline = max(term.deadline, now + min(self.seconds, budget))
 
-    def release(self, term: Term, reader: str, now: float) -> None:
+    def release(self, term: Term, reader: str, now: float, ranks: int = 1) -> None:
         term.released_by.add(reader)
-        if len(term.released_by) >= term.readers:
+        if len(term.released_by) >= (term.readers or ranks):
             self.end(term, "released", now)
 
-    def decline(self, key: str, reader: str, now: float) -> None:
+    def decline(self, key: str, reader: str, now: float, ranks: int = 1) -> None:
         """A release has overtaken its offer. It counts if the offer comes within a lease's time."""
         self._forget(now)
-        self._notes.setdefault(key, _KeyNote(now + self.seconds)).declined_by.add(reader)
+        self._notes.setdefault(key, _KeyNote(now + self.seconds)).declined_by[reader] = ranks
 
     def expire(self, term: Term, now: float) -> None:
         if now >= term.deadline:

@@ -1,6 +1,5 @@
 """Opens the transports that a pool can use, with staging for those that cannot reach it."""
 
-import asyncio
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -22,8 +21,8 @@ from pdmesh.data.staging.inbox import SLOTS, Inbox
 from pdmesh.data.staging.outbox import Outbox
 from pdmesh.data.tcp import TcpTransport
 from pdmesh.data.transport import SLICE_BYTES, HangUp, Site, Transport
+from pdmesh.data.workers import in_thread
 from pdmesh.errors import Unavailable
-from pdmesh.tasks import to_the_end
 
 # Best first.
 TRANSPORTS: dict[str, type[Transport[Any, Any]]] = {
@@ -72,7 +71,7 @@ class Transports:
                 if not self.copier:
                     raise
         if not (self.inbox and self.outbox):
-            self.inbox, self.outbox = await asyncio.to_thread(self._allocate_staging, self.copier)
+            self.inbox, self.outbox = await in_thread(functools.partial(self._allocate_staging, self.copier))
         staging, check = self.outbox.memory, functools.partial(leased, staged=True)
         regions = sorted([*staging.regions, self.inbox.region], key=lambda region: region.address)
         opened = await transport.open(Site(staging.geometry, regions, listen, self._config, check))
@@ -113,4 +112,4 @@ class Transports:
             await transport.close()
         for engine in (self.inbox, self.copier):
             if engine:
-                await to_the_end(asyncio.to_thread(engine.close))
+                await in_thread(engine.close)

@@ -7,6 +7,7 @@ from typing import Any, Self
 import zmq
 
 from pdmesh.address import Address
+from pdmesh.control.curve import Curve
 from pdmesh.control.keys import Keys, Secrets
 from pdmesh.control.messages import Hello
 from pdmesh.control.peer import Peer
@@ -23,12 +24,13 @@ class Endpoint:
 
     def __init__(self, *, secret: Secrets = None, **hello: Any) -> None:
         self.keys = Keys(secret)
+        self._curve = Curve(self.keys)
         self._context: zmq.Context[Socket] = zmq.Context()
         self._context.set(zmq.MAX_SOCKETS, MAX_SOCKETS)
         self._peers: dict[Address, Peer] = {}
         self._closing = False
         self.hello = Hello(epoch=secrets.token_hex(8), **hello)
-        self.server = Server(self._context, self.hello)
+        self.server = Server(self._context, self._curve, self.hello)
 
     async def __aenter__(self) -> Self:
         return self
@@ -44,7 +46,8 @@ class Endpoint:
             peer = self._live(address) or self._dial(address, numeric)
         await peer.greeted.wait()
         if peer.failure:
-            raise peer.failure.at(address, "hello")
+            cause = await self._curve.one_sided(peer.numeric) if peer.snubbed else None
+            raise (cause or peer.failure).at(address, "hello")
         return peer
 
     def _live(self, address: Address) -> Peer | None:
@@ -55,7 +58,7 @@ class Endpoint:
         if self._closing:
             raise Unavailable("this end is shutting down").at(address, "hello")
         try:
-            peer = self._peers[address] = Peer(self._context, self.hello, address, numeric)
+            peer = self._peers[address] = Peer(self._context, self._curve, self.hello, address, numeric)
         except zmq.ZMQError as error:
             raise Unavailable(f"cannot connect: {error}").at(address, "hello") from None
 
@@ -74,4 +77,7 @@ class Endpoint:
             self._closing = True
             for peer in list(self._peers.values()):
                 peer.close(Unavailable("this end is shutting down"), flush=peer.greeted.is_set())
-            await to_the_end(asyncio.to_thread(self._context.destroy))
+            try:
+                await to_the_end(asyncio.to_thread(self._context.destroy))
+            except RuntimeError:  # the interpreter is exiting, and lends no thread
+                self._context.destroy()

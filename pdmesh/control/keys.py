@@ -11,7 +11,7 @@ Secrets = str | Sequence[str] | None
 
 
 class Keys:
-    """Falsy without a secret. The first secret is used; a second is only accepted, which allows rotation."""
+    """Falsy without a secret. The first secret signs; a second is accepted too, which allows rotation."""
 
     def __init__(self, secrets: Secrets) -> None:
         given = () if secrets is None else (secrets,) if isinstance(secrets, str) else secrets
@@ -38,14 +38,13 @@ class Keys:
         return [hmac.digest(secret, label, "sha256") for secret in self._secrets or [b""]]
 
     def sign(self, purpose: str, data: bytes) -> str:
-        return _signature(self.derive(f"sign {purpose}")[0], data)
+        return self.signatures(purpose, data)[0]
+
+    def signatures(self, purpose: str, data: bytes) -> list[str]:
+        """One under each secret."""
+        return [hmac.digest(key, data, "sha256").hex() for key in self.derive(f"sign {purpose}")]
 
     def verify(self, purpose: str, data: bytes, signature: str) -> bool:
         """Whether either secret made `signature`. The time taken does not depend on how wrong it is."""
         given = signature.encode(errors="replace")
-        keys = self.derive(f"sign {purpose}")
-        return True in [hmac.compare_digest(_signature(key, data).encode(), given) for key in keys]
-
-
-def _signature(key: bytes, data: bytes) -> str:
-    return hmac.digest(key, data, "sha256").hex()
+        return True in [hmac.compare_digest(ours.encode(), given) for ours in self.signatures(purpose, data)]

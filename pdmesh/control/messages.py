@@ -29,6 +29,13 @@ class Hello(Struct, frozen=True, kw_only=True, tag="hello"):
     model_id: str = ""
     transports: dict[str, str] = {}  # by name: empty if this end has it, else why not
     silence_seconds: Annotated[float, Meta(gt=0)] = 10.0  # this end hangs up after so long a silence
+    challenge: Annotated[str, Meta(max_length=64)] = ""  # a caller's, fresh for each connection
+    proofs: Annotated[tuple[str, ...], Meta(max_length=8)] = ()  # that challenge, signed with each secret
+
+    @property
+    def ranks(self) -> int:
+        """How many tensor-parallel ranks this end's engine has."""
+        return self.layout.tp_size if self.layout else 1
 
     def version_with(self, peer: "Hello") -> int:
         """The highest version that both speak."""

@@ -2,15 +2,15 @@
 
 import asyncio
 import itertools
-import uuid
+import secrets
 from collections import deque
 from typing import Any, Generic, Self
 
 import msgspec
 import zmq
-from zmq.utils.monitor import parse_monitor_message
 
 from pdmesh.address import Address
+from pdmesh.control.curve import PROOF, Curve
 from pdmesh.control.messages import (
     Call,
     Cancel,
@@ -27,8 +27,8 @@ from pdmesh.control.messages import (
     decode,
     encode,
 )
-from pdmesh.control.wire import Pulse, Socket, Wire, new_socket
-from pdmesh.errors import Error, Overloaded, ProtocolError, Timeout, Unavailable
+from pdmesh.control.wire import Monitor, Pulse, Socket, Wire, new_socket
+from pdmesh.errors import Error, Overloaded, ProtocolError, Timeout, Unauthorized, Unavailable
 
 MAX_UNREAD = 1 << 18  # replies to one call
 NEVER_MS = 1 << 29  # turning reconnection off would also drop the last replies of a peer that closes
@@ -104,28 +104,37 @@ class Peer:
 
     hello: Hello  # the peer's, once `greeted` is set without a `failure`
 
-    def __init__(self, context: zmq.Context[Socket], own: Hello, address: Address, numeric: Address) -> None:
+    def __init__(
+        self, context: zmq.Context[Socket], curve: Curve, own: Hello, address: Address, numeric: Address
+    ) -> None:
         self.address = address
+        self.numeric = numeric
         self.host = numeric.host
         self.calls: dict[int, Replies[Any]] = {}
         self.greeted = asyncio.Event()
         self.failure: Error | None = None
+        self.snubbed = False  # it hung up before its hello, and gave no reason
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._own = own
+        self._context = context
+        self._curve = curve
+        self._untried = list(curve.callers)
+        self._own = msgspec.structs.replace(own, challenge=secrets.token_hex(16))
         self._numbers = itertools.count(1)
         self._frames: msgspec.msgpack.Decoder[Frame] = msgspec.msgpack.Decoder(Frame)
-
-        self._sock = new_socket(context, zmq.DEALER, ipv6=":" in numeric.host)
-        self._sock.reconnect_ivl = NEVER_MS
-        events = zmq.EVENT_CLOSED | zmq.EVENT_DISCONNECTED
-        self._monitor = Wire(
-            self._sock.get_monitor_socket(events, f"inproc://{uuid.uuid4()}"), self._on_event
-        )
-        self._wire = Wire(self._sock, self._on_message)
+        self._dial()
         silent = Timeout(f"the peer was silent for {own.silence_seconds:g} s")
         self._pulse = Pulse(own.silence_seconds, lambda: self.send(Ping()), lambda: self.close(silent))
-        self._sock.connect(f"tcp://{numeric}")
-        self._wire.send(encode(own))  # if it fails, the monitor says why
+
+    def _dial(self) -> None:
+        self._sock = new_socket(self._context, zmq.DEALER, ipv6=":" in self.host)
+        self._sock.reconnect_ivl = NEVER_MS
+        if self._untried:
+            self._curve.call_as(self._sock, self._untried.pop(0))
+        events = zmq.EVENT_CLOSED | zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+        self._monitor = Monitor(self._sock, events, self._on_event)
+        self._wire = Wire(self._sock, self._on_message)
+        self._sock.connect(f"tcp://{self.numeric}")
+        self._wire.send(encode(self._own))  # if it fails, the monitor says why
 
     def open(
         self, method: Method[Request, Response], request: Request, timeout: float | None = None
@@ -162,7 +171,6 @@ class Peer:
         self.failure = failure
         self._wire.send(encode(Goodbye("")))
         self._pulse.stop()
-        self._sock.disable_monitor()
         self._monitor.close()
         self._wire.close(flush=flush)
         for replies in list(self.calls.values()):
@@ -170,23 +178,37 @@ class Peer:
         self.greeted.set()
         self.ended.set_result(None)
 
-    def _on_event(self, frames: list[bytes]) -> None:
-        if parse_monitor_message(frames)["event"] == zmq.EVENT_CLOSED:
-            reason = "cannot connect: nothing listens there, or there is no route"
-        elif not self.greeted.is_set():
-            reason = "the peer hung up before its hello: is this a pdmesh control port?"
-        else:
-            reason = "the connection was lost"
+    def _on_event(self, event: int, value: int) -> None:
         while not self.failure and self._sock.poll(0):  # the peer's last words count
             self._wire.drain()
-        self.close(Unavailable(reason))
+        if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
+            self._on_refusal()
+        elif event == zmq.EVENT_CLOSED:
+            self.close(Unavailable("cannot connect: nothing listens there, or there is no route"))
+        elif not self.greeted.is_set():
+            self.snubbed = True
+            self.close(Unavailable("the peer hung up before its hello: is this a pdmesh control port?"))
+        else:
+            self.close(Unavailable("the connection was lost"))
+
+    def _on_refusal(self) -> None:
+        if self.failure or not self._untried:
+            self.close(Unauthorized("the peer refused our secret: give both ends the same"))
+            return
+        self._monitor.close()
+        self._wire.close()
+        try:
+            self._dial()
+        except zmq.ZMQError as error:
+            self.close(Unavailable(f"cannot connect: {error}"))
 
     def _on_message(self, frames: list[bytes]) -> None:
-        self._pulse.heard()
         try:
             self._on_frame(decode(self._frames, frames[0]))
         except Error as error:
             self.close(error)
+        if self.greeted.is_set():  # or one that only pings could keep its callers waiting for good
+            self._pulse.heard()
 
     def _on_frame(self, frame: Frame) -> None:
         match frame:
@@ -199,6 +221,9 @@ class Peer:
             case Failure() if replies := self.calls.get(frame.id):
                 replies.end(frame.error())
             case Hello() if not self.greeted.is_set():
+                keys, challenge = self._curve.keys, self._own.challenge.encode()
+                if keys and not any(keys.verify(PROOF, challenge, proof) for proof in frame.proofs):
+                    raise Unauthorized("the peer did not prove that it has our secret")
                 self._own.version_with(frame)
                 self.hello = frame
                 self._pulse.suit(frame.silence_seconds)

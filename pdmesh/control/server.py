@@ -10,6 +10,7 @@ import msgspec
 import zmq
 
 from pdmesh.address import Address
+from pdmesh.control.curve import PROOF, Curve
 from pdmesh.control.messages import (
     Call,
     Cancel,
@@ -26,7 +27,7 @@ from pdmesh.control.messages import (
     decode,
     encode,
 )
-from pdmesh.control.wire import Pulse, Socket, Wire, new_socket
+from pdmesh.control.wire import Monitor, Pulse, Socket, Wire, new_socket
 from pdmesh.errors import ConfigError, Error, Mismatch, Overloaded, ProtocolError, Timeout
 from pdmesh.tasks import Tasks
 
@@ -64,29 +65,35 @@ class Session:
 
 
 class Server:
-    def __init__(self, context: zmq.Context[Socket], hello: Hello) -> None:
+    def __init__(self, context: zmq.Context[Socket], curve: Curve, hello: Hello) -> None:
         self.hello = hello
         self.sessions: dict[bytes, Session] = {}
         self.rejected = 0  # strangers and junk
         self._context = context
+        self._curve = curve
         self._frames: msgspec.msgpack.Decoder[Frame] = msgspec.msgpack.Decoder(Frame)
         self._handlers: dict[str, Callable[[Session, Call], None]] = {}
         self._tasks = Tasks()
         self._wire: Wire | None = None
+        self._monitor: Monitor | None = None
+        self._authenticator: Wire | None = None
+        self._spoke: set[int] = set()  # the descriptors of the connections that have sent a message
 
     def listen(self, address: Address) -> Address:
         """Bind a numeric address, and return it with the port that it got."""
         sock = new_socket(self._context, zmq.ROUTER, ipv6=":" in address.host)
         sock.router_mandatory = True  # or a send to a peer that is gone would seem to succeed
         sock.backlog = 1024
+        self._authenticator = self._curve.guard(sock)
+        self._monitor = Monitor(sock, zmq.EVENT_DISCONNECTED, self._on_disconnect)
+        self._wire = Wire(sock, self._on_message)
         try:
             sock.bind(f"tcp://{address}")
         except zmq.ZMQError as error:
-            sock.close(0)
+            self._stop_listening()
             raise ConfigError(
                 f"cannot open the control port at {address}: {zmq.strerror(error.errno or 0)}"
             ) from None
-        self._wire = Wire(sock, self._on_message)
         return address._replace(port=int(sock.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2]))
 
     def answer(
@@ -119,14 +126,18 @@ class Server:
         self._handlers[method.name] = handle
 
     def send(self, route: bytes, frame: Frame) -> bool:
-        return self._wire is not None and self._wire.send(encode(frame), route)
+        return self._wire is not None and self._wire.send(route, encode(frame))
 
     async def close(self) -> None:
         for session in list(self.sessions.values()):
             session.end("it is shutting down")
-        if self._wire:
-            self._wire.close(flush=True)
+        self._stop_listening()
         await self._tasks.join()
+
+    def _stop_listening(self) -> None:
+        for wire in (self._monitor, self._wire, self._authenticator):
+            if wire:
+                wire.close(flush=wire is self._wire)
 
     async def _pump(self, session: Session, call: Call, responses: AsyncGenerator[Any, None]) -> None:
         budget = asyncio.timeout(call.budget)
@@ -137,11 +148,14 @@ class Server:
             session.send(End(call.id))
         except Exception as error:
             spent = Timeout(f"the time budget of {call.budget or 0:.3g} s ran out")
-            _fail(session, call, spent if budget.expired() else error)
+            self._fail(session, call, spent if budget.expired() else error)
 
     def _on_message(self, frames: list[bytes]) -> None:
         route = frames[0]
         session = self.sessions.get(route)
+        if not session and self._wire and self._monitor:
+            self._monitor.drain()  # of an earlier connection that had the same descriptor
+            self._spoke.add(self._wire.source())
         try:
             if len(frames) != 2:
                 raise ProtocolError("a message is one frame")
@@ -153,17 +167,32 @@ class Server:
             elif not isinstance(frame, Goodbye):
                 self.send(route, Goodbye("it has no session for this connection"))
         except (ProtocolError, Mismatch, Overloaded) as error:
-            self.rejected += 1
-            log.warning("refused a peer: %r", error.message)
+            self._reject(error.message)
             if session:
                 session.end(error.message)
             else:
                 self.send(route, Goodbye(error.message))
 
+    def _on_disconnect(self, event: int, descriptor: int) -> None:
+        """ZeroMQ itself drops a wrong key, junk and an oversized frame, and says only that they are gone."""
+        if descriptor in self._spoke:
+            self._spoke.remove(descriptor)
+        else:
+            self._reject("it left or was dropped before its hello, as with a wrong or missing secret")
+
+    def _reject(self, reason: str) -> None:
+        self.rejected += 1
+        loud = self.rejected.bit_count() == 1  # so that no stranger can flood the log
+        level = logging.WARNING if loud else logging.DEBUG
+        log.log(level, "refused a peer on the control port (%d so far): %r", self.rejected, reason[:256])
+
     def _greet(self, route: bytes, hello: Hello) -> None:
         if len(self.sessions) >= MAX_SESSIONS:
             raise Overloaded(f"it already has {MAX_SESSIONS} peers")
-        self.send(route, self.hello)  # even before a refusal, so that the peer can name both values
+        keys = self._curve.keys
+        proofs = tuple(keys.signatures(PROOF, hello.challenge.encode())) if keys else ()
+        # Even before a refusal, so that the peer can name both values.
+        self.send(route, msgspec.structs.replace(self.hello, proofs=proofs))
         self.hello.version_with(hello)
         self.sessions[route] = Session(self, route, hello)
 
@@ -176,15 +205,16 @@ class Server:
                         raise ProtocolError(f"the peer does not serve {frame.method[:64]!r}")
                     self._handlers[frame.method](session, frame)
                 except Exception as error:
-                    _fail(session, frame, error)
+                    self._fail(session, frame, error)
             case Cancel() if frame.id in session.streams:
                 session.streams[frame.id].cancel()
             case Goodbye():
                 session.end("it said goodbye")
 
-
-def _fail(session: Session, call: Call, error: Exception) -> None:
-    if not isinstance(error, Error):
-        log.error("the handler of %r failed", call.method, exc_info=error)
-        error = Error(f"internal error ({type(error).__name__}): see the peer's log")
-    session.send(Failure.of(call.id, error))
+    def _fail(self, session: Session, call: Call, error: Exception) -> None:
+        if not isinstance(error, Error):
+            log.error("the handler of %r failed", call.method, exc_info=error)
+            error = Error(f"internal error ({type(error).__name__}): see the peer's log")
+        elif isinstance(error, ProtocolError) and not error.peer:  # the caller's fault, not a third party's
+            self._reject(f"{call.method[:64]}: {error.message}")
+        session.send(Failure.of(call.id, error))

@@ -1,15 +1,18 @@
 """A ZeroMQ socket on an asyncio loop, at the cost of a plain one."""
 
 import asyncio
+import uuid
 from collections.abc import Callable
 
 import zmq
+from zmq.utils.monitor import parse_monitor_message
 
 from pdmesh.control.messages import MAX_FRAME_BYTES
 
 BATCH = 64  # messages handled before the loop gets a turn
 QUEUE = 65536  # messages that may wait for one peer
 LINGER_MS = 500
+CURVE_BYTES = 33  # that encryption adds to a frame
 
 # pyzmq's flags are enums, and arithmetic on those costs more than the calls.
 _EVENTS, _POLLIN, _DONTWAIT, _MORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.DONTWAIT), int(zmq.SNDMORE)
@@ -21,7 +24,7 @@ def new_socket(context: zmq.Context[Socket], kind: int, *, ipv6: bool) -> Socket
     sock = context.socket(kind)
     sock.ipv6 = ipv6
     sock.linger = LINGER_MS
-    sock.maxmsgsize = MAX_FRAME_BYTES
+    sock.maxmsgsize = MAX_FRAME_BYTES + CURVE_BYTES
     sock.sndhwm = QUEUE
     return sock
 
@@ -35,15 +38,16 @@ class Wire:
         self._loop = asyncio.get_running_loop()
         self._fd = sock.fileno()
         self._scheduled = False
+        self._last: zmq.Frame | None = None
         self._loop.add_reader(self._fd, self.drain)
         self._look_again()
 
-    def send(self, data: bytes, to: bytes | None = None) -> bool:
+    def send(self, *frames: bytes) -> bool:
         """Queue a message without waiting. False if the peer is gone, or its queue is full."""
         try:
-            if to is not None:
-                self._sock.send(to, _DONTWAIT | _MORE)
-            self._sock.send(data, _DONTWAIT)
+            for frame in frames[:-1]:
+                self._sock.send(frame, _DONTWAIT | _MORE)
+            self._sock.send(frames[-1], _DONTWAIT)
         except zmq.ZMQError:
             return False
         finally:
@@ -66,15 +70,47 @@ class Wire:
                 frames = [self._sock.recv(_DONTWAIT, copy=False)]
                 while frames[-1].more:
                     frames.append(self._sock.recv(_DONTWAIT, copy=False))
+                self._last = frames[-1]
                 self._on_message([frame.bytes for frame in frames])
         finally:
-            self._scheduled = False
+            self._scheduled, self._last = False, None
         self._look_again()
+
+    def source(self) -> int:
+        """From within `on_message`: the descriptor of the connection that the message came by."""
+        assert self._last is not None
+        try:
+            return int(self._last.get(zmq.SRCFD))
+        except zmq.ZMQError:
+            return -1
 
     def close(self, *, flush: bool = False) -> None:
         if not self._sock.closed:
             self._loop.remove_reader(self._fd)
             self._sock.close(LINGER_MS if flush else 0)
+
+
+class Monitor(Wire):
+    """Passes each of a socket's `events` to `on_event`, with its value. Close it before the socket."""
+
+    def __init__(self, sock: Socket, events: int, on_event: Callable[[int, int], None]) -> None:
+        def on_message(frames: list[bytes]) -> None:
+            event = parse_monitor_message(frames)
+            on_event(event["event"], event["value"])
+
+        self._watched = sock
+        # ZeroMQ's I/O thread blocks on a full monitor, so the queue must be set up without a limit.
+        address = f"inproc://{uuid.uuid4()}"
+        sock.monitor(address, events)
+        pair = sock.context.socket(zmq.PAIR)
+        pair.rcvhwm = 0
+        pair.connect(address)
+        super().__init__(pair, on_message)
+
+    def close(self, *, flush: bool = False) -> None:
+        if not self._watched.closed:
+            self._watched.disable_monitor()
+        super().close()
 
 
 class Pulse:

@@ -1,6 +1,7 @@
 """A pool's bytes: where they lie, and how to copy them to and from plain host buffers."""
 
 import contextlib
+import itertools
 import math
 import mmap
 import zlib
@@ -79,6 +80,8 @@ class Memory:
             head_stride=first.stride(1),
             row_stride=first.stride(3),
         )
+        if _aliased([base for layer in self.geometry.bases for base in layer], first.stride(0), self.blocks):
+            raise ConfigError("two layers, or a layer's K and V, share memory: give each only once")
         self.regions = _regions([tensor for layer in layers for tensor in layer])
         # torch's indexed copies go element by element, so they get the widest elements that fit.
         offsets = [number for layer in layers for t in layer for number in (t.data_ptr(), t.storage_offset())]
@@ -133,6 +136,13 @@ def _overlaps_itself(tensor: torch.Tensor) -> bool:
             return True
         reach += stride * (size - 1)
     return False
+
+
+def _aliased(bases: list[int], block_stride: int, blocks: int) -> bool:
+    """Whether two of them are equal, or one is where a block of another starts."""
+    stride = max(1, block_stride)
+    ordered = sorted((base % stride, base // stride) for base in bases)
+    return any(a[0] == b[0] and b[1] - a[1] < blocks for a, b in itertools.pairwise(ordered))
 
 
 def _regions(tensors: list[torch.Tensor]) -> list[Region]:

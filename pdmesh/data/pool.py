@@ -1,6 +1,7 @@
 """A KV cache as torch tensors: allocated here, or an engine's own."""
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Self
 
 import torch
@@ -17,9 +18,14 @@ class KVPool:
     """`blocks` zeroed blocks of `layout`. Host memory is put on huge pages where the system has them."""
 
     def __init__(self, layout: KVLayout, blocks: int, device: str | torch.device = "cpu") -> None:
-        if blocks < 1:
-            raise ConfigError(f"a pool needs at least one block, not {blocks}")
-        memory = allocate(blocks * layout.block_bytes, torch.device(device))
+        _check_layout(layout)
+        if not isinstance(blocks, Integral) or blocks < 1:
+            raise ConfigError(f"a pool needs a whole number of blocks, at least one block, not {blocks!r}")
+        try:
+            device = torch.device(device)
+        except (RuntimeError, TypeError):
+            raise ConfigError(f"{device!r} is not a device: write cpu, cuda or cuda:N") from None
+        memory = allocate(int(blocks) * layout.block_bytes, device)
         typed = memory.view(getattr(torch, layout.dtype))
         inside = (2, layout.block_size, layout.head_dim) if layout.page_format == PLAIN else (-1,)
         self._adopt(
@@ -32,15 +38,21 @@ class KVPool:
     ) -> Self:
         """Use an engine's own cache, one tensor or one `(k, v)` pair a layer. Nothing is ever copied.
 
-        Tensors are [block, head, ...] unless `dims` names their axes in order, from "block", "head", "kv",
-        "token" and "dim". Any strides will do while "dim" is dense.
+        Tensors are [block, head, kv, token, dim], a pair's without kv, or [block, head, values], unless
+        `dims` names their axes in order, from those five. Any strides will do while "dim" is dense.
         """
+        _check_layout(layout)
+        if not isinstance(tensors, Sequence | torch.Tensor):
+            raise ConfigError(f"give the layers in order, as a list, not as {type(tensors).__name__}")
         if len(tensors) != layout.layers:
             raise ConfigError(f"the layout has {layout.layers} layers, but {len(tensors)} were given")
         names = dims.replace(",", " ").split() if isinstance(dims, str) else dims
-        layers = [[layer] if isinstance(layer, torch.Tensor) else list(layer) for layer in tensors]
+        layers = [list(layer) if isinstance(layer, list | tuple) else [layer] for layer in tensors]
         pool = cls.__new__(cls)
         pool._adopt(layout, [[_arranged(tensor, names, layout) for tensor in layer] for layer in layers])
+        if names is None and layout.page_format == PLAIN:
+            for number, layer in enumerate(layers):
+                _check_order(layer, number, layout)
         return pool
 
     def _adopt(self, layout: KVLayout, layers: list[list[torch.Tensor]]) -> None:
@@ -65,8 +77,27 @@ def memory_of(pool: KVPool) -> Memory:
     return pool._memory
 
 
+def _check_layout(layout: KVLayout) -> None:
+    if not isinstance(layout, KVLayout):
+        raise ConfigError(f"a pool needs a KVLayout, not {type(layout).__name__}")
+
+
+def _check_order(tensors: list[torch.Tensor], number: int, layout: KVLayout) -> None:
+    """Axes in another order would fit the page just as well, and scramble it for a peer."""
+    for tensor in tensors:
+        row = layout.head_dim * ITEM_BYTES[layout.dtype] // tensor.element_size()
+        wanted = (2, layout.block_size, row)[len(tensors) - 1 :]
+        if tensor.ndim > 3 and tensor.shape[2:] != wanted:
+            raise ConfigError(
+                f"layer {number}, {tuple(tensor.shape)}, is not [block, head, {str(wanted)[1:-1]}]: "
+                "name its axes with dims="
+            )
+
+
 def _arranged(tensor: torch.Tensor, dims: Sequence[str] | None, layout: KVLayout) -> torch.Tensor:
     """A view of `tensor` with its axes in the order of AXES."""
+    if not isinstance(tensor, torch.Tensor):
+        raise ConfigError(f"a layer must be a torch tensor or a (k, v) pair, not {type(tensor).__name__}")
     if dims is None:
         return tensor.detach()
     named = [axis for axis in AXES if axis in dims]

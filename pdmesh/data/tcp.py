@@ -1,18 +1,20 @@
 """Zero-copy TCP: blocking sockets on worker threads, spliced from one pool and received into the other.
 
-A connection opens with the token from the handshake. After that each request gets one status byte and,
-if that is OK, the pages. A request names a lease and positions in it, never an address.
+A connection opens with a challenge, which the reader signs with the key from the handshake. So nothing that
+is seen on this port opens another. After that each request gets one status byte and, if that is OK, the
+pages. A request names a lease and positions in it, never an address.
 """
 
 import asyncio
 import contextlib
+import hmac
 import logging
 import secrets
 import socket
 import struct
 import threading
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 from pdmesh.address import Address
@@ -20,15 +22,18 @@ from pdmesh.config.schema import TransferConfig
 from pdmesh.data import iovec
 from pdmesh.data.plan import Order, Pages, runs
 from pdmesh.data.transport import HangUp, Link, Read, Site, ThreadedLink, Transport
+from pdmesh.data.workers import in_thread
 from pdmesh.errors import ConfigError, LeaseLost, ProtocolError, Unavailable
-from pdmesh.tasks import to_the_end
+from pdmesh.tasks import Tasks
 
 log = logging.getLogger(__name__)
 
-TOKEN_BYTES = 16
+CHALLENGE_BYTES = 16
+ADMISSION = struct.Struct("!16s32s")  # the link's id, and the signed challenge
 REQUEST = struct.Struct("!32s6I")  # the lease, then start and stop of the layers, positions and heads
 OK, LOST, REFUSED = b"\0", b"\1", b"\2"
 MAX_CONNECTIONS = 4096
+MAX_UNPROVEN = 256  # beyond it the oldest goes, so that idle strangers cannot keep a reader out
 
 
 @dataclass(frozen=True)
@@ -39,8 +44,12 @@ class TcpAsk:
 @dataclass(frozen=True)
 class TcpAnswer:
     port: int
-    token: bytes
+    link: bytes
+    key: bytes = field(repr=False)
     order: Order
+
+    def admission(self, challenge: bytes) -> bytes:
+        return ADMISSION.pack(self.link, hmac.digest(self.key, challenge, "sha256"))
 
 
 class TcpTransport(Transport[TcpAsk, TcpAnswer]):
@@ -52,9 +61,11 @@ class TcpTransport(Transport[TcpAsk, TcpAnswer]):
         self._site = site
         self._listener = listener
         self._lock = threading.Lock()  # over both tables, and so that a socket is never shut down once closed
-        self._readers: dict[bytes, set[socket.socket]] = {}
+        self._readers: dict[bytes, tuple[TcpAnswer, set[socket.socket]]] = {}  # by link
         self._threads: dict[socket.socket, threading.Thread] = {}
-        self._acceptor = asyncio.create_task(self._accept_connections())
+        self._unproven: dict[socket.socket, None] = {}  # oldest first
+        self._tasks = Tasks()
+        self._tasks.spawn(self._accept_connections())
 
     @classmethod
     async def open(cls, site: Site) -> Self:
@@ -66,15 +77,16 @@ class TcpTransport(Transport[TcpAsk, TcpAnswer]):
         return cls(site, listener)
 
     def accept(self, ask: TcpAsk) -> tuple[TcpAnswer, HangUp]:
-        token = secrets.token_bytes(TOKEN_BYTES)
-        self._readers[token] = set()
+        port, link, key = self._listener.getsockname()[1], secrets.token_bytes(16), secrets.token_bytes(32)
+        answer = TcpAnswer(port, link, key, self._site.source.order)
+        self._readers[link] = answer, set()
 
         def hang_up() -> None:
             with self._lock:
-                for sock in self._readers.pop(token):
+                for sock in self._readers.pop(link)[1]:
                     _interrupt(sock)
 
-        return TcpAnswer(self._listener.getsockname()[1], token, self._site.source.order), hang_up
+        return answer, hang_up
 
     async def connect(self, host: str, handshake: Callable[[TcpAsk], Awaitable[TcpAnswer]]) -> Link:
         answer = await handshake(TcpAsk())
@@ -89,15 +101,15 @@ class TcpTransport(Transport[TcpAsk, TcpAnswer]):
         return link
 
     async def close(self) -> None:
-        self._acceptor.cancel()
-        await to_the_end(asyncio.wait([self._acceptor]))
-        self._listener.close()
+        await self._tasks.close()
+        for sock in (self._listener, *self._unproven):
+            sock.close()
         with self._lock:
             threads = list(self._threads.values())
             for sock in self._threads:
                 _interrupt(sock)
         for thread in threads:
-            await to_the_end(asyncio.to_thread(thread.join))
+            await in_thread(thread.join)
 
     async def _accept_connections(self) -> None:
         while True:
@@ -107,30 +119,61 @@ class TcpTransport(Transport[TcpAsk, TcpAnswer]):
                 log.warning("cannot accept a data connection: %s", error)
                 await asyncio.sleep(1)
                 continue
-            if len(self._threads) >= MAX_CONNECTIONS:
+            if len(self._unproven) >= MAX_UNPROVEN:
+                oldest = next(iter(self._unproven))
+                del self._unproven[oldest]
+                _interrupt(oldest)
+            self._unproven[sock] = None
+            self._tasks.spawn(self._admit(sock))
+            await asyncio.sleep(0)  # an accept that is ready does not yield
+
+    async def _admit(self, sock: socket.socket) -> None:
+        """On the loop, so that a stranger costs no thread."""
+        siblings = None
+        try:
+            with contextlib.suppress(OSError):
+                async with asyncio.timeout(self._site.config.silence_seconds):
+                    siblings = await self._challenge(sock)
+        finally:
+            self._unproven.pop(sock, None)
+            if siblings is None:
                 sock.close()
-                continue
-            thread = threading.Thread(target=self._serve, args=(sock,), name="pdmesh-tcp-send", daemon=True)
+        if siblings is None:
+            self._reject("it did not prove that the control plane admitted it")
+        elif len(self._threads) >= MAX_CONNECTIONS:
+            sock.close()
+            self._reject(f"{MAX_CONNECTIONS} connections are already open")
+        else:
+            thread = threading.Thread(None, self._serve, "pdmesh-tcp-send", (sock, siblings), daemon=True)
             with self._lock:
+                siblings.add(sock)
                 self._threads[sock] = thread
             thread.start()
 
-    def _serve(self, sock: socket.socket) -> None:
-        siblings: set[socket.socket] = set()
+    async def _challenge(self, sock: socket.socket) -> set[socket.socket] | None:
+        """The connections of the link that this one belongs to, if it proves that it does."""
+        loop, challenge, given = asyncio.get_running_loop(), secrets.token_bytes(CHALLENGE_BYTES), b""
+        await loop.sock_sendall(sock, challenge)
+        while len(given) < ADMISSION.size:
+            if not (more := await loop.sock_recv(sock, ADMISSION.size - len(given))):
+                return None
+            given += more
+        answer, siblings = self._readers.get(ADMISSION.unpack(given)[0], (None, None))
+        return siblings if answer and hmac.compare_digest(given, answer.admission(challenge)) else None
+
+    def _reject(self, reason: str) -> None:
+        with self._lock:
+            count = self.rejected = self.rejected + 1
+        level = logging.WARNING if count.bit_count() == 1 else logging.DEBUG  # so that none can flood the log
+        log.log(level, "refused a peer on the data port (%d so far): %s", count, reason)
+
+    def _serve(self, sock: socket.socket, siblings: set[socket.socket]) -> None:
         try:
-            _tune(sock, self._site.config.silence_seconds)
-            token = sock.recv(TOKEN_BYTES, socket.MSG_WAITALL)
-            with self._lock:
-                siblings = self._readers[token]
-                siblings.add(sock)
-            _bound_waits(sock, 0)  # from here on, the control plane says when the reader is gone
+            _tune(sock, 0)  # from here on, the control plane says when the reader is gone
             sock.sendall(OK)
             with contextlib.closing(iovec.Sender(sock)) as sender:
                 while len(request := sock.recv(REQUEST.size, socket.MSG_WAITALL)) == REQUEST.size:
                     self._answer(request, sock, sender)
-        except KeyError:
-            self.rejected += 1
-            log.warning("refused a data connection with an unknown token")
         except OSError as error:
             log.debug("a data connection ended: %s", error)
         finally:
@@ -147,8 +190,12 @@ class TcpTransport(Transport[TcpAsk, TcpAnswer]):
             if not (layers and positions and heads) or heads.stop > source.shape[0]:
                 raise ProtocolError("no such pages")
             blocks = self._site.leased(lease.decode("latin-1"), layers, positions)
-        except (LeaseLost, ProtocolError) as error:
-            sock.sendall(LOST if isinstance(error, LeaseLost) else REFUSED)
+        except LeaseLost:
+            sock.sendall(LOST)
+            return
+        except ProtocolError as error:
+            self._reject(error.message)
+            sock.sendall(REFUSED)
             return
         sock.sendall(OK, getattr(socket, "MSG_MORE", 0))
         sender.send(runs(Pages(source, layers, blocks, heads), source.order))
@@ -167,7 +214,7 @@ class _TcpLink(ThreadedLink):
 
     async def prove(self) -> None:
         try:
-            self._idle.append(await asyncio.get_running_loop().run_in_executor(self._small, self._dial))
+            self._idle.append(await asyncio.wrap_future(self._small.submit(self._dial)))
         except OSError as error:
             raise Unavailable(f"cannot reach the data port at {self._address}: {error}") from None
 
@@ -179,7 +226,7 @@ class _TcpLink(ThreadedLink):
         if self.broken:  # `abort` came too early to interrupt this socket
             raise ConnectionAbortedError("the link was closed")
         _tune(sock, self._silence_seconds)
-        sock.sendall(self._answer.token)
+        sock.sendall(self._answer.admission(sock.recv(CHALLENGE_BYTES, socket.MSG_WAITALL)))
         self._status(sock)
         return sock
 
@@ -228,15 +275,11 @@ def _interrupt(sock: socket.socket) -> None:
         sock.shutdown(socket.SHUT_RDWR)
 
 
-def _bound_waits(sock: socket.socket, seconds: float) -> None:
-    """Unlike `settimeout`, this leaves the socket blocking, which MSG_WAITALL needs. Zero is no bound."""
+def _tune(sock: socket.socket, seconds: float) -> None:
+    """Bound each receive, unless by zero. Unlike `settimeout` it stays blocking, as MSG_WAITALL needs."""
+    sock.setblocking(True)
     timeval = struct.pack("ll", int(seconds), int(seconds % 1 * 1e6))
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeval)
-
-
-def _tune(sock: socket.socket, silence_seconds: float) -> None:
-    sock.setblocking(True)
-    _bound_waits(sock, silence_seconds)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     choose_congestion_control(sock)
 

@@ -3,7 +3,6 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
@@ -11,6 +10,7 @@ from pdmesh.address import Address
 from pdmesh.config.schema import TransferConfig
 from pdmesh.data.memory import Region
 from pdmesh.data.plan import Blocks, Geometry, Pages
+from pdmesh.data.workers import Workers, in_thread
 from pdmesh.errors import TransferError
 from pdmesh.tasks import to_the_end
 
@@ -109,7 +109,7 @@ class ThreadedLink(Link):
     """
 
     def __init__(self, name: str, streams: int) -> None:
-        self._small, self._large = (ThreadPoolExecutor(streams, f"pdmesh-{name}") for _ in range(2))
+        self._small, self._large = (Workers(streams, f"pdmesh-{name}") for _ in range(2))
 
     @abstractmethod
     def _read(self, read: Read) -> None:
@@ -118,7 +118,9 @@ class ThreadedLink(Link):
     async def read(self, read: Read) -> None:
         self._check()
         loop, ended = asyncio.get_running_loop(), asyncio.Event()
-        work = (self._small if read.into.nbytes <= SMALL_BYTES else self._large).submit(self._run, read)
+        work = (self._small if read.into.nbytes <= SMALL_BYTES else self._large).submit(
+            lambda: self._run(read)
+        )
         work.add_done_callback(lambda _: loop.call_soon_threadsafe(ended.set))
         try:
             await ended.wait()
@@ -145,6 +147,8 @@ class ThreadedLink(Link):
 
     async def close(self) -> None:
         self.abort()
-        await to_the_end(
-            asyncio.gather(*(asyncio.to_thread(lane.shutdown) for lane in (self._small, self._large)))
-        )
+        await in_thread(self._dismiss)
+
+    def _dismiss(self) -> None:
+        self._small.close()
+        self._large.close()

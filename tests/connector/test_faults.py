@@ -73,7 +73,7 @@ async def test_a_cancelled_load_awaits_what_is_posted_and_keeps_the_connection(m
 
 
 async def test_bytes_read_while_the_owner_reused_the_blocks_are_refused(monkeypatch):
-    monkeypatch.setattr(reading.Reading, "_renew", lambda *_: asyncio.sleep(0))  # only the confirmation tells
+    monkeypatch.setattr(reading, "keep_alive", lambda *_: asyncio.sleep(0))  # only the confirmation tells
     async with relayed() as (prefill, decode, _, data):
         lease = await prefill.offer([7, 3])
         loading = await stall(data, decode, lease, [1, 2])

@@ -1,11 +1,14 @@
 import asyncio
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from pdmesh import Connector, KVPool, LeaseLost, TransferError
+from pdmesh import Connector, KVPool, LeaseLost, SyncConnector, TransferError
+from pdmesh.connector import connector
 from pdmesh.data.memory import Memory
+from pdmesh.data.staging import copier
 from tests.connector.conformance import connected
 from tests.pools import LAYOUT, filled, same, until, untouched
 
@@ -157,6 +160,41 @@ async def test_more_offers_than_the_staging_pool_holds_all_get_through(order):
             for load in reversed(loads):
                 await load
     assert same(prefill.pool, range(32), decode.pool, range(32))
+
+
+def test_a_fence_is_taken_only_on_the_callers_thread_and_a_load_waits_for_its_own(monkeypatch):
+    takers, reached, kernels_ended = [], threading.Event(), threading.Event()
+
+    def synchronize():
+        reached.set()
+        assert kernels_ended.wait(30)
+
+    def fence(device):
+        takers.append(threading.current_thread())
+        return SimpleNamespace(query=lambda: False, synchronize=synchronize) if len(takers) == 2 else None
+
+    for module in (copier, connector):
+        monkeypatch.setattr(module, "fence", fence)
+    with SyncConnector(filled(), **TIGHT) as prefill, SyncConnector(KVPool(LAYOUT, 32), **TIGHT) as decode:
+        loading = decode.load(prefill.offer(range(32)).manifest, range(32))
+        assert reached.wait(30)
+        decode.release(prefill.offer([], ready=False).manifest).result()
+        assert untouched(decode.pool)
+        kernels_ended.set()
+        loading.result()
+    assert takers == [threading.current_thread()] * 2
+
+
+@pytest.mark.parametrize("fence", [broken, lambda _: SimpleNamespace(synchronize=broken)])
+async def test_a_device_that_fails_at_a_mark_revokes_the_lease(monkeypatch, fence):
+    async with connected(owner={**STAGED, "lease_seconds": 600}) as (prefill, decode):
+        lease = await prefill.offer([7], ready=False)
+        loading = asyncio.create_task(decode.load(lease.manifest, [0], timeout=20))
+        monkeypatch.setattr(copier, "fence", fence)
+        await asyncio.to_thread(lease.mark_ready)
+        with pytest.raises(LeaseLost):
+            await loading
+        assert await lease.wait() == "cancelled"
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

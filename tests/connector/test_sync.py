@@ -1,6 +1,8 @@
 import asyncio
+import subprocess
+import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import pytest
 
@@ -86,3 +88,62 @@ async def test_load_sync_serves_another_thread_of_an_async_program():
         done = await asyncio.to_thread(decode.load_sync, lease.manifest, [0], skip=1)
     assert done.nbytes == LAYOUT.block_bytes
     assert same(prefill.pool, [3], decode.pool, [0])
+
+
+def test_a_done_callback_may_start_work_but_is_refused_a_wait():
+    with SyncConnector(filled()) as prefill, SyncConnector(KVPool(LAYOUT, 4)) as decode:
+        first, second = prefill.offer([7], ready=False), prefill.offer([3])
+        refusals, started = [], Future()
+
+        def callback(_):
+            chained = decode.load(second.manifest, [1])
+            waits = (
+                lambda: decode.offer([0]),
+                lambda: decode.load_sync(second.manifest, [1]),
+                chained.result,
+                chained.exception,
+                decode.close,
+            )
+            for call in waits:
+                try:
+                    call()
+                except InvalidRequest as error:
+                    refusals.append("done-callbacks" in error.message)
+            started.set_result(chained)
+
+        decode.load(first.manifest, [0]).add_done_callback(callback)
+        first.mark_ready()
+        started.result(30).result(30)
+        assert refusals == [True] * 5
+        assert decode.leases == 0
+    assert same(prefill.pool, [7, 3], decode.pool, [0, 1])
+
+
+def test_a_load_into_something_that_is_no_list_fails_in_its_future_and_releases():
+    with SyncConnector(filled()) as prefill, SyncConnector(KVPool(LAYOUT, 4)) as decode:
+        lease = prefill.offer([7])
+        assert isinstance(decode.load(lease.manifest, 5).exception(), InvalidRequest)
+        assert lease.wait_sync(timeout=20) == "released"
+
+
+AT_EXIT = """
+import atexit
+from pdmesh import KVPool, SyncConnector
+from tests.pools import LAYOUT, filled, same
+
+options = {"transport": "tcp", "force_staging": True, "verify": True}
+prefill, decode = SyncConnector(filled(), **options), SyncConnector(KVPool(LAYOUT, 4), **options)
+decode.load_sync(prefill.offer([3]).manifest, [0])
+
+@atexit.register
+def last():
+    decode.load_sync(prefill.offer([7]).manifest, [1])
+    decode.close()
+    prefill.close()
+    print(same(prefill.pool, [3, 7], decode.pool, [0, 1]))
+"""
+
+
+def test_loading_and_closing_work_while_the_interpreter_exits():
+    ran = subprocess.run([sys.executable, "-c", AT_EXIT], capture_output=True, text=True, check=True)
+    assert ran.stdout == "True\n", ran.stderr

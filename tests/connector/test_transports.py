@@ -1,10 +1,15 @@
+import asyncio
 import logging
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from pdmesh import Connector, KVPool, Unavailable
-from pdmesh.data import iovec
+from pdmesh.connector import routes
+from pdmesh.connector.connector import stats_of
+from pdmesh.data import iovec, shm
+from pdmesh.data.shm import ShmTransport
 from tests.connector.conformance import Conformance, StagedConformance, connected
 from tests.data.test_tcp import refuse
 from tests.pools import LAYOUT, same
@@ -85,3 +90,51 @@ async def test_a_named_transport_that_is_not_there_is_refused_at_the_start():
     with pytest.raises(Unavailable, match=r"the rdma transport is not available: .+"):
         async with Connector(KVPool(LAYOUT, 1), transport="rdma", **NO_RDMA):
             pass
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=1000.0)
+    monkeypatch.setattr(routes, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    return clock
+
+
+@linux
+async def test_a_better_transport_is_retried_ever_less_often_holds_up_no_load_and_returns(monkeypatch, clock):
+    trials, answer, connect = [], asyncio.Event(), ShmTransport.connect
+
+    async def refused(*arguments):
+        trials.append(clock.now - 1000)
+        await answer.wait()
+        raise Unavailable("the path is down")
+
+    async with connected(reader=NO_RDMA) as pair:
+        monkeypatch.setattr(ShmTransport, "connect", refused)
+        answer.set()
+        for _ in range(16):
+            assert await transport_of_a_load(*pair) == "tcp"
+            clock.now += 1
+        assert trials == [0, 1, 3, 7, 15]
+        (transport, reason) = stats_of(pair[1]).links[pair[0].address]
+        assert transport == "tcp"
+        assert reason.endswith("; no shm: the path is down")
+
+        answer.clear()
+        clock.now += 60
+        assert [await transport_of_a_load(*pair) for _ in range(3)] == ["tcp"] * 3
+        assert len(trials) == 6
+        answer.set()
+        monkeypatch.setattr(ShmTransport, "connect", connect)
+        async with asyncio.timeout(30):
+            while await transport_of_a_load(*pair) != "shm":
+                clock.now += 60
+        assert "shm" not in stats_of(pair[1]).links[pair[0].address][1]
+
+
+@linux
+async def test_a_link_that_connects_but_cannot_read_is_not_tried_by_every_load(monkeypatch, clock):
+    async with connected(reader=NO_RDMA) as pair:
+        monkeypatch.setattr(shm._ShmLink, "_read", refuse)
+        assert [await transport_of_a_load(*pair) for _ in range(6)] == ["tcp"] * 6
+        assert stats_of(pair[1]).fallbacks == 2
+        assert "no shm: the read failed" in stats_of(pair[1]).links[pair[0].address][1]

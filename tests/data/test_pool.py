@@ -74,11 +74,42 @@ def test_opaque_pages_may_interleave_tokens_with_heads():
         ([zeros(5, 4, 2, 8, 32)] * 3, "block head kv token", "each of the tensor's 5 axes"),
         ([zeros(5, 4, 2, 8, 32)] * 3, "block head token kv dim", '"token" has size 2'),
         ([zeros(5, 4, 2, 8, 32).to("meta")] * 3, None, "not on meta"),
+        ([zeros(5, 4, 2, 8, 32)] * 3, None, "share memory: give each only once"),
+        ([(zeros(5, 4, 8, 32),) * 2 for _ in range(3)], None, "share memory: give each only once"),
+        (zeros(7, 4, 2, 8, 32).unfold(0, 5, 1).movedim(-1, 1), None, "share memory: give each only once"),
+        (zeros(3, 5, 4, 8, 2, 32), None, r"not \[block, head, 2, 8, 32\]"),
+        (zeros(3, 5, 4, 2, 32, 8), None, r"not \[block, head, 2, 8, 32\]"),
+        ([tuple(zeros(2, 5, 4, 32, 8)) for _ in range(3)], None, r"not \[block, head, 8, 32\]"),
+        (dict(enumerate(zeros(3, 5, 4, 2, 8, 32))), None, "as a list, not as dict"),
+        (list(zeros(3, 5, 4, 2, 8, 32).numpy()), None, "not ndarray"),
     ],
 )
 def test_what_cannot_be_wrapped_is_refused_with_the_cause(layers, dims, complaint):
     with pytest.raises(ConfigError, match=complaint):
         KVPool.wrap(LAYOUT, layers, dims=dims)
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        zeros(3, 5, 4, 512),
+        zeros(3, 5, 4, 2, 8, 64, dtype=torch.uint8),
+        [tuple(zeros(2, 5, 4, 8, 32)) for _ in range(3)],
+        [tuple(zeros(2, 5, 4, 256)) for _ in range(3)],
+    ],
+    ids=["flat", "bytes", "pairs", "flat pairs"],
+)
+def test_shapes_that_leave_no_doubt_need_no_dims(layers):
+    assert KVPool.wrap(LAYOUT, layers).blocks == 5
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [((LAYOUT, 8.0), "whole number"), ((LAYOUT, 8, "gpu"), "not a device"), (({}, 8), "needs a KVLayout")],
+)
+def test_a_pool_names_an_argument_of_the_wrong_kind(arguments, complaint):
+    with pytest.raises(ConfigError, match=complaint):
+        KVPool(*arguments)
 
 
 def test_a_checksum_ignores_strides_and_sees_every_byte():

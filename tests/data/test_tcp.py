@@ -1,4 +1,6 @@
 import asyncio
+import contextlib
+import dataclasses
 import errno
 import os
 import socket
@@ -8,40 +10,63 @@ import pytest
 from pdmesh import KVPool, TransferError
 from pdmesh.data import iovec, tcp
 from tests.data.conformance import Conformance
-from tests.pools import LAYOUT, filled, same
+from tests.pools import LAYOUT, filled, same, until
 
 
 def refuse(*arguments):
     raise OSError(errno.ENOSYS, "not here")
 
 
+@contextlib.asynccontextmanager
+async def dialled(port, sign):
+    """A connection to a data port that has answered its challenge with `sign`, and that answer."""
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    with contextlib.closing(writer):
+        writer.write(sent := sign(await reader.readexactly(tcp.CHALLENGE_BYTES)))
+        yield reader, writer, sent
+
+
 class TestTcp(Conformance):
     transport = tcp.TcpTransport
 
-    async def dial(self, port, first_bytes):
-        reader, writer = await asyncio.open_connection("127.0.0.1", port)
-        writer.write(first_bytes)
-        return reader, writer
-
-    async def test_a_connection_without_the_token_gets_nothing(self):
+    async def test_only_a_fresh_signature_by_an_admitted_reader_opens_a_connection(self):
         async with self.ends(filled(), KVPool(LAYOUT, 8), [1]) as ends:
             answer, hang_up = ends.owner.accept(tcp.TcpAsk())
+
+            async def status(sign):
+                async with dialled(answer.port, sign) as (reader, _, sent):
+                    return await reader.read(1), sent
+
+            admitted, overheard = await status(answer.admission)
+            assert admitted == tcp.OK
+            assert answer.key not in overheard
+            assert (await status(lambda _: overheard))[0] == b""
+            assert (await status(dataclasses.replace(answer, key=bytes(32)).admission))[0] == b""
             hang_up()
-            for token in (bytes(tcp.TOKEN_BYTES), answer.token):
-                reader, writer = await self.dial(answer.port, token)
-                assert await reader.read() == b""
-                writer.close()
+            assert (await status(answer.admission))[0] == b""
+            assert ends.owner.rejected == 3
+            await (await ends.connect()).read(ends.read([0]))
+
+    async def test_idle_strangers_take_no_thread_and_keep_no_reader_out(self, monkeypatch):
+        monkeypatch.setattr(tcp, "MAX_UNPROVEN", 4)
+        monkeypatch.setattr(tcp, "MAX_CONNECTIONS", 4)
+        async with self.ends(filled(), KVPool(LAYOUT, 8), [1]) as ends, contextlib.AsyncExitStack() as stack:
+            answer, hang_up = ends.owner.accept(tcp.TcpAsk())
+            stack.callback(hang_up)
+            for _ in range(10):
+                await stack.enter_async_context(dialled(answer.port, lambda _: b""))
+            await until(lambda: ends.owner.rejected >= 6)
             await (await ends.connect()).read(ends.read([0]))
 
     @pytest.mark.parametrize("bounds", [(0, 1, 0, 1, 0, 5), (1, 1, 0, 1, 0, 1), (0, 1, 1, 0, 0, 1)])
     async def test_a_request_for_no_such_pages_is_refused(self, bounds):
         async with self.ends(filled(), KVPool(LAYOUT, 8), [1]) as ends:
             answer, hang_up = ends.owner.accept(tcp.TcpAsk())
-            reader, writer = await self.dial(answer.port, answer.token + tcp.REQUEST.pack(b"", *bounds))
-            assert await reader.readexactly(2) == tcp.OK + tcp.REFUSED
-            hang_up()
-            assert await reader.read() == b""
-            writer.close()
+            async with dialled(answer.port, answer.admission) as (reader, writer, _):
+                writer.write(tcp.REQUEST.pack(b"", *bounds))
+                assert await reader.readexactly(2) == tcp.OK + tcp.REFUSED
+                hang_up()
+                assert await reader.read() == b""
 
     async def test_a_read_fails_once_the_owner_is_gone(self):
         async with self.ends(filled(), KVPool(LAYOUT, 8), [1]) as ends:

@@ -17,6 +17,7 @@ from pdmesh.config.schema import TransferConfig
 from pdmesh.connector.connector import Connector
 from pdmesh.connector.manifest import Manifest
 from pdmesh.control.endpoint import Endpoint
+from pdmesh.control.keys import Secrets
 from pdmesh.control.messages import Method
 from pdmesh.control.server import Session
 from pdmesh.data.pool import KVPool
@@ -52,8 +53,9 @@ USAGE: Method[bool, Usage] = Method("bench.usage", bool, Usage)
 
 
 class _FarEnd:
-    def __init__(self, listen: Address, config: TransferConfig) -> None:
+    def __init__(self, listen: Address, config: TransferConfig, secret: Secrets) -> None:
         self._listen = listen
+        self._secret = secret
         self._config = config
         self._busy = asyncio.Lock()
         self._connector: Connector | None = None
@@ -73,7 +75,7 @@ class _FarEnd:
             options = msgspec.structs.asdict(self._config)
             listen, data_port = str(self._port(1)), self._port(2).port
             async with Connector(
-                pool, listen=listen, data_port=data_port, insecure=True, **options
+                pool, listen=listen, data_port=data_port, secret=self._secret, insecure=True, **options
             ) as connector:
                 self._connector = connector
                 try:
@@ -100,10 +102,12 @@ class _FarEnd:
 
 
 @contextlib.asynccontextmanager
-async def far_end(listen: Address, config: TransferConfig, *, insecure: bool) -> AsyncIterator[Address]:
-    numeric = await listen.for_listening(insecure=insecure)
-    end = _FarEnd(numeric, config)
-    async with Endpoint(silence_seconds=config.silence_seconds) as endpoint:
+async def far_end(
+    listen: Address, config: TransferConfig, *, secret: Secrets = None, insecure: bool = False
+) -> AsyncIterator[Address]:
+    numeric = await listen.for_listening(insecure=insecure or bool(secret))
+    end = _FarEnd(numeric, config, secret)
+    async with Endpoint(secret=secret, silence_seconds=config.silence_seconds) as endpoint:
         endpoint.server.stream(HOST, end.host)
         endpoint.server.stream(OFFER, end.offer)
         endpoint.server.stream(LIMIT, end.limit)
@@ -114,7 +118,8 @@ async def far_end(listen: Address, config: TransferConfig, *, insecure: bool) ->
 async def _as_child() -> None:
     """Under a local benchmark. The end of standard input is the end of the parent, however that came."""
     config = msgspec.json.decode(sys.argv[1], type=TransferConfig)
-    async with far_end(Address("127.0.0.1", 0), config, insecure=False) as address:
+    secret = msgspec.json.decode(sys.stdin.buffer.readline(), type=list[str])
+    async with far_end(Address("127.0.0.1", 0), config, secret=secret) as address:
         print(address, flush=True)
         await asyncio.to_thread(sys.stdin.buffer.read)
 

@@ -24,6 +24,7 @@ from pdmesh.tasks import to_the_end
 
 Tool = Literal["iperf3", "ib_read_bw"]
 PACKAGES = {"iperf3": "iperf3", "ib_read_bw": "perftest"}
+TOOL_SECONDS = 30
 CLIENT_ATTEMPTS = 50  # neither server says, unbuffered, when it has begun to listen
 
 
@@ -43,8 +44,11 @@ async def measure(tool: Tool, server: Address, config: TransferConfig, pool: KVP
         command = ["iperf3", "-c", server.host, "-p", str(server.port), "-Z", "-R", "-t", "1", "--json"]
         command += ["-C", congestion] if congestion else []
     for _ in range(CLIENT_ATTEMPTS):
-        async with running(command) as process, asyncio.timeout(60):
-            output = (await process.communicate())[0].decode(errors="replace")
+        try:
+            async with running(command) as process, asyncio.timeout(TOOL_SECONDS):
+                output = (await process.communicate())[0].decode(errors="replace")
+        except TimeoutError:
+            raise Unavailable(f"{tool} gave no result in {TOOL_SECONDS} s: is {server} open?") from None
         if "Connection refused" not in output and "Couldn't connect" not in output:
             break
         await asyncio.sleep(0.1)
@@ -72,8 +76,11 @@ def memcpy(source: torch.Tensor, destination: torch.Tensor) -> float:
 
 def free_port(listen: Address) -> Address:
     """The address itself or, for port 0, one with a port that was free just now."""
-    with socket.create_server(listen, family=listen.family) as sock:
-        return listen._replace(port=sock.getsockname()[1])
+    try:
+        with socket.create_server(listen, family=listen.family) as sock:
+            return listen._replace(port=sock.getsockname()[1])
+    except (OSError, OverflowError) as error:
+        raise Unavailable(f"cannot open {listen}: {error}") from None
 
 
 @contextlib.asynccontextmanager

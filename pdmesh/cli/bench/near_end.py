@@ -6,7 +6,7 @@ import itertools
 import statistics
 import sys
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
@@ -20,8 +20,10 @@ from pdmesh.config.schema import TransferConfig
 from pdmesh.connector.connector import Connector
 from pdmesh.connector.transports import TRANSPORTS
 from pdmesh.control.endpoint import Endpoint
+from pdmesh.control.keys import Secrets
 from pdmesh.control.peer import Peer
 from pdmesh.data.memory import allocate
+from pdmesh.data.plan import Blocks
 from pdmesh.data.pool import KVPool
 from pdmesh.errors import Unavailable
 from pdmesh.tasks import to_the_end
@@ -67,6 +69,7 @@ class _NearEnd:
     async def load(self, connector: Connector) -> tuple[float, float]:
         """Seconds and CPU seconds, from the request for an offer to the confirmed release."""
         (request,) = draw(self._pool.blocks, self._pool.blocks // 2, next(self._seeds))
+        await asyncio.to_thread(self._clear, request.into)
         before, began = await self.usage(), time.perf_counter()
         manifest = await self._peer.call(OFFER, request.blocks.tolist())
         address = Address.parse(manifest.address)._replace(host=self._peer.host)
@@ -74,6 +77,11 @@ class _NearEnd:
         seconds, after = time.perf_counter() - began, await self.usage()
         await asyncio.to_thread(check, self._pool, request)
         return seconds, after.cpu_seconds - before.cpu_seconds
+
+    def _clear(self, blocks: Blocks) -> None:
+        """Or bytes left by an earlier round could pass for this one's."""
+        for layer in range(self._pool.layout.layers):
+            self._pool.layer(layer).view(torch.uint8).numpy()[blocks] = 0
 
     async def limit(self, transport: str) -> float | None:
         if transport == "shm":
@@ -97,12 +105,13 @@ async def measure(
     piece_bytes: int,
     rounds: int,
     on_round: Callable[[], None],
+    secret: Secrets = None,
 ) -> Result:
     layout = layout_of(piece_bytes, layers=min(32, max(1, nbytes // piece_bytes)))
     blocks = max(1, nbytes // layout.block_bytes)
     result = Result(blocks * layout.block_bytes, piece_bytes, rounds)
     async with (
-        Endpoint(silence_seconds=config.silence_seconds) as endpoint,
+        Endpoint(secret=secret, silence_seconds=config.silence_seconds) as endpoint,
         contextlib.AsyncExitStack() as stack,
     ):
         peer = await endpoint.connect(far)
@@ -117,7 +126,7 @@ async def measure(
         for name in TRANSPORTS if config.transport == "auto" else [config.transport]:
             try:
                 options = msgspec.structs.asdict(config) | {"transport": name}
-                connector = await stack.enter_async_context(Connector(pool, **options))
+                connector = await stack.enter_async_context(Connector(pool, secret=secret, **options))
                 await near.load(connector)  # connects, and is not counted
                 connectors[name] = connector
             except Unavailable as error:
@@ -144,13 +153,14 @@ async def measure(
 
 
 @contextlib.asynccontextmanager
-async def local_far_end(config: TransferConfig) -> AsyncIterator[Address]:
+async def local_far_end(config: TransferConfig, secrets: Sequence[str] = ()) -> AsyncIterator[Address]:
     command = [sys.executable, "-m", "pdmesh.cli.bench.far_end", msgspec.json.encode(config).decode()]
     pipe = asyncio.subprocess.PIPE
     child = await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe, start_new_session=True)
     assert child.stdin
     assert child.stdout
     try:
+        child.stdin.write(msgspec.json.encode(secrets) + b"\n")  # an argument would show in the process list
         if not (line := await child.stdout.readline()):
             raise Unavailable("the second process did not start")
         yield Address.parse(line.decode())

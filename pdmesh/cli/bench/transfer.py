@@ -17,6 +17,7 @@ from pdmesh.cli.bench.progress import progress_bar
 from pdmesh.cli.settings import LISTENING, SHARED, configured
 from pdmesh.cli.terminal import Notes, printable, size
 from pdmesh.config import Config
+from pdmesh.config.secrets import secrets_of
 
 if TYPE_CHECKING:
     from pdmesh.cli.bench.near_end import Result
@@ -51,25 +52,29 @@ def transfer(
     """Measure how fast KV moves between two processes, or two hosts.
 
     Scattered pieces are offered, loaded, released and checked over each transport that both ends have, in
-    turn with the link's own limit: ib_read_bw, memcpy or iperf3 -Z.
+    turn with the link's own limit: ib_read_bw, memcpy or iperf3 -Z. Give both hosts the same PDMESH_SECRET.
     """
     if listen and peer:
         raise click.UsageError("give --listen on one host, and --peer on the other")
     address = Address.parse(listen or peer or "", PORT) if listen or peer else None
+    secrets = secrets_of(config.security)
 
     from pdmesh.cli.bench.far_end import far_end
     from pdmesh.cli.bench.near_end import local_far_end, measure
     from pdmesh.launch import process
 
     async def serve(address: Address) -> None:
-        async with far_end(address, config.transfer, insecure=config.node.insecure) as bound:
+        async with far_end(address, config.transfer, secret=secrets, insecure=config.node.insecure) as bound:
             Notes().say(f"On the other host, run: pdmesh bench transfer --peer {bound.advertised(None)}")
             await asyncio.Future()
 
     async def read() -> None:
-        async with contextlib.nullcontext(address) if address else local_far_end(config.transfer) as far:
+        other = contextlib.nullcontext(address) if address else local_far_end(config.transfer, secrets)
+        async with other as far:
             with progress_bar("Rounds", rounds) as advance:
-                result = await measure(far, config.transfer, size_mib << 20, piece_kib << 10, rounds, advance)
+                result = await measure(
+                    far, config.transfer, size_mib << 20, piece_kib << 10, rounds, advance, secrets
+                )
         click.echo(json.dumps(dataclasses.asdict(result), indent=2)) if as_json else _show(result)
 
     process.start_logging("bench", "warning")

@@ -1,9 +1,21 @@
 """The copy engine: one worker thread, with a stream of its own when the pool is on CUDA."""
 
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 
 import torch
+
+from pdmesh.data.workers import Workers
+
+Fence = torch.cuda.Event | None
+
+
+def fence(device: torch.device) -> Fence:
+    """What ends with the kernels that the calling thread has queued. Take it on the thread that uses a pool.
+
+    On any other, such as the event loop's, it would wait for whatever happens to be on the default stream.
+    """
+    return _event(torch.cuda.current_stream(device)) if device.type == "cuda" else None
 
 
 class Copier:
@@ -12,27 +24,42 @@ class Copier:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
-        self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="pdmesh-copy")
+        self._thread = Workers(1, "pdmesh-copy")
 
-    def submit(self, job: Callable[[], object]) -> Future[None]:
-        """Run `job` once the kernels that the calling thread has queued have ended.
+    def submit(
+        self,
+        job: Callable[[], object],
+        *,
+        after_kernels: bool = True,
+        on_fault: Callable[[RuntimeError], None] | None = None,
+    ) -> Future[None]:
+        """Run `job`; with `after_kernels`, only once those that the calling thread has queued have ended.
 
-        The future ends when the job's own copies have.
+        The future ends when the job's own copies have. A device's fault goes to `on_fault`, if given.
         """
-        written = _event(torch.cuda.current_stream(self._device)) if self._stream else None
+        after = fence(self._device) if after_kernels else None
 
         def run() -> None:
-            if written is None:
-                job()
-                return
-            written.synchronize()  # on the host, since a job may tell a NIC that the pages are there
-            with torch.cuda.stream(self._stream):
-                try:
-                    job()
-                finally:
-                    self.settle()
+            try:
+                if after:
+                    after.synchronize()  # on the host, since a job may tell a NIC that the pages are there
+                self._on_stream(job)
+            except RuntimeError as error:
+                if not on_fault:
+                    raise
+                on_fault(error)
 
         return self._thread.submit(run)
+
+    def _on_stream(self, job: Callable[[], object]) -> None:
+        if not self._stream:
+            job()
+            return
+        with torch.cuda.stream(self._stream):
+            try:
+                job()
+            finally:
+                self.settle()
 
     def settle(self) -> None:
         """From within a job: wait for all that it has queued."""
@@ -41,7 +68,7 @@ class Copier:
 
     def close(self) -> None:
         """Blocks until every job has ended."""
-        self._thread.shutdown()
+        self._thread.close()
 
 
 def _event(stream: torch.cuda.Stream) -> torch.cuda.Event:

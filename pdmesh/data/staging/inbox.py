@@ -47,7 +47,9 @@ class Inbox:
             )
             await link.read(read._replace(into=_whole(pages)))
             try:
-                copy = self._copier.submit(lambda: self._pool.scatter(layers, blocks, heads, pages))
+                copy = self._copier.submit(
+                    lambda: self._pool.scatter(layers, blocks, heads, pages), after_kernels=False
+                )
                 await to_the_end(asyncio.wrap_future(copy))
             except RuntimeError as error:
                 raise TransferError(f"the copy from the staging pool failed: {error}") from error

@@ -1,0 +1,91 @@
+"""Encryption and authentication on the control plane, from the shared secret.
+
+A caller proves a secret with its CURVE key pair, which is derived from it. A ZeroMQ server has only one key
+pair, which could not stand for two secrets, so every server has the same one, and it proves nothing. The
+server proves a secret in its hello instead, by signing the caller's challenge. Nobody in the middle can have
+that signed: CURVE's session keys are ephemeral, and only a caller's secret key opens a session.
+"""
+
+import asyncio
+import contextlib
+from typing import NamedTuple
+
+import zmq
+from zmq.utils import z85
+
+from pdmesh.address import Address
+from pdmesh.control.keys import Keys
+from pdmesh.control.wire import Socket, Wire
+from pdmesh.errors import ConfigError, Unauthorized
+
+PROOF = "hello"  # the purpose of a server's signature
+PROBE_SECONDS = 2.0
+# The start of ZMTP 3's greeting. A peer answers it with its own, whose next bytes name its mechanism.
+_GREETING = b"\xff" + bytes(8) + b"\x7f\x03"
+
+
+class KeyPair(NamedTuple):
+    public: bytes
+    secret: bytes
+
+    @classmethod
+    def of(cls, secret: bytes) -> "KeyPair":
+        return cls(z85.decode(zmq.curve_public(z85.encode(secret))), secret)  # type: ignore[no-untyped-call]
+
+    def __repr__(self) -> str:
+        return "KeyPair(...)"
+
+
+class Curve:
+    """Without a secret it has no `callers`, and changes no socket."""
+
+    def __init__(self, keys: Keys) -> None:
+        self.keys = keys
+        self.callers: list[KeyPair] = []
+        if keys:
+            if not zmq.has("curve"):
+                raise ConfigError("a secret needs a libzmq with CURVE: install pyzmq's own wheel")
+            self.callers = [KeyPair.of(key) for key in keys.derive("curve caller")]
+            self._server = KeyPair.of(Keys(None).derive("curve server")[0])
+
+    def call_as(self, sock: Socket, caller: KeyPair) -> None:
+        sock.curve_serverkey = self._server.public
+        sock.curve_publickey, sock.curve_secretkey = caller
+
+    def guard(self, sock: Socket) -> Wire | None:
+        """Have a server's socket admit only our callers, for as long as the result is open.
+
+        Close the socket first: without an authenticator, ZeroMQ admits any key.
+        """
+        if not self.callers:
+            return None
+        admitted = {caller.public for caller in self.callers}
+
+        def judge(request: list[bytes]) -> None:
+            version, number, _domain, _host, _identity, mechanism, *key = request
+            status = b"200" if mechanism == b"CURVE" and key[0] in admitted else b"400"
+            authenticator.send(version, number, status, b"", b"", b"")
+
+        zap = sock.context.socket(zmq.REP)
+        zap.bind("inproc://zeromq.zap.01")
+        authenticator = Wire(zap, judge)
+        sock.curve_server = True
+        sock.curve_secretkey = self._server.secret
+        return authenticator
+
+    async def one_sided(self, numeric: Address) -> Unauthorized | None:
+        """Why a peer hung up, if it is that only one end has a secret. ZeroMQ often closes before it says."""
+        mechanism = b""
+        with contextlib.suppress(OSError, EOFError):
+            async with asyncio.timeout(PROBE_SECONDS):
+                reader, writer = await asyncio.open_connection(*numeric)
+                with contextlib.closing(writer):
+                    writer.write(_GREETING)
+                    mechanism = (await reader.readexactly(32))[12:].rstrip(b"\0")
+        if mechanism == b"CURVE" and not self.callers:
+            return Unauthorized(
+                "the peer needs a secret, and none is set here: set PDMESH_SECRET, or secret="
+            )
+        if mechanism == b"NULL" and self.callers:
+            return Unauthorized("a secret is set here, but the peer has none: give both ends the same")
+        return None
