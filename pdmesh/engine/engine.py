@@ -38,6 +38,7 @@ class Engine:
         self.model_id = runner.model_id
         self.max_length = runner.max_length
         self.tokenizer = tokenizer
+        self.simulation = runner.simulation if isinstance(runner, SimRunner) else None
         self._runner = runner
         blocks, block_size = self.pool.blocks - 1, self.pool.layout.block_size
         self._capacity = blocks * block_size

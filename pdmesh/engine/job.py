@@ -93,12 +93,18 @@ class Job:
         self._expect("prefill", "prefilling")
         return [request.output.popleft() for _ in range(request.sampling.n)]
 
-    async def run(self, first: list[Token] | None = None, loaded: bool = False) -> AsyncIterator[Token]:
+    async def run(
+        self,
+        first: list[Token] | None = None,
+        loaded: bool = False,
+        on_begin: Callable[[], None] | None = None,
+    ) -> AsyncIterator[Token]:
         """Unpin the blocks, and yield tokens until every choice has ended.
 
         `first` are the choices' first tokens, already sent: they are neither sampled nor yielded.
         A resumed choice ignores its own.
         `loaded` says that the reserved blocks after `cached` hold confirmed KV; otherwise it is computed.
+        `on_begin` is called once the request has left the queue.
         """
         request = self._request
         if self._prefill_only:
@@ -109,6 +115,9 @@ class Job:
             self._expect("run", *(["reserved"] if loaded else ["open", "reserved"]))
             self._stage = "running"
             scheduler.run(request, first, loaded)
+        if on_begin:
+            await self._until(lambda: request.begun or self._over)
+            on_begin()
         while True:
             over = self._over  # read first: the model thread adds the last token, and then ends the request
             while request.output:

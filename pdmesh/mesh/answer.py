@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from pdmesh.engine.detokenizer import Detokenizer
 from pdmesh.engine.tokenizer import Tokenizer
 from pdmesh.errors import Error, InvalidRequest, Overloaded
-from pdmesh.mesh.messages import Chunk, Logprob, Summary, Usage
+from pdmesh.mesh.messages import Chunk, Logprob, Summary, Ticket, Usage
 from pdmesh.request import Sampling, Sent, Token
 
 MAX_BACKLOG = 65536  # chunks
@@ -21,6 +21,8 @@ class Answer:
     """
 
     def __init__(self, tokenizer: Tokenizer, prompt: list[int], sampling: Sampling) -> None:
+        self.ticket: Ticket | None = None  # for the last chunk
+        self.taken = asyncio.Event()  # the client has the last chunk
         self._tokenizer = tokenizer
         self._prompt_tokens = len(prompt)
         self._completion_tokens = 0
@@ -71,11 +73,11 @@ class Answer:
         return token
 
     def close(self, handoff: Summary, cached_tokens: int) -> None:
-        """Send the last chunk of a finished answer."""
+        """Send the last chunk, if the answer is finished."""
         if self._last and not self._ended:
             cached_tokens = min(cached_tokens, self._prompt_tokens)  # it may be another node's word
             usage = Usage(self._prompt_tokens, self._completion_tokens, cached_tokens)
-            self._unread.append(replace(self._last, usage=usage, handoff=handoff))
+            self._unread.append(replace(self._last, usage=usage, handoff=handoff, ticket=self.ticket))
             self._ended = True
             self._news.set()
 
@@ -88,6 +90,8 @@ class Answer:
         while self._unread or not self._ended:
             if self._unread:
                 batch, self._unread = self._unread, []
+                if batch[-1].usage:
+                    self.taken.set()
                 yield batch
             else:
                 self._news.clear()

@@ -2,9 +2,8 @@
 
 import asyncio
 import logging
-import secrets
 import typing
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from functools import partial
 
@@ -12,18 +11,21 @@ from msgspec.structs import replace
 
 from pdmesh.address import Address
 from pdmesh.config import Config
-from pdmesh.connector.connector import Connector, endpoint_of
-from pdmesh.connector.manifest import Manifest
+from pdmesh.connector.connector import Connector
 from pdmesh.engine.engine import Engine
-from pdmesh.engine.job import Job
-from pdmesh.errors import Error, InvalidRequest, ProtocolError, Unavailable
+from pdmesh.engine.latency import random_stream
+from pdmesh.errors import ConfigError, Error, InvalidRequest, Unavailable
 from pdmesh.mesh.answer import Answer
-from pdmesh.mesh.handoff import HandOff
-from pdmesh.mesh.messages import Chunk, Generate, Outcome, Summary
+from pdmesh.mesh.gate import Gate
+from pdmesh.mesh.messages import Chunk, Generate, Outcome
 from pdmesh.mesh.peers import Peers
-from pdmesh.mesh.prefill import PREFILL, First, Offer, Prefill
-from pdmesh.request import Token
+from pdmesh.mesh.prefill import Prefill
+from pdmesh.mesh.pull import Pull
+from pdmesh.mesh.tickets import Tickets
+from pdmesh.mesh.work import Work
+from pdmesh.request import Sampling
 from pdmesh.tasks import Tasks
+from pdmesh.tracing import Trace
 
 log = logging.getLogger(__name__)
 
@@ -33,40 +35,55 @@ LONGEST_TOKEN = 256  # characters: a text of more than this for each token that 
 class Decoder:
     """Each request is a task of its own, which may outlast its answer until nothing touches its blocks."""
 
-    def __init__(self, config: Config, engine: Engine, connector: Connector, peers: Peers) -> None:
+    def __init__(
+        self, config: Config, engine: Engine, connector: Connector, gate: Gate, peers: Peers, tickets: Tickets
+    ) -> None:
         self.outcomes = dict.fromkeys(typing.get_args(Outcome), 0)
+        self.spare_prefills = 0
         self._config = config
         self._engine = engine
         self._connector = connector
+        self._gate = gate
         self._peers = peers
+        self._tickets = tickets
+        self._seeds = random_stream(config, "sampling")
         self._tasks = Tasks()
-        self._closed = False
 
     async def close(self) -> None:
-        self._closed = True
         await self._tasks.close()
 
     async def stream(self, request: Generate) -> AsyncGenerator[list[Chunk], None]:
-        prefill = Address.parse(request.prefill) if request.prefill else None
-        prompt = await self._tokenize(request)
-        sampling = request.sampling
-        if sampling.seed is None:  # both nodes must draw the same numbers
-            sampling = replace(sampling, seed=secrets.randbits(63))
-        stopping = Unavailable("the node is shutting down")
-        job = self._engine.submit(prompt, sampling, sent=request.sent)
-        answer = Answer(self._engine.tokenizer, prompt, sampling)
+        with Trace("generate", request.traceparent, request.request_id) as trace:
+            try:
+                prefills, work = _prefills(request), await self._accept(request, trace)
+            except BaseException:
+                if request.ticket:
+                    self._tickets.decline(request.ticket)
+                raise
+            answer, task = work.answer, self._tasks.spawn(self._serve(request, prefills, work))
+            task.add_done_callback(lambda _: self._after(request, work))
+            try:
+                async with aclosing(answer.batches()) as batches:
+                    async for batch in batches:
+                        _note(batch[-1], trace)
+                        yield batch
+            finally:
+                if not answer.taken.is_set():
+                    task.cancel()
+
+    async def _accept(self, request: Generate, trace: Trace) -> Work:
+        engine = self._engine
+        self._gate.check()
+        if engine.simulation:
+            engine.simulation.admit()
+        prompt, sampling = await self._tokenize(request), self._sampling(request)
+        trace.set(prompt_tokens=len(prompt), resumed=bool(request.sent) or None)
+        job = engine.submit(prompt, sampling, prefill_only=request.remote_decode, sent=request.sent)
+        answer = Answer(engine.tokenizer, prompt, sampling)
         if request.sent:
             await asyncio.to_thread(answer.resume, request.sent)
-        if self._closed:
-            raise stopping
-        task = self._tasks.spawn(self._answer(job, answer, Prefill(prompt, sampling, request.peer), prefill))
-        task.add_done_callback(lambda _: answer.fail(stopping))
-        try:
-            async with aclosing(answer.batches()) as batches:
-                async for batch in batches:
-                    yield batch
-        finally:
-            task.cancel()
+        self._gate.check()
+        return Work(prompt, sampling, job, answer, trace)
 
     async def _tokenize(self, request: Generate) -> list[int]:
         tokenizer, prompt, messages = self._engine.tokenizer, request.prompt, request.messages
@@ -86,116 +103,100 @@ class Decoder:
             )
         return await asyncio.to_thread(encode)
 
-    async def _answer(self, job: Job, answer: Answer, ask: Prefill, prefill: Address | None) -> None:
+    def _sampling(self, request: Generate) -> Sampling:
+        sampling = request.sampling
+        if request.remote_decode:
+            if request.ticket or request.sent:
+                raise InvalidRequest("a request for remote decode can neither bring a ticket nor be resumed")
+            sampling = replace(sampling, max_tokens=1, min_tokens=min(sampling.min_tokens, 1))
+        if sampling.seed is None:  # both nodes must draw the same numbers
+            sampling = replace(sampling, seed=self._seeds.getrandbits(63))
+        return sampling
+
+    async def _serve(self, request: Generate, prefills: list[Address], work: Work) -> None:
         try:
-            async with job:
-                summary, first, loaded, cached_there = Summary(), None, False, 0
-                if prefill:
-                    blocks = await job.reserve() if ask.needs_kv else []
-                    if blocks and job.cached:
-                        ask = replace(ask, have=job.cached, caller=self._connector.address)
-                    fetch = _Fetch(self._config, self._connector, prefill, ask, blocks)
-                    try:
-                        first = await fetch.settle(answer)
-                        summary, loaded = fetch.handoff.summary(), fetch.handoff.loaded
-                        cached_there = fetch.handoff.cached_tokens
-                        self._count(summary)
-                        if answer.finished:  # it does not wait for the read to stop
-                            answer.close(summary, max(cached_there, job.cached_tokens))
-                    finally:
-                        await fetch.close()
-                else:
-                    self._count(summary)
-                if not answer.finished:
-                    if ask.peer and not loaded:
-                        await self._peers.fetch(ask.peer, job, ask.prompt, ask.sampling.cache_salt)
-                    async for token in job.run(first, loaded):
-                        if answer.add(token).finish_reason and not token.finish_reason:
-                            job.stop(token.index)
-            # Both nodes' hits are prefixes of one prompt, so the longer one contains the other.
-            answer.close(summary, max(cached_there, job.cached_tokens))
+            async with self._gate.work():
+                async with work.job:
+                    work.trace.stage("queue")
+                    if request.remote_decode:
+                        await self._tickets.issue(work)
+                    else:
+                        await self._obtain(request, prefills, work)
+                        await self._decode(request, work)
+                work.close()
+                await work.answer.taken.wait()  # a drain also waits for a slow client
         except Error as error:
-            answer.fail(error)
+            work.answer.fail(error)
         except Exception as error:
-            answer.fail(Error(f"internal error ({type(error).__name__}): see the node's log"))
+            work.answer.fail(Error(f"internal error ({type(error).__name__}): see the node's log"))
             raise
 
-    def _count(self, summary: Summary) -> None:
-        self.outcomes[summary.outcome] += 1
-        if summary.reason:
-            log.warning("a hand-off failed, so this node computes the prompt: %r", summary.reason)
+    def _after(self, request: Generate, work: Work) -> None:
+        """The task has ended, perhaps before it began."""
+        work.answer.fail(Unavailable("the node is shutting down"))
+        if request.ticket and work.summary.outcome == "local":
+            self._tickets.decline(request.ticket)
 
+    async def _obtain(self, request: Generate, prefills: list[Address], work: Work) -> None:
+        """Get the prompt's KV from another node, if the request names one and that is worth it."""
+        if request.ticket:
+            await self._tickets.redeem(request.ticket, work)
+        elif prefills:
+            await self._split(request, prefills, work)
+        self.outcomes[work.summary.outcome] += 1
+        if reason := work.summary.reason:
+            log.warning(
+                "a hand-off failed, so this node computes the prompt: %r", reason, extra=work.trace.extra
+            )
 
-class _Fetch:
-    """The I/O of one HandOff. Its two tasks, the call and the load, report events through one queue."""
-
-    def __init__(
-        self, config: Config, connector: Connector, prefill: Address, ask: Prefill, blocks: list[int]
-    ) -> None:
-        self._now = asyncio.get_running_loop().time
-        wait, budget = config.routing.prefill_wait_seconds, config.transfer.timeout_seconds
-        self.handoff = HandOff(self._now(), needs_kv=ask.needs_kv, wait=wait, budget=budget)
-        self._connector = connector
-        self._prefill = prefill
-        self._ask = ask
-        self._blocks = blocks
-        self._events: asyncio.Queue[Offer | First | Error | tuple[str, int, float]] = asyncio.Queue()
-        self._tasks = Tasks()
-
-    async def settle(self, answer: Answer) -> list[Token] | None:
-        """Run the hand-off, and return the first tokens if they were added to the answer."""
-        handoff, first = self.handoff, None
-        self._start(self._call)
-        while not handoff.settled:
+    async def _split(self, request: Generate, prefills: list[Address], work: Work) -> None:
+        job, trace = work.job, work.trace
+        least = max(request.min_split_tokens, self._config.routing.min_split_tokens)
+        if len(work.prompt) < least:
+            return
+        ask = Prefill(work.prompt, work.sampling, request.peer, 0, None, trace.request_id, trace.traceparent)
+        blocks = await job.reserve() if ask.needs_kv or least else []
+        if len(work.prompt) - job.cached * self._engine.pool.layout.block_size < least:
+            return
+        if job.cached:
+            ask = replace(ask, have=job.cached, caller=self._connector.address)
+        trace.stage("handoff")
+        for prefill in prefills:
+            if reason := work.summary.reason:
+                self.spare_prefills += 1
+                log.warning("a hand-off failed, so %s is asked: %r", prefill, reason, extra=trace.extra)
+            pull = Pull(self._config, self._connector, self._engine.simulation, prefill, ask, blocks, work)
             try:
-                async with asyncio.timeout_at(handoff.deadline):
-                    event = await self._events.get()
-            except TimeoutError:
-                handoff.on_time(str(self._prefill))
-                break
-            match event:
-                case Offer() if handoff.on_manifest():
-                    self._start(partial(self._load, event.manifest))
-                case First() if handoff.on_first_token(self._now(), event.cached_tokens):
-                    first = answer.add_first(event.tokens)
-                    if answer.finished:
-                        handoff.on_answer_ended()
-                case tuple():
-                    handoff.on_load(self._now(), *event)
-                case Error():
-                    handoff.on_failure(event.at(self._prefill, "prefill"))
-        return first
+                await pull.settle()
+            finally:
+                await pull.close()
+            if not work.summary.reason:
+                return
 
-    async def close(self) -> None:
-        """End the call, which revokes a lease that is still open. Return once nothing writes the blocks."""
-        await self._tasks.close()
+    async def _decode(self, request: Generate, work: Work) -> None:
+        job, answer, trace = work.job, work.answer, work.trace
+        if answer.finished:
+            return
+        if request.peer and not work.loaded:
+            await self._peers.fetch(request.peer, job, work.prompt, work.sampling.cache_salt, trace)
+        begin = partial(trace.stage, "decode" if work.loaded else "prefill")
+        async for token in job.run(work.first, work.loaded, begin):
+            trace.stage("decode")
+            if answer.add(token).finish_reason and not token.finish_reason:
+                job.stop(token.index)
 
-    def _start(self, work: Callable[[], Awaitable[None]]) -> None:
-        async def report() -> None:
-            try:
-                await work()
-            except Error as error:
-                self._events.put_nowait(error)
-            except Exception as error:
-                self._events.put_nowait(Error(f"internal error ({type(error).__name__})"))
-                raise
 
-        self._tasks.spawn(report())
+def _note(chunk: Chunk, trace: Trace) -> None:
+    """The last chunk ends the trace, since a client need not ask for another."""
+    if (usage := chunk.usage) and (summary := chunk.handoff):
+        trace.set(completion_tokens=usage.completion_tokens, cached_tokens=usage.cached_tokens)
+        trace.set(outcome=summary.outcome, transport=summary.transport)
+        trace.end()
 
-    async def _call(self) -> None:
-        endpoint, choices = endpoint_of(self._connector), list(range(self._ask.sampling.n))
-        peer = await endpoint.connect(self._prefill)
-        endpoint.hello.check_kv(peer.hello)
-        with peer.open(PREFILL, self._ask, self.handoff.ends_at - self._now()) as replies:
-            for _ in range(2 if self._ask.needs_kv else 1):
-                reply = await replies.one()
-                if isinstance(reply, First) and [token.index for token in reply.tokens] != choices:
-                    raise ProtocolError(f"expected one first token for each of {len(choices)} choices")
-                self._events.put_nowait(reply)
-            await anext(replies, None)  # the lease lasts only as long as the call
 
-    async def _load(self, manifest: Manifest) -> None:
-        timeout = max(self.handoff.ends_at - self._now(), 1e-3)
-        have = self._ask.have  # those may be shared with other requests, and are never written
-        done = await self._connector.load(manifest, self._blocks[have:], skip=have, timeout=timeout)
-        self._events.put_nowait((done.transport, done.nbytes, done.seconds))
+def _prefills(request: Generate) -> list[Address]:
+    try:
+        named = [Address.parse(each) for each in (request.prefill, request.spare_prefill) if each]
+    except ConfigError as error:
+        raise InvalidRequest(f"prefill must be a node's control address, and {error}") from None
+    return list(dict.fromkeys(named))

@@ -90,7 +90,7 @@ class HandOff:
 
     def summary(self) -> Summary:
         if self._error:
-            return Summary("recomputed", reason=f"{type(self._error).__name__}: {self._error}")
+            return Summary.recomputed(self._error)
         return Summary("split", *self._load, self._waited)
 
     def _step(self, event: str) -> bool:

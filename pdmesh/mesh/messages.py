@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from pdmesh.control.messages import Method
+from pdmesh.errors import Error
 from pdmesh.request import FinishReason, Sampling, TokenId
 from pdmesh.request import Sent as Sent
 
@@ -70,6 +71,10 @@ class Summary(Struct, frozen=True):
     seconds: float = 0.0  # the whole load, which follows the prefill layer by layer
     wait_seconds: float = 0.0  # the part of it that came after the first token
     reason: str | None = None  # why the prompt was recomputed
+
+    @classmethod
+    def recomputed(cls, error: Error) -> "Summary":
+        return cls("recomputed", reason=f"{type(error).__name__}: {error}")
 
 
 class Chunk(Struct, frozen=True, omit_defaults=True):

@@ -4,32 +4,40 @@ Every node can prefill for another and can answer. Its role only tells routers w
 """
 
 import asyncio
+import logging
 import os
+import typing
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
-from importlib import import_module
+from importlib import import_module, metadata
 from typing import TYPE_CHECKING
 
-import msgspec
+from msgspec.structs import asdict, replace
 
 from pdmesh.address import Address
 from pdmesh.cache.events import Event
 from pdmesh.config import Config
+from pdmesh.config.secrets import secrets_of
 from pdmesh.control.server import Server
 from pdmesh.errors import ConfigError, InvalidRequest, Unavailable
 from pdmesh.mesh.events import Feed
-from pdmesh.mesh.membership import Registration, stay_registered
-from pdmesh.mesh.messages import Blocks, Chunk, Generate, Model, NodeStatus
+from pdmesh.mesh.gate import Gate
+from pdmesh.mesh.messages import SET_ROLE, Blocks, Chunk, Generate, Link, Model, NodeRole, NodeStatus, Ticket
+from pdmesh.mesh.placement import Load
+from pdmesh.mesh.presence import Presence, Report, routers_of
 from pdmesh.mesh.publisher import Publisher, subscriber_address
 from pdmesh.mesh.service import Ports, Service
-from pdmesh.mesh.target import Target
-from pdmesh.tasks import Tasks, to_the_end
+from pdmesh.tasks import to_the_end
 
 if TYPE_CHECKING:
     from pdmesh.connector.connector import Connector
     from pdmesh.engine.engine import Engine
+    from pdmesh.engine.tokenizer import Tokenizer
     from pdmesh.mesh.decode import Decoder
     from pdmesh.mesh.peers import Peers
+    from pdmesh.mesh.tickets import Tickets
+
+log = logging.getLogger(__name__)
 
 Progress = Callable[[str], None]
 
@@ -39,58 +47,78 @@ class NodeService(Service):
     connector: "Connector"
     _decoder: "Decoder"
     _peers: "Peers"
+    _tickets: "Tickets"
     _model: Model
 
     def __init__(self, config: Config, progress: Progress) -> None:
-        if config.node.role == "router":
+        node = config.node
+        if node.role == "router":
             raise ConfigError("a node's node.role is prefill, decode or both, not router")
+        routers_of(config)  # a mistake shows before the model loads
         self._config = config
         self._progress = progress
-        self._routers = [Target(router) for router in config.node.routers]
+        self._secrets = secrets_of(config.security)
         self._subscriber = subscriber_address(config.events.endpoint) if config.events.endpoint else None
-        self._identity = NodeStatus(config.node.id or "", config.node.role, "loading", os.getpid(), "")
+        self._identity = NodeStatus(node.id or "", node.role, "loading", os.getpid(), "", version=_version())
+        self._gate = Gate(self._announce)
+        self._presence: Presence | None = None
 
     @asynccontextmanager
     async def running(self, http: Address) -> AsyncIterator[None]:
         config, node = self._config, self._config.node
-        self._update(id=node.id or f"{node.role}@{http}", http=str(http), state="loading")
+        self._identity = replace(self._identity, id=node.id or f"{node.role}@{http}", http=str(http))
+        self._gate.set("loading")
         await to_the_end(asyncio.to_thread(self._load))
 
-        from pdmesh.connector.connector import Connector, endpoint_of
-        from pdmesh.mesh.decode import Decoder
-        from pdmesh.mesh.peers import LEND, Peers
-        from pdmesh.mesh.prefill import PREFILL, Prefiller
+        from pdmesh.connector.connector import endpoint_of
 
-        ports = Ports.of(node)
-        self.connector = Connector(
-            self.engine.pool,
-            listen=str(Address.parse(node.host, 0)._replace(port=ports.control)),
-            advertise=node.advertise,
-            data_port=ports.data,
-            insecure=node.insecure,
-            model_id=self.engine.model_id,
-            **msgspec.structs.asdict(config.transfer),
-        )
-        self.engine.after_step = self.connector.flush
-        self._peers = Peers(self.engine, self.connector, config.routing.peer_wait_seconds)
-        self._decoder = Decoder(config, self.engine, self.connector, self._peers)
-        endpoint, tasks = endpoint_of(self.connector), Tasks()
-        self.answer_on(endpoint.server)
-        endpoint.server.stream(PREFILL, Prefiller(self.engine, self.connector, self._peers).serve)
-        endpoint.server.stream(LEND, self._peers.lend)
-        async with self._publishing(endpoint.server), self.engine, self.connector, AsyncExitStack() as stack:
-            stack.push_async_callback(self._decoder.close)
-            stack.push_async_callback(tasks.close)
-            self.address = Address.parse(self.connector.address)
-            self._update(state="ready")
-            registration = Registration(self._identity, str(self.address), self._model)
-            for router in self._routers:
-                tasks.spawn(stay_registered(endpoint, router, registration))
+        self._assemble()
+        endpoint = endpoint_of(self.connector)
+        presence = Presence(endpoint, config, self.engine.tokenizer, self._report)
+        async with self._publishing(endpoint.server), self.engine, self.connector, presence:
+            self._presence, self.address = presence, Address.parse(self.connector.address)
+            self._identity = replace(self._identity, address=self.connector.address)
+            self._gate.set("ready")
             try:
                 yield
             finally:
                 self.address = None
-                self._update(state="stopped")
+                self._gate.set("stopped")
+                try:
+                    await self._decoder.close()
+                finally:
+                    await self._tickets.close()
+
+    def _assemble(self) -> None:
+        from pdmesh.connector.connector import Connector, endpoint_of
+        from pdmesh.mesh.decode import Decoder
+        from pdmesh.mesh.peers import LEND, PROBE, Peers
+        from pdmesh.mesh.prefill import PREFILL, Prefiller
+        from pdmesh.mesh.tickets import CLAIM, Tickets
+
+        config, node, engine, gate = self._config, self._config.node, self.engine, self._gate
+        ports = Ports.of(node)
+        connector = self.connector = Connector(
+            engine.pool,
+            listen=str(Address.parse(node.host, 0)._replace(port=ports.control)),
+            advertise=node.advertise,
+            data_port=ports.data,
+            secret=self._secrets,
+            insecure=node.insecure,
+            model_id=engine.model_id,
+            **asdict(config.transfer),
+        )
+        engine.after_step = connector.flush
+        self._peers = Peers(engine, connector, gate, config.routing.peer_wait_seconds)
+        self._tickets = Tickets(config, connector, engine.simulation)
+        self._decoder = Decoder(config, engine, connector, gate, self._peers, self._tickets)
+        server = endpoint_of(connector).server
+        self.answer_on(server)
+        server.answer(SET_ROLE, lambda session, request: self.set_role(request.role))
+        server.stream(PREFILL, Prefiller(engine, connector, gate, self._peers).serve)
+        server.stream(LEND, self._peers.lend)
+        server.stream(PROBE, self._peers.probe)
+        server.answer(CLAIM, self._tickets.serve_claim)
 
     @asynccontextmanager
     async def _publishing(self, server: Server) -> AsyncIterator[None]:
@@ -114,36 +142,79 @@ class NodeService(Service):
                 self.engine.on_cache_event = None
 
     def check_ready(self) -> None:
-        if not self.address:
-            raise Unavailable(f"the node is {self._identity.state}")
+        self._gate.check()
 
     async def stream(self, request: Generate) -> AsyncGenerator[list[Chunk], None]:
-        self.check_ready()
+        self._check_running()
         async with aclosing(self._decoder.stream(request)) as batches:
             async for batch in batches:
                 yield batch
 
+    def decline(self, ticket: Ticket) -> None:
+        if self.address:
+            self._tickets.decline(ticket)
+
+    async def drain(self, seconds: float | None) -> int:
+        return await self._gate.drain(self._config.node.drain_seconds if seconds is None else seconds)
+
+    def set_role(self, role: NodeRole | None) -> None:
+        """Take work again after a drain, in this role or else the present one. Open requests go on."""
+        if role not in (None, *typing.get_args(NodeRole)):
+            raise InvalidRequest(f"a node's role is prefill, decode or both, not {role!r}")
+        self._check_running()
+        self._identity = replace(self._identity, role=role or self._identity.role)
+        self._gate.set("ready")
+        log.info("ready, in the role %s", self._identity.role)
+
+    async def tokenizer(self) -> "Tokenizer":
+        self._check_running()
+        return self.engine.tokenizer
+
     async def nodes(self) -> list[NodeStatus]:
         if not self.address:
             return [self._identity]
-        stats = self.engine.stats()
-        status = msgspec.structs.replace(
+        from pdmesh.connector.connector import stats_of
+
+        stats, transfers = self.engine.stats(), stats_of(self.connector)
+        status = replace(
             self._identity,
             blocks=Blocks(stats.total, stats.free, stats.cached, stats.held),
+            block_size=self.engine.pool.layout.block_size,
             leases=self.connector.leases,
             running=stats.running,
             kv_bytes_read=dict(self.connector.bytes_read),
             requests=dict(self._decoder.outcomes),
             tiers={name: counts._asdict() for name, counts in self.engine.tier_stats().items()},
             peer_fetches=dict(self._peers.fetches),
+            waiting=stats.waiting,
+            preemptions=stats.preemptions,
+            prefix_cache={"queries": stats.prefix_queries, "hits": stats.prefix_hits},
+            links={address: Link(*link) for address, link in transfers.links.items()},
+            fallbacks=transfers.fallbacks,
+            leases_ended=transfers.leases_ended,
+            rejected=transfers.rejected,
         )
         return [status]
+
+    def counts(self) -> dict[str, int]:
+        return {"spare_prefills": self._decoder.spare_prefills if self.address else 0}
 
     def models(self) -> list[Model]:
         return [self._model] if self.address else []
 
-    def _update(self, **fields: str) -> None:
-        self._identity = msgspec.structs.replace(self._identity, **fields)
+    def _check_running(self) -> None:
+        if not self.address:
+            raise Unavailable(f"the node is {self._gate.state}")
+
+    def _announce(self) -> None:
+        self._identity = replace(self._identity, state=self._gate.state)
+        if self._presence:
+            self._presence.announce()
+
+    def _report(self) -> Report:
+        stats = self.engine.stats()
+        load = Load(stats.running, stats.waiting, stats.pending_tokens, stats.free + stats.cached)
+        return Report(self._identity, self._model, load)
 
     def _load(self) -> None:
         """On a thread, imports included: torch alone would hold up the loop, and so `/live`, for seconds."""
@@ -158,3 +229,10 @@ class NodeService(Service):
         except InvalidRequest:
             chat = False
         self._model = Model("sim" if model.engine == "sim" else model.name, self.engine.max_length, chat)
+
+
+def _version() -> str | None:
+    try:
+        return metadata.version("pdmesh")
+    except metadata.PackageNotFoundError:  # it runs from a source tree
+        return None

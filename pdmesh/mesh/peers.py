@@ -16,9 +16,11 @@ from pdmesh.control.server import Session
 from pdmesh.engine.engine import Engine
 from pdmesh.engine.job import Job
 from pdmesh.errors import Error
-from pdmesh.mesh.messages import Count, Name
+from pdmesh.mesh.gate import Gate
+from pdmesh.mesh.messages import Count, Name, Nothing
 from pdmesh.request import TokenId
 from pdmesh.tasks import to_the_end
+from pdmesh.tracing import Trace
 
 log = logging.getLogger(__name__)
 
@@ -29,9 +31,12 @@ class Lend(Struct, frozen=True):
     prompt: list[TokenId]
     cache_salt: Name | None
     have: Count
+    request_id: Name = ""
+    traceparent: Name | None = None
 
 
 LEND: Method[Lend, Manifest | None] = Method("lend", Lend, Manifest | None)
+PROBE: Method[Nothing, Manifest] = Method("probe", Nothing, Manifest)
 
 
 @asynccontextmanager
@@ -48,38 +53,56 @@ async def leased(connector: Connector, blocks: list[int], *, ready: bool) -> Asy
 class Peers:
     """Lending needs no free block and no place in the queue, so full nodes never wait for each other."""
 
-    def __init__(self, engine: Engine, connector: Connector, seconds: float) -> None:
+    def __init__(self, engine: Engine, connector: Connector, gate: Gate, seconds: float) -> None:
         self.fetches = dict.fromkeys(("hits", "misses", "errors", "blocks"), 0)
         self._engine = engine
         self._connector = connector
         self._endpoint = endpoint_of(connector)
+        self._gate = gate
         self._seconds = seconds
 
     async def lend(self, session: Session, request: Lend) -> AsyncGenerator[Manifest | None, None]:
         """The call lasts as long as its lease."""
-        self._endpoint.hello.check_kv(session.hello)
-        with self._engine.lend(request.prompt, request.cache_salt) as blocks:
-            if len(blocks) <= request.have:
-                yield None
-                return
-            async with leased(self._connector, list(blocks), ready=True) as lease:
-                yield lease.manifest
-                await lease.wait()
+        with Trace("lend", request.traceparent, request.request_id) as trace:
+            self._endpoint.hello.check_kv(session.hello)
+            async with self._gate.work():
+                with self._engine.lend(request.prompt, request.cache_salt) as blocks:
+                    trace.set(blocks=max(0, len(blocks) - request.have))
+                    trace.end()  # what is left is the reader's work
+                    if len(blocks) <= request.have:
+                        yield None
+                        return
+                    async with leased(self._connector, list(blocks), ready=True) as lease:
+                        yield lease.manifest
+                        await lease.wait()
 
-    async def fetch(self, peer: str, job: Job, prompt: list[int], cache_salt: str | None) -> None:
+    async def probe(self, session: Session, request: Nothing) -> AsyncGenerator[Manifest, None]:
+        """Lease the padding block, which holds nobody's KV, so that `pdmesh doctor` can try a real read."""
+        self._endpoint.hello.check_kv(session.hello)
+        async with leased(self._connector, [self._engine.pool.blocks - 1], ready=True) as lease:
+            yield lease.manifest
+            await lease.wait()
+
+    async def fetch(
+        self, peer: str, job: Job, prompt: list[int], cache_salt: str | None, trace: Trace
+    ) -> None:
         """Extend the job's prefix with what `peer` has. Whatever goes wrong with the peer is only a miss."""
         size = self._engine.pool.layout.block_size
         blocks = (await job.reserve())[: (len(prompt) - 1) // size]  # a token is left to compute
         have = job.cached
         if have >= len(blocks):
             return
+        trace.stage("fetch")
+        request = Lend(prompt, cache_salt, have, trace.request_id, trace.traceparent)
         try:
             async with asyncio.timeout(self._seconds):
-                count = await self._read(Address.parse(peer), Lend(prompt, cache_salt, have), blocks)
+                count = await self._read(Address.parse(peer), request, blocks)
         except (Error, TimeoutError) as error:
             self.fetches["errors"] += 1
             reason = str(error) or f"not done in {self._seconds:g} s"
-            log.warning("cannot fetch a prefix from %r, so this node computes it: %r", peer, reason)
+            log.warning(
+                "cannot fetch a prefix from %r, so this node computes it: %r", peer, reason, extra=trace.extra
+            )
             return
         self.fetches["hits" if count > have else "misses"] += 1
         if count > have:

@@ -11,9 +11,11 @@ from pdmesh.control.server import Session
 from pdmesh.engine.engine import Engine
 from pdmesh.engine.job import Job
 from pdmesh.engine.worker import OnReady
+from pdmesh.mesh.gate import Gate
 from pdmesh.mesh.messages import Count, Name
 from pdmesh.mesh.peers import Peers, leased
 from pdmesh.request import Sampling, Token, TokenId
+from pdmesh.tracing import Trace
 
 
 class Prefill(Struct, frozen=True, omit_defaults=True):
@@ -22,6 +24,8 @@ class Prefill(Struct, frozen=True, omit_defaults=True):
     peer: Name | None = None  # a node that may have a prefix
     have: Count = 0  # the leading blocks that the caller holds, and will not read
     caller: Name | None = None  # its control address, where those can be fetched
+    request_id: Name = ""
+    traceparent: Name | None = None
 
     @property
     def needs_kv(self) -> bool:
@@ -41,26 +45,39 @@ PREFILL: Method[Prefill, Offer | First] = Method("prefill", Prefill, Offer | Fir
 
 
 class Prefiller:
-    def __init__(self, engine: Engine, connector: Connector, peers: Peers) -> None:
+    def __init__(self, engine: Engine, connector: Connector, gate: Gate, peers: Peers) -> None:
         self._engine = engine
         self._connector = connector
+        self._gate = gate
         self._peers = peers
 
     async def serve(self, session: Session, request: Prefill) -> AsyncGenerator[Offer | First, None]:
         """The call lasts as long as its lease, and a caller that cancels, leaves or times out revokes it."""
-        endpoint_of(self._connector).hello.check_kv(session.hello)
-        async with self._engine.submit(request.prompt, request.sampling, prefill_only=True) as job:
-            blocks = await job.reserve()
-            if not request.needs_kv:
-                yield await self._compute(job, request)
-                return
-            async with leased(self._connector, blocks, ready=False) as lease:
-                yield Offer(lease.manifest)
-                yield await self._compute(job, request, lease.mark_ready)
-                await lease.wait()
+        with Trace("remote_prefill", request.traceparent, request.request_id) as trace:
+            endpoint_of(self._connector).hello.check_kv(session.hello)
+            trace.set(prompt_tokens=len(request.prompt))
+            async with (
+                self._gate.work(),
+                self._engine.submit(request.prompt, request.sampling, prefill_only=True) as job,
+            ):
+                trace.stage("queue")
+                blocks = await job.reserve()
+                if not request.needs_kv:
+                    yield await self._compute(job, request, trace)
+                    return
+                async with leased(self._connector, blocks, ready=False) as lease:
+                    yield Offer(lease.manifest)
+                    yield await self._compute(job, request, trace, lease.mark_ready)
+                    await lease.wait()
 
-    async def _compute(self, job: Job, request: Prefill, on_ready: OnReady | None = None) -> First:
+    async def _compute(
+        self, job: Job, request: Prefill, trace: Trace, on_ready: OnReady | None = None
+    ) -> First:
         # A named peer that fails is not followed by the caller, so that there is one bounded wait.
         if peer := request.peer or (request.caller if request.have > job.cached else None):
-            await self._peers.fetch(peer, job, request.prompt, request.sampling.cache_salt)
-        return First(await job.prefill(on_ready), job.cached_tokens)
+            await self._peers.fetch(peer, job, request.prompt, request.sampling.cache_salt, trace)
+        trace.stage("prefill")
+        first = First(await job.prefill(on_ready), job.cached_tokens)
+        trace.set(cached_tokens=job.cached_tokens)
+        trace.end()  # what is left is the reader's work
+        return first

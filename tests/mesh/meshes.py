@@ -1,7 +1,5 @@
 """Meshes for tests. Leaving one checks that its blocks add up and that none is held."""
 
-import asyncio
-import inspect
 import uuid
 from collections import defaultdict
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
@@ -12,6 +10,7 @@ from msgspec.structs import replace
 import pdmesh
 from pdmesh.mesh.caller import make_request
 from tests.relay import RELAY_HOST, Relay, free_port
+from tests.waiting import until
 
 B = 16
 BLOCK_BYTES = 4 * 2 * 2 * B * 16 * 2  # of the sim engine: layers, heads, K and V, tokens, head_dim, bfloat16
@@ -28,6 +27,7 @@ class Result:
     usage: object
     handoff: object = field(compare=False)
     cached: int = field(compare=False)
+    ticket: object = field(compare=False)
 
     @property
     def tokens(self):
@@ -63,6 +63,10 @@ async def chunks_of(daemon, prompt, options=None, **fields):
     return [chunk async for batch in batches_of(daemon, prompt, options, **fields) for chunk in batch]
 
 
+async def asked(daemon, prompt, options=None, **fields):
+    return result_of(await chunks_of(daemon, prompt, options, **fields))
+
+
 def result_of(chunks):
     choices = defaultdict(list)
     for chunk in chunks:
@@ -71,22 +75,13 @@ def result_of(chunks):
         assert [bool(chunk[2]) for chunk in choice] == [False] * (len(choice) - 1) + [True]
     assert [chunk for chunk in chunks if chunk.usage or chunk.handoff] == chunks[-1:]
     assert chunks[-1].usage.completion_tokens == len(chunks)
-    usage = chunks[-1].usage
+    last, usage = chunks[-1], chunks[-1].usage
     assert 0 <= usage.cached_tokens <= usage.prompt_tokens
-    return Result(dict(choices), replace(usage, cached_tokens=0), chunks[-1].handoff, usage.cached_tokens)
+    return Result(dict(choices), replace(usage, cached_tokens=0), last.handoff, usage.cached_tokens, last.ticket)
 
 
 def prompt_of(length, salt=0):
     return [97 + (salt + position * (salt + 7)) % 26 for position in range(length - 1)] + [salt + 1]
-
-
-async def until(condition):
-    async with asyncio.timeout(60):
-        while True:
-            value = condition()
-            if value := await value if inspect.isawaitable(value) else value:
-                return value
-            await asyncio.sleep(0.005)
 
 
 async def nodes_of(caller):

@@ -23,7 +23,7 @@ from tests.mesh.meshes import (
     B,
     Pair,
     ask,
-    chunks_of,
+    asked,
     idle,
     node,
     nodes_of,
@@ -213,7 +213,7 @@ async def test_a_decode_node_that_never_reads(ending):
 async def refused_naming(field, mesh):
     engine = mesh.prefill._service.engine
     engine.submit = lambda *_, **__: pytest.fail("the prefill node was asked to work")
-    result = result_of(await chunks_of(mesh.decode, PROMPT, prefill=mesh.prefill.address))
+    result = await asked(mesh.decode, PROMPT, prefill=mesh.prefill.address)
     assert result.handoff.reason.startswith(f"Mismatch: {field} differs")
     assert result == await ask(mesh.decode, PROMPT)
     assert not any((await nodes_of(mesh.decode))["decode"]["kv_bytes_read"].values())
