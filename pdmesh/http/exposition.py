@@ -28,13 +28,14 @@ TIER_COUNTS = {
 
 def routes(service: Service, config: Config) -> list[web.RouteDef]:
     model = "sim" if config.model.engine == "sim" else config.model.name
+    is_node = isinstance(service, NodeService)
 
     async def metrics(request: web.Request) -> web.Response:
         nonlocal model
         nodes = await service.nodes()
         model = next((each.name for each in service.models()), model)  # it outlasts a router's last node
         page = _Page(model)
-        if isinstance(service, NodeService):
+        if is_node:
             own, prefix = page.series(nodes[0].id, nodes[0].role, nodes[0].http), "pdmesh"
         else:
             own, prefix = page.series(config.node.id or "router", "router", ""), "pdmesh_router"
@@ -45,7 +46,9 @@ def routes(service: Service, config: Config) -> list[web.RouteDef]:
 
         def render() -> bytes:  # a thousand nodes take long enough to hold up streams
             for node in nodes:
-                _node(page.series(node.id, node.role, node.http), node)
+                _node(series := page.series(node.id, node.role, node.http), node)
+                if not is_node:
+                    series.gauge("pdmesh_refused_peers", "Nodes never paired with it.", len(node.refused or ()))
             registry = CollectorRegistry()
             ProcessCollector(registry=registry)
             registry.register(page)
@@ -106,8 +109,6 @@ def _node(out: "_Series", node: NodeStatus) -> None:
     links = Counter(link.transport for link in (node.links or {}).values())
     for name in TRANSPORTS:
         out.gauge("pdmesh_links", "Peers that the node reads from.", links[name], transport=name)
-    if node.refused:
-        out.gauge("pdmesh_refused_peers", "Nodes that a router never pairs this one with.", len(node.refused))
 
     fetches = dict(node.peer_fetches or {})
     out.counter(

@@ -23,6 +23,7 @@ from tests.mesh.meshes import (
     sim_mesh,
     until,
 )
+from tests.models import tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
 
@@ -185,6 +186,47 @@ async def test_a_long_list_does_not_overflow_the_queue_and_one_bad_prompt_ends_i
         assert (status, "vocabulary" in reply["error"]["message"]) == (400, True)
 
 
+async def test_token_ids_come_back_on_request(mesh):
+    options = {"temperature": 0, "max_tokens": 8, "return_token_ids": True}
+    _, reply = await fetch(mesh.router, "/v1/completions", {"prompt": ["Hi", "Ho"], **options})
+    assert [choice["prompt_token_ids"] for choice in reply["choices"]] == [[72, 105], [72, 111]]
+    assert reply["choices"][1]["token_ids"] == (await ask(mesh.decode, "Ho")).tokens
+    _, text = await fetch(mesh.router, "/v1/chat/completions", {"messages": CHAT, "stream": True, **options})
+    first, *rest = events = events_of(text)
+    assert bytes(first["prompt_token_ids"]).startswith(b"system: Be brief.")
+    assert not any("prompt_token_ids" in event for event in rest)
+    tokens = [id for event in events for id in event["choices"][0]["token_ids"]]
+    assert tokens == (await ask(mesh.decode, messages=CHAT)).tokens
+
+
+async def test_tokenize_and_detokenize(mesh):
+    for daemon in (mesh.router, mesh.prefill):
+        _, reply = await fetch(daemon, "/tokenize", {"prompt": "Hi", "return_token_strs": True})
+        length = (await fetch(daemon, "/v1/models/sim"))[1]["max_model_len"]
+        assert reply == {"count": 2, "max_model_len": length, "tokens": [72, 105], "token_strs": ["H", "i"]}
+        _, reply = await fetch(daemon, "/tokenize", {"messages": CHAT})
+        assert reply["count"] == (await ask(daemon, messages=CHAT)).usage.prompt_tokens
+        assert await fetch(daemon, "/detokenize", {"tokens": [72, 256]}) == (200, {"prompt": "H<eos>"})
+
+
+async def test_a_real_model_answers_only_to_its_names(tmp_path):
+    folder = tiny_model(tmp_path / "tiny")
+    async with node("both", {"model.engine": "torch", "model.name": folder, "model.threads": 1}) as daemon:
+        for name in (folder, "tiny", None):
+            _, reply = await fetch(daemon, "/v1/completions", {"model": name, "prompt": "a", "max_tokens": 1})
+            assert reply["model"] == folder
+        assert (await fetch(daemon, f"/v1/models/{folder}"))[1]["id"] == folder
+        other = {"model": "sim", "prompt": "a", "tokens": [1]}
+        for path in ("/v1/completions", "/tokenize", "/detokenize", "/v1/models/org/other"):
+            status, reply = await fetch(daemon, path, None if "models" in path else other)
+            assert (status, reply["error"]["code"], reply["error"]["param"]) == (
+                404,
+                "model_not_found",
+                "model",
+            )
+        assert (await fetch(daemon, "/detokenize", {"tokens": [2**31 - 1]}))[0] == 200
+
+
 async def test_a_request_id_and_a_trace_reach_the_answering_node(mesh, streamed):
     requests, parent = streamed(mesh.decode), f"00-{'a' * 32}-{'b' * 16}-01"
     for given, kept in (("abc-1", "abc-1"), ('a "b"\té', "a__b___"), ("x" * 999, "x" * 256)):
@@ -263,6 +305,24 @@ async def test_a_bug_is_an_error_too_and_gives_nothing_away(monkeypatch, caplog)
         with pytest.raises(pdmesh.Error, match="internal error"):
             await ask(pdmesh.Client(daemon.url), "a")
     assert "private" in caplog.text
+
+
+async def test_an_api_key_guards_every_route_but_the_probes():
+    with pytest.raises(pdmesh.ConfigError, match="an API key is"):
+        await node("both", {"security.api_key": ""}).__aenter__()
+    async with sim_mesh({"security.api_key": "open-sesame"}) as mesh:
+        bare = [f"http://{each['http']}" for each in (await nodes_of(mesh)).values()][:1]
+        gets = dict.fromkeys(("/status", "/metrics", "/v1/models", "/v1/models/sim"))
+        posts = dict.fromkeys((TEXT, TALK, "/tokenize", "/detokenize", "/pdmesh/v1/generate"))
+        body = A | {"messages": CHAT, "tokens": [1], "max_tokens": 1}
+        for daemon in (mesh, *bare):
+            assert [(await fetch(daemon, path))[0] for path in ("/live", "/health")] == [200, 200]
+            for path in gets | posts:
+                sent = None if path in gets else A if "generate" in path else body
+                for wrong in ("", "Bearer open-sesam", "Basic open-sesame", "Bearer é"):
+                    status, reply = await fetch(daemon, path, sent, {"Authorization": wrong})
+                    assert (status, reply["error"]["code"]) == (401, "invalid_api_key")
+                assert (await fetch(daemon, path, sent, {"Authorization": "bearer open-sesame"}))[0] == 200
 
 
 @pytest.mark.filterwarnings("ignore:Sending a large body")

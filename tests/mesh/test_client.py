@@ -8,7 +8,7 @@ from aiohttp.test_utils import TestServer as Server
 
 import pdmesh
 from pdmesh.mesh import overhttp
-from tests.mesh.meshes import FOREVER, SIM, ask, idle, node
+from tests.mesh.meshes import FOREVER, SIM, ask, idle, node, status_of, warm
 from tests.relay import RELAY_HOST, Relay, free_port
 
 SECRET, KEY = "the mesh's secret", "the-api-key"
@@ -37,6 +37,39 @@ async def test_chunks_cross_http_unchanged():
     chat = [{"role": "user", "content": "Héllo"}]
     async with node("both") as daemon, pdmesh.Client(daemon.url) as client:
         assert await ask(client, messages=chat, **options) == await ask(daemon, messages=chat, **options)
+
+
+async def test_http_needs_the_key_and_the_control_plane_the_secret():
+    async with node("both", GUARDED) as daemon:
+        expected = await ask(daemon, "Hello")
+        for address in (daemon.url, daemon.url.removeprefix("http://")):
+            async with pdmesh.Client(address, api_key=KEY) as client:
+                assert await ask(client, "Hello") == expected
+                for privileged in (client.drain, client.set_role, lambda c=client: warm(c, "a", peer="h:1")):
+                    with pytest.raises(pdmesh.Unauthorized):
+                        await privileged()
+        assert await ask(pdmesh.Client(daemon.address, secret=SECRET), "Hello") == expected
+        for client in (pdmesh.Client(daemon.url, secret=SECRET), pdmesh.Client(daemon.address, api_key=KEY)):
+            for call in (client.status, client.models, lambda c=client: ask(c, "Hello")):
+                with pytest.raises(pdmesh.Unauthorized):
+                    await call()
+    for bad in ({"api_key": "a\nb"}, {"api_key": ""}, {"secret": "short"}):
+        with pytest.raises(pdmesh.ConfigError):
+            pdmesh.Client(daemon.url, **bad)
+
+
+async def test_a_drain_and_a_new_role():
+    async with node("decode", GUARDED) as daemon:
+        client = pdmesh.Client(daemon.url, api_key=KEY, secret=SECRET)
+        assert await client.drain() == 0
+        with pytest.raises(pdmesh.Unavailable, match="drain"):
+            await ask(client, "Hello")
+        await client.set_role("both")
+        assert (await status_of(client))["role"] == "both"
+        assert len((await ask(client, "Hello")).tokens) == 8
+        for bad in (client.drain(-1), client.set_role("router")):
+            with pytest.raises(pdmesh.InvalidRequest):
+                await bad
 
 
 async def test_over_http_a_slow_answer_is_waited_for_but_a_silent_daemon_is_not(monkeypatch):
