@@ -40,7 +40,7 @@ def overlap() -> None:
 
     async def waits() -> list[float]:
         mesh = local_mesh(
-            as_config(SIM), prefill=1, decode=1, both=0, progress=lambda *_: None, log_level="error"
+            as_config(SIM | {"log.level": "error"}), prefill=1, decode=1, both=0, progress=lambda *_: None
         )
         async with mesh as router, pdmesh.Client(router.address) as client:
             handoffs = []

@@ -28,7 +28,7 @@ async def measure(nodes: dict[str, int], budget: int) -> tuple[Report, Report, R
         "cache.blocks": 1024,
         "scheduler.token_budget": budget,
     }
-    mesh = local_mesh(as_config(settings), **nodes, progress=lambda *_: None, log_level="error")
+    mesh = local_mesh(as_config(settings | {"log.level": "error"}), **nodes, progress=lambda *_: None)
     async with mesh as router, driver(router.url) as endpoint:
 
         async def timed(calls: list[Call]) -> Report:

@@ -7,7 +7,9 @@ import click
 from pdmesh.cli.bench import bench
 from pdmesh.cli.daemons import serve, up
 from pdmesh.cli.doctor import doctor
+from pdmesh.cli.drain import drain
 from pdmesh.cli.generate import generate
+from pdmesh.cli.status import status
 from pdmesh.cli.terminal import printable
 from pdmesh.errors import Error
 
@@ -31,5 +33,7 @@ def main() -> None:
 main.add_command(generate)
 main.add_command(up)
 main.add_command(serve)
+main.add_command(status)
+main.add_command(drain)
 main.add_command(doctor)
 main.add_command(bench)

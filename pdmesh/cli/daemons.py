@@ -1,20 +1,20 @@
 """`pdmesh up` and `pdmesh serve`."""
 
 import asyncio
+from contextlib import ExitStack
 from functools import partial
+from typing import TYPE_CHECKING
 
 import click
 
-from pdmesh.cli.settings import DAEMON, LISTENING, SHARED, configured
+from pdmesh.cli.settings import CREDENTIALS, DAEMON, LISTENING, LOGGING, SHARED, configured
 from pdmesh.cli.terminal import Notes
 from pdmesh.config import Config
+from pdmesh.errors import ConfigError
 
-log_level = click.option(
-    "--log-level",
-    type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
-    default="info",
-    show_default=True,
-)
+if TYPE_CHECKING:
+    from pdmesh.launch.embed import Daemon
+
 COUNT = click.IntRange(min=0)
 
 
@@ -22,53 +22,59 @@ COUNT = click.IntRange(min=0)
 @click.option("--prefill", type=COUNT, metavar="N", help="Prefill nodes.  [default: 1, or 0 with --both]")
 @click.option("--decode", type=COUNT, metavar="N", help="Decode nodes.  [default: 1, or 0 with --both]")
 @click.option("--both", type=COUNT, metavar="N", default=0, help="Nodes that do both, and so move no KV.")
-@configured([*LISTENING, *SHARED])
-@log_level
-def up(config: Config, prefill: int | None, decode: int | None, both: int, log_level: str) -> None:
+@click.option("--ray", metavar="ADDRESS", help="Run the nodes on this Ray cluster: host:port, or auto.")
+@configured([*LISTENING, *SHARED, *CREDENTIALS, *LOGGING])
+def up(config: Config, prefill: int | None, decode: int | None, both: int, ray: str | None) -> None:
     """Run a whole mesh behind one OpenAI endpoint.
 
-    Each node is a process, on free ports and with its share of the cores and GPUs.
+    Each node is a process, on free ports and with its share of the cores and GPUs. A node that dies is
+    restarted. Without a secret, the mesh makes its own.
     """
-    from pdmesh.launch import process
+    from pdmesh.launch import actors, process, secret
     from pdmesh.launch.local import local_mesh
 
-    notes, usual = Notes(), 0 if both else 1
+    notes, usual = Notes(logged=config.log.format == "json"), 0 if both else 1
+    prefill, decode = (usual if count is None else count for count in (prefill, decode))
+    config = secret.pinned(config)
+    if makes_secret := not config.security.secret:
+        config = asyncio.run(secret.with_own_secret(config))
 
-    async def work() -> None:
-        async with local_mesh(
-            config,
-            prefill=usual if prefill is None else prefill,
-            decode=usual if decode is None else decode,
-            both=both,
-            progress=notes.progress,
-            log_level=log_level,
-        ) as router:
-            notes.say(f"The mesh is ready at {router.url} (control {router.address})", "bold")
-            notes.say(f'Try: pdmesh generate --url {router.url} "Hello"')
-            await asyncio.Future()
+    def announce(router: "Daemon") -> None:
+        if makes_secret:
+            try:
+                file = secret.kept(str(config.security.secret), int(router.url.rpartition(":")[2]))
+                notes.say(f"Its secret is in {files.enter_context(file)}, where drain and doctor find it")
+            except ConfigError as error:
+                notes.say(f"To use drain and doctor, give this mesh a secret: {error}", "yellow")
+        notes.say(f"The mesh is ready at {router.url} (control {router.address})", "bold")
+        notes.say(f'Try: pdmesh generate --url {router.url} "Hello"')
 
-    process.start_logging("router", log_level)
-    process.run(work())
+    process.start_logging("router", config.log.level, config.log.format)
+    with ExitStack() as cluster, ExitStack() as files:
+        if ray is not None:
+            cluster.enter_context(actors.connected(ray))
+        start = local_mesh if ray is None else actors.ray_mesh
+        mesh = start(config, prefill=prefill, decode=decode, both=both, progress=notes.progress)
+        process.serve(mesh, announce, on_abort=files.close)
 
 
 @click.command()
-@configured([*DAEMON, *LISTENING, *SHARED])
-@log_level
-def serve(config: Config, log_level: str) -> None:
+@configured([*DAEMON, *LISTENING, *SHARED, *CREDENTIALS, *LOGGING])
+def serve(config: Config) -> None:
     """Run one daemon: a node on one device, or a router.
 
-    Daemons may start in any order: a node keeps trying to join its routers.
+    Daemons may start in any order: a node keeps trying to join its routers. SIGTERM drains it first.
     """
     from pdmesh.launch import process
     from pdmesh.launch.embed import Node, Router
 
-    notes, name = Notes(), config.node.id or config.node.role
+    notes, name = Notes(logged=config.log.format == "json"), config.node.id or config.node.role
     daemon = (
         Router(config)
         if config.node.role == "router"
         else Node(config, progress=partial(notes.progress, name))
     )
-    process.start_logging(name, log_level)
+    process.start_logging(name, config.log.level, config.log.format)
     process.serve(
-        daemon, lambda: notes.say(f"{name} is ready at {daemon.url} (control {daemon.address})", "bold")
+        daemon, lambda _: notes.say(f"{name} is ready at {daemon.url} (control {daemon.address})", "bold")
     )

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from pdmesh.cli.settings import configured
+from pdmesh.cli.settings import CREDENTIALS, SHARED, configured
 from pdmesh.cli.terminal import Notes, duration, printable, size
 from pdmesh.config import Config
+from pdmesh.config.secrets import secrets_of
 from pdmesh.config.sources import override
 from pdmesh.errors import InvalidRequest, ProtocolError
 from pdmesh.mesh.caller import make_request
@@ -40,7 +41,7 @@ PRIVATE = {"host": "127.0.0.1", "advertise": None, "port": 0, "control_port": No
 @click.option("--stop", multiple=True, help="End the answer before this text. Repeatable.")
 @click.option("--ignore-eos", is_flag=True)
 @click.option("--cache-salt", help="Share cached prefixes only with requests that have the same salt.")
-@configured()
+@configured([*SHARED, *CREDENTIALS])
 def generate(
     config: Config, prompt: str, url: str | None, raw: bool, system: str | None, **sampling: Any
 ) -> None:
@@ -51,6 +52,7 @@ def generate(
     """
     from pdmesh.launch import process
     from pdmesh.launch.local import local_mesh
+    from pdmesh.launch.secret import pinned, with_own_secret
     from pdmesh.mesh.client import Client
 
     if raw and system is not None:
@@ -62,14 +64,14 @@ def generate(
 
     async def work() -> None:
         async with AsyncExitStack() as stack:
-            address = url
+            address, own = url, pinned(config)
             if address is None:
-                private = override(config, {"node": PRIVATE})
-                mesh = local_mesh(
-                    private, prefill=1, decode=1, both=0, progress=notes.progress, log_level="warning"
-                )
+                own = override(own, {"node": PRIVATE, "log.level": "warning"})
+                own = own if own.security.secret else await with_own_secret(own)
+                mesh = local_mesh(own, prefill=1, decode=1, both=0, progress=notes.progress)
                 address = (await stack.enter_async_context(mesh)).address
-            client = await stack.enter_async_context(Client(address))
+            client = Client(address, api_key=own.security.api_key, secret=secrets_of(own.security))
+            await stack.enter_async_context(client)
             if system is not None or (not raw and all(model.chat for model in await client.models())):
                 turns = {"system": system, "user": prompt}
                 messages = [
@@ -79,7 +81,7 @@ def generate(
             else:
                 await _show(client, notes, prompt=prompt, **sampling)
 
-    process.start_logging("router", "warning")
+    process.start_logging("router", "warning", config.log.format)
     if signal := process.run(work()):
         sys.exit(128 + signal)
 

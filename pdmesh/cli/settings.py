@@ -8,10 +8,14 @@ from typing import Any, NamedTuple
 
 import click
 
+from pdmesh.cli.cmdline import hide
 from pdmesh.config import Config, sources
 from pdmesh.config.schema import DEFAULT_MODEL
 
 Command = Callable[..., None]
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 
 
 class Flag(NamedTuple):
@@ -21,17 +25,29 @@ class Flag(NamedTuple):
     metavar: str | None = None  # None: the key's choices
 
 
+TRANSPORT = Flag("transport", "transfer.transport", "auto is the best that both nodes have.")
 SHARED = (
     Flag("model", "model.name", f"A hub name or a folder.  [default: {DEFAULT_MODEL}]", "NAME"),
     Flag("engine", "model.engine", "sim needs no weights and no download.  [default: torch]"),
     Flag("dtype", "model.dtype", "auto is what is fast on the device."),
     Flag("device", "model.device", "auto, cpu, cuda or cuda:N.", "DEVICE"),
-    Flag("transport", "transfer.transport", "auto is the best that both nodes have."),
+    TRANSPORT,
 )
 LISTENING = (
     Flag("host", "node.host", "The address to listen on.  [default: 127.0.0.1]", "HOST"),
     Flag("port", "node.port", "The HTTP port; 0 makes every port a free one.  [default: 8000]", "PORT"),
-    Flag("insecure", "node.insecure", "Allow an address other than loopback, with no authentication."),
+    Flag("insecure", "node.insecure", "Allow an address other than loopback without a secret."),
+)
+SECRET_FILE = Flag(
+    "secret-file", "security.secret_file", "Has the mesh's secret; or set PDMESH_SECRET.", "FILE"
+)
+CREDENTIALS = (
+    SECRET_FILE,
+    Flag("api-key", "security.api_key", "The bearer token for HTTP; or set PDMESH_API_KEY.", "KEY"),
+)
+LOGGING = (
+    Flag("log-level", "log.level", "[default: info]"),
+    Flag("log-format", "log.format", "[default: text]"),
 )
 DAEMON = (
     Flag("role", "node.role", "[default: both]"),
@@ -49,7 +65,12 @@ def configured(flags: Sequence[Flag] = SHARED) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def run(config_file: str | None, assignments: tuple[str, ...], **arguments: Any) -> None:
-            given = ((flag, arguments.pop(flag.name.replace("-", "_"))) for flag in flags)
+            given = [(flag, arguments.pop(flag.name.replace("-", "_"))) for flag in flags]
+            pairs = [
+                *((flag.key, value) for flag, value in given),
+                *(a.partition("=")[::2] for a in assignments),
+            ]
+            hide(value for key, value in pairs if value and _is_secret(key))
             settings = [
                 *(sources.from_file(config_file) if config_file is not None else ()),
                 *sources.from_environment(os.environ),
@@ -75,6 +96,11 @@ def configured(flags: Sequence[Flag] = SHARED) -> Callable[[Command], Command]:
         return decorated
 
     return decorate
+
+
+def _is_secret(key: str) -> bool:
+    key = key.strip().lower().replace("-", "_")
+    return key.startswith(sources.PRIVATE) and key != "security.secret_file"
 
 
 def _option(flag: Flag) -> Callable[[Command], Command]:

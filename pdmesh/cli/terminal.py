@@ -1,5 +1,6 @@
 """Notes for the person at the terminal. They go to standard error, and nothing in them is markup."""
 
+import logging
 import re
 import time
 
@@ -15,18 +16,30 @@ def printable(text: str) -> str:
 
 
 class Notes:
-    def __init__(self) -> None:
+    """With `logged`, they become log records, whatever the log's level: then every line can be JSON."""
+
+    def __init__(self, *, logged: bool = False) -> None:
+        self._log = logging.getLogger("pdmesh.notes") if logged else None
+        if self._log:
+            self._log.setLevel(logging.INFO)
         self._console = Console(stderr=True, soft_wrap=True)
         self._began = time.monotonic()
         self._last: dict[str, str] = {}
 
     def say(self, text: str, style: str = "") -> None:
-        self._console.print(Text(printable(text), style=style))
+        if self._log:
+            self._log.info("%s", text)
+        else:
+            self._console.print(Text(printable(text), style=style))
 
     def progress(self, node: str, line: str) -> None:
         """Lines, not a spinner: a download draws its own bar between them."""
-        if self._last.get(node) != line:
-            self._last[node] = line
+        if self._last.get(node) == line:
+            return
+        self._last[node] = line
+        if self._log:
+            self._log.info("%s", line, extra={"node": node})
+        else:
             self.say(f"{time.monotonic() - self._began:5.1f} s  {node:<10} {line}", "dim")
 
 

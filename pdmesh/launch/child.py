@@ -1,7 +1,7 @@
 """A node's process under `pdmesh up`.
 
 Its order is the first line of its standard input, whose end is its signal to stop: so it never outlives its
-parent, however that dies. It reports on its standard output.
+parent, however that dies, and no secret is on its command line. It reports on its standard output.
 """
 
 import contextlib
@@ -17,18 +17,13 @@ from pdmesh.errors import Error
 from pdmesh.launch.embed import Node
 from pdmesh.launch.process import serve, start_logging
 from pdmesh.launch.share import take_cores, take_memory
+from pdmesh.launch.supervisor import Report
 
 
 class Order(msgspec.Struct):
     config: Config
     index: int  # of `count` nodes that share the machine
     count: int
-    log_level: str
-
-
-class Report(msgspec.Struct):
-    text: str
-    code: str | None = None  # the class of the error that ends the process; else `text` is progress
 
 
 def main() -> int:
@@ -38,25 +33,25 @@ def main() -> int:
     order = msgspec.json.decode(line, type=Order)
     config = take_cores(order.config, order.index, order.count)
     os.environ["OMP_NUM_THREADS"] = str(config.model.threads)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_DFL)
     threading.Thread(target=_follow_parent, daemon=True).start()
-    start_logging(str(config.node.id), order.log_level)
+    start_logging(str(config.node.id), config.log.level, config.log.format)
     pipe = os.dup(1)
     os.dup2(2, 1)  # what libraries print is no report
 
-    def report(text: str, code: str | None = None) -> None:
-        printable = text[:4096].encode(errors="replace").decode()
+    def report(what: str | Error) -> None:
         with contextlib.suppress(BrokenPipeError):
-            os.write(pipe, msgspec.json.encode(Report(printable, code)) + b"\n")
+            os.write(pipe, msgspec.json.encode(Report.of(what)) + b"\n")
 
     try:
         report("Importing torch")
         config = take_memory(config, order.index, order.count)
         if config.model.engine == "torch":
             _keep_only_download_bars()
-        serve(Node(config, progress=report), lambda: None)
+        serve(Node(config, progress=report))
     except Error as error:
-        report(str(error), type(error).__name__)
+        report(error)
         return 1
     return 0
 
@@ -64,7 +59,7 @@ def main() -> int:
 def _follow_parent() -> None:
     while os.read(0, 4096):
         pass
-    os.kill(os.getpid(), signal.SIGTERM)
+    os.kill(os.getpid(), signal.SIGINT)  # not SIGTERM: with the router gone, nothing is left to drain for
 
 
 def _keep_only_download_bars() -> None:

@@ -1,5 +1,6 @@
 """One daemon inside a program of your own: its HTTP, control and data ports, on your event loop."""
 
+import ipaddress
 import logging
 from collections.abc import AsyncGenerator
 from contextlib import AsyncExitStack
@@ -10,13 +11,16 @@ from pdmesh.config import Config
 from pdmesh.config.sources import ConfigLike, as_config, override
 from pdmesh.errors import ConfigError, Unavailable
 from pdmesh.http.server import serving
-from pdmesh.mesh.caller import Caller
-from pdmesh.mesh.messages import Chunk, Generate, NodeStatus
+from pdmesh.launch.secret import pinned
+from pdmesh.mesh.caller import Caller, checked
+from pdmesh.mesh.messages import Chunk, Drain, Generate, NodeRole, NodeStatus
 from pdmesh.mesh.node import NodeService, Progress
 from pdmesh.mesh.router import RouterService
 from pdmesh.mesh.service import Ports, Service
 
 log = logging.getLogger(__name__)
+
+DrainSeconds = Drain.__annotations__["seconds"]
 
 
 class Daemon(Caller):
@@ -25,18 +29,24 @@ class Daemon(Caller):
     def __init__(self, config: Config, service: Service) -> None:
         self.config = config
         self._service = service
+        self._http_host = config.node.host
         self._http: Address | None = None
         self._stack = AsyncExitStack()
 
     async def __aenter__(self) -> Self:
-        node = self.config.node
-        listen = Address.parse(node.host, 0)
+        node, security = self.config.node, self.config.security
+        listen = Address.parse(self._http_host, 0)
         if listen.port:
-            raise ConfigError(f"node.host {node.host!r} has a port: give that as node.port")
-        listen = await listen._replace(port=Ports.of(node).http).for_listening(insecure=node.insecure)
+            raise ConfigError(f"node.host {self._http_host!r} has a port: give that as node.port")
+        listen = listen._replace(port=Ports.of(node).http)
+        listen = await listen.for_listening(insecure=node.insecure or bool(security.secret))
+        is_open = not ipaddress.ip_address(listen.host).is_loopback
+        if is_open and not security.api_key:
+            log.warning("anyone who can reach %s can use its HTTP port: set PDMESH_API_KEY", listen.host)
+        advertise = node.advertise if is_open or self._http_host == node.host else None
         async with AsyncExitStack() as stack:
-            bound = await stack.enter_async_context(serving(self._service, listen))
-            self._http = bound.advertised(node.advertise)._replace(port=bound.port)
+            bound = await stack.enter_async_context(serving(self._service, listen, self.config))
+            self._http = bound.advertised(advertise)._replace(port=bound.port)
             await stack.enter_async_context(self._service.running(self._http))
             self._stack = stack.pop_all()
         return self
@@ -54,8 +64,16 @@ class Daemon(Caller):
         """Its control address."""
         return str(_started(self._service.address))
 
+    async def drain(self, *, timeout: float | None = None) -> int:
+        """Take no new work, and wait for what is running; return how much the time-out cut short.
+
+        `timeout` is in seconds, by default `node.drain_seconds`. The ports stay open.
+        """
+        _started(self._service.address)
+        return await self._service.drain(checked("timeout", timeout, DrainSeconds))
+
     def _stream(self, request: Generate) -> AsyncGenerator[list[Chunk], None]:
-        return self._service.stream(request)
+        return self._service.serve(request)
 
     async def _nodes(self) -> list[NodeStatus]:
         return await self._service.nodes()
@@ -69,15 +87,21 @@ class Node(Daemon):
     """
 
     def __init__(self, config: ConfigLike | None = None, *, progress: Progress | None = None) -> None:
-        config = as_config(config)
-        super().__init__(config, NodeService(config, progress or (lambda line: log.info("%s", line))))
+        config = pinned(as_config(config))
+        self._node = NodeService(config, progress or (lambda line: log.info("%s", line)))
+        super().__init__(config, self._node)
+
+    async def set_role(self, role: NodeRole | None = None) -> None:
+        """Serve in this role, by default the present one, with the same model and cache. It ends a drain."""
+        _started(self._service.address)
+        self._node.set_role(checked("role", role, NodeRole | None))
 
 
 class Router(Daemon):
     """A router, whatever `node.role` says. Given `nodes`, it serves nothing until so many have joined."""
 
     def __init__(self, config: ConfigLike | None = None, *, nodes: int = 0) -> None:
-        config = override(as_config(config), {"node.role": "router"})
+        config = pinned(override(as_config(config), {"node.role": "router"}))
         self._router = RouterService(config, nodes)
         super().__init__(config, self._router)
 
@@ -89,6 +113,11 @@ class Router(Daemon):
 def bound_address(router: Router) -> Address:
     """For nodes on the same machine, which may not be able to reach what the router advertises."""
     return router._router.bound
+
+
+def set_http_host(daemon: Daemon, host: str) -> None:
+    """For a daemon whose other ports must be open to a cluster, whether or not HTTP may be."""
+    daemon._http_host = host
 
 
 def _started(address: Address | None) -> Address:

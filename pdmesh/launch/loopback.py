@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from pdmesh.config.sources import ConfigLike, as_config, override
 from pdmesh.errors import Timeout
 from pdmesh.launch.embed import Node, Router
+from pdmesh.launch.secret import pinned
 from pdmesh.launch.share import joining, node_configs, take_memory
 
 JOIN_SECONDS = 30.0
@@ -41,6 +42,7 @@ async def loopback(
     shared = override(as_config(config), {"node.port": 0, "node.control_port": None})
     shared = override(shared, settings or {})
     shared = override(shared, {key: value for key, value in named.items() if value is not None})
+    shared = pinned(shared)
     nodes = node_configs(shared, prefill=prefill, decode=decode, both=both)
     async with Router(shared, nodes=len(nodes)) as router, AsyncExitStack() as stack:
         for index, node in enumerate(nodes):

@@ -7,52 +7,92 @@ import os
 import resource
 import signal
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 import uvloop
 
 from pdmesh.launch.embed import Daemon
+from pdmesh.launch.logs import FORMATS, adopt_libraries
+from pdmesh.tracing import exporting
+
+log = logging.getLogger(__name__)
 
 GRACE_SECONDS = 10.0
 DESCRIPTORS = 65536
 
 
-def start_logging(name: str, level: str) -> None:
+def start_logging(name: str, level: str, format: str = "text") -> None:
     """pdmesh's own messages from `level` up, and other libraries' warnings."""
-    logging.basicConfig(
-        format=f"%(asctime)s {name.replace('%', '%%')} %(levelname)s %(message)s", datefmt="%X"
-    )
+    handler = logging.StreamHandler()
+    handler.setFormatter(FORMATS[format](name))
+    logging.basicConfig(handlers=[handler])
+    logging.captureWarnings(True)
     logging.getLogger("pdmesh").setLevel(level.upper())
+    if format == "json":
+        os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 
 
-def run(work: Coroutine[Any, Any, None], *, stuck: Callable[[], bool] = lambda: False) -> int | None:
-    """Run `work` on uvloop until it ends, or until SIGINT or SIGTERM has cancelled it; return that signal.
-
-    The process exits at once if the work is `stuck`, at a second signal, or if cleaning up takes too long.
-    """
-    received: list[int] = []
-    watchdog = threading.Timer(GRACE_SECONDS, os._exit, [1])
-    watchdog.daemon = True
-
-    def stop(number: int, task: asyncio.Task[None]) -> None:
-        if received or stuck():
-            os._exit(128 + number if received else 0)
-        received.append(number)
-        watchdog.start()
-        task.cancel()
-
-    async def main() -> None:
-        task = asyncio.create_task(work)
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, stop, number, task)
-        with contextlib.suppress(asyncio.CancelledError):
-            await task
-
+def allow_many_descriptors() -> None:
+    """The usual 1,024 would cap the streams."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):  # the usual 1,024 would cap the streams
+    with contextlib.suppress(ValueError, OSError):
         wanted = DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, DESCRIPTORS)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+def run(
+    work: Coroutine[Any, Any, None],
+    *,
+    stuck: Callable[[], bool] = lambda: False,
+    drain: Callable[[], Awaitable[None]] | None = None,
+    on_abort: Callable[[], None] = lambda: None,
+) -> int | None:
+    """Run `work` on uvloop until it ends, or until SIGINT or SIGTERM has cancelled it; return that signal.
+
+    SIGTERM awaits `drain` first. The process calls `on_abort` and exits at once if the work is `stuck`, at a
+    second signal, or if cleaning up takes too long.
+    """
+    received: list[int] = []
+
+    def abort(status: int) -> None:
+        try:
+            on_abort()
+        finally:
+            os._exit(status)
+
+    watchdog = threading.Timer(GRACE_SECONDS, abort, [1])
+    watchdog.daemon = True
+
+    async def main() -> None:
+        task, signalled = asyncio.create_task(work), asyncio.Event()
+
+        def on_signal(number: int) -> None:
+            if received or stuck():
+                abort(128 + number if received else 0)
+            received.append(number)
+            signalled.set()
+
+        async def stop() -> None:
+            await signalled.wait()
+            try:
+                if drain and received == [signal.SIGTERM]:
+                    await drain()
+            finally:
+                watchdog.start()
+                task.cancel()
+
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
+        stopping = asyncio.create_task(stop())
+        try:
+            with contextlib.suppress(asyncio.CancelledError):
+                await task
+        finally:
+            stopping.cancel()
+
+    allow_many_descriptors()
     try:
         uvloop.run(main())
     finally:
@@ -60,15 +100,29 @@ def run(work: Coroutine[Any, Any, None], *, stuck: Callable[[], bool] = lambda: 
     return received[0] if received else None
 
 
-def serve(daemon: Daemon, on_ready: Callable[[], None]) -> None:
-    """Until a signal. A model that is loading cannot be interrupted, and nothing needs cleaning up yet."""
-    ready = False
+def serve(
+    daemon: AbstractAsyncContextManager[Daemon],
+    on_ready: Callable[[Daemon], None] = lambda daemon: None,
+    on_abort: Callable[[], None] = lambda: None,
+) -> None:
+    """Run one daemon, or a mesh that yields its router, until a signal."""
+    ready: Daemon | None = None
 
     async def work() -> None:
         nonlocal ready
-        async with daemon:
-            ready = True
-            on_ready()
+        async with daemon as ready:
+            adopt_libraries()
+            on_ready(ready)
             await asyncio.Future()
 
-    run(work(), stuck=lambda: not ready)
+    async def drain() -> None:
+        if ready:
+            log.info(
+                "draining for up to %g s; a second signal exits at once", ready.config.node.drain_seconds
+            )
+            if cut := await ready.drain():
+                log.warning("the drain timed out, and cut %d requests and leases", cut)
+
+    # A model that is loading cannot be interrupted, and nothing needs cleaning up yet.
+    with exporting(daemon.config.node.role if isinstance(daemon, Daemon) else "router"):
+        run(work(), stuck=lambda: isinstance(daemon, Daemon) and not ready, drain=drain, on_abort=on_abort)

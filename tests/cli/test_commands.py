@@ -1,12 +1,12 @@
 """The commands, as real processes."""
 
-import contextlib
 import json
 import os
 import re
 import signal
 import subprocess
 import sys
+from contextlib import aclosing, suppress
 from pathlib import Path
 
 import aiohttp
@@ -18,16 +18,21 @@ import pdmesh
 from pdmesh.cli import main
 from pdmesh.cli.settings import configured
 from pdmesh.launch.share import _cpu_quota
-from tests.launch.processes import command, finished, living, says
-from tests.mesh.meshes import SIM, ask, idle, node, nodes_of, until
+from tests.launch.processes import (
+    command,
+    command_lines,
+    finished,
+    invoked,
+    listening,
+    living,
+    says,
+    secret_of,
+)
+from tests.mesh.meshes import FOREVER, SIM, ask, idle, node, nodes_of, shows, until
 from tests.models import tiny_model
 from tests.relay import free_port
 
-
-def listening_ports(pid):
-    sockets = {os.readlink(path) for path in Path(f"/proc/{pid}/fd").iterdir()}
-    rows = [line.split() for path in Path("/proc/net").glob("tcp*") for line in path.read_text().splitlines()]
-    return {int(row[1][-4:], 16) for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets}
+PACED = "--set=sim.inter_token_latency=20"
 
 
 def has_torch(pid):
@@ -128,7 +133,7 @@ async def test_up_serves_on_its_share_of_the_cores_until_ctrl_c(tmp_path):
     url = f"http://127.0.0.1:{port}"
 
     async def healthy():
-        with contextlib.suppress(aiohttp.ClientConnectionError):
+        with suppress(aiohttp.ClientConnectionError):
             async with aiohttp.request("GET", f"{url}/health") as response:
                 return response.status == 200
 
@@ -145,7 +150,7 @@ async def test_up_serves_on_its_share_of_the_cores_until_ctrl_c(tmp_path):
         assert children == {each["pid"] for each in nodes.values()}
         if len(os.sched_getaffinity(0)) > 1 and _cpu_quota() >= len(os.sched_getaffinity(0)):
             assert not set.intersection(*map(os.sched_getaffinity, children))
-        assert [len(listening_ports(pid)) for pid in (up.pid, *children)] == [2, 3, 3]
+        assert [len(listening(pid)) for pid in (up.pid, *children)] == [2, 3, 3]
         assert [has_torch(pid) for pid in (up.pid, *children)] == [False, True, True]
         up.send_signal(signal.SIGINT)
         assert await up.wait() == 0
@@ -166,15 +171,74 @@ async def test_no_node_outlives_up(moment, number):
         await until(lambda: not (children | {up.pid}) & living())
 
 
+async def stream_survives_sigterm(process, client):
+    async with aclosing(client.generate("A private prompt", max_tokens=40, ignore_eos=True)) as chunks:
+        tokens = (await anext(chunks)).token_ids
+        process.terminate()
+        tokens += [token async for chunk in chunks for token in chunk.token_ids]
+    assert (len(tokens), await process.wait()) == (40, 0)
+
+
+async def test_up_keeps_its_secrets_restarts_a_node_and_drains(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path))
+    flags = ["--api-key", "the-api-key", "--log-format=json", "--log-level=debug", PACED]
+    async with command("up", "--engine=sim", "--port=0", "--both=1", *flags) as up:
+        said = []
+        secret = await secret_of(up, said)
+        url = (await says(up, r"is ready at (\S+)", said))[1]
+        client, private = pdmesh.Client(url, api_key="the-api-key"), ["the-api-key", secret]
+        [first] = living(up.pid)
+        assert not [word for word in private if word in command_lines([up.pid, first])]
+        with pytest.raises(pdmesh.Unauthorized):
+            await pdmesh.Client((await nodes_of(client))["both-0"]["address"]).status()
+        assert (await invoked("drain", "both-0", "--url", url)).exit_code == 0
+
+        os.kill(first, signal.SIGKILL)
+        await says(up, "both-0 was killed by signal 9; restarting", said)
+        await shows(client, "both-0", lambda node: node["pid"] != first and node["state"] == "ready")
+        await stream_survives_sigterm(up, client)
+        said += (await up.stderr.read()).decode().splitlines()
+    assert not list(tmp_path.glob("*/*"))
+    assert not [word for word in (*private, "A private prompt") if word in "".join(said)]
+    assert "both-0" in {record["node"] for record in map(json.loads, said) if "request_id" in record}
+
+
 @pytest.mark.parametrize("moment", ["Importing torch", "is ready"])
 async def test_serve_ends_at_sigterm(moment):
     async with (
         pdmesh.Router(SIM) as router,
         command(
-            "serve", "--engine=sim", "--port=0", "--node-id=[b]%s", f"--router={router.address}"
+            "serve", "--engine=sim", "--port=0", "--node-id=[b]%s", f"--router={router.address}", PACED
         ) as serve,
     ):
         assert "[b]%s" in (await says(serve, moment)).string
-        serve.terminate()
+        if moment == "is ready":
+            await router.joined()
+            await stream_survives_sigterm(serve, router)
+        else:
+            serve.terminate()
         assert await serve.wait() == 0
         assert "Traceback" not in (await serve.stderr.read()).decode()
+
+
+@pytest.mark.parametrize(("first", "status"), [(signal.SIGINT, 0), (signal.SIGTERM, 128 + signal.SIGTERM)])
+async def test_ctrl_c_or_a_second_signal_waits_for_no_drain(first, status):
+    flags = [
+        "--set",
+        "Security.Secret=the-secret",
+        "--set=security.api-key=the-key",
+        "--set=node.drain_seconds=3600",
+    ]
+    settings = {"sim.inter_token_latency": FOREVER, "security.secret": "the-secret"}
+    async with command("serve", "--role=router", "--engine=sim", "--port=0", *flags) as serve:
+        address = (await says(serve, r"control (\S+)\)"))[1]
+        assert "the-" not in command_lines([serve.pid]).partition("serve")[2]
+        client = pdmesh.Client(address, secret="the-secret")
+        async with node("both", settings, address), aclosing(client.generate("Hello")) as chunks:
+            await shows(client, "both", lambda node: node["state"] == "ready")
+            await anext(chunks)
+            serve.send_signal(first)
+            if first == signal.SIGTERM:
+                await says(serve, "draining for up to 3600 s")
+                serve.terminate()
+            assert await serve.wait() == status

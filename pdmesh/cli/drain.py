@@ -1,0 +1,86 @@
+"""`pdmesh drain`."""
+
+import asyncio
+import json
+import typing
+
+import click
+
+from pdmesh.cli.settings import DEFAULT_URL, SECRET_FILE, as_json, configured
+from pdmesh.config import Config
+from pdmesh.config.sources import suggestion
+from pdmesh.errors import ConfigError, InvalidRequest, NotFound
+from pdmesh.launch.logs import one_line
+from pdmesh.mesh.messages import NodeRole, NodeStatus
+
+ROLES = click.Choice(typing.get_args(NodeRole), case_sensitive=False)
+
+
+@click.command()
+@click.argument("daemon")
+@click.option("--url", help=f"The router that knows DAEMON as a node's id.  [default: {DEFAULT_URL}]")
+@click.option(
+    "--timeout",
+    type=click.FloatRange(0, 86400),
+    metavar="SECONDS",
+    help="Then streams move to other nodes.  [default: the daemon's node.drain_seconds]",
+)
+@click.option("--role", type=ROLES, help="Afterwards, return to service in this role.")
+@click.option("--resume", is_flag=True, help="Do not drain: return to service now.")
+@configured([SECRET_FILE])
+@as_json
+def drain(
+    config: Config,
+    daemon: str,
+    url: str | None,
+    timeout: float | None,
+    role: NodeRole | None,
+    resume: bool,
+    as_json: bool,
+) -> None:
+    """Take a daemon out of service, and wait for its running requests.
+
+    DAEMON is a URL, a control address or a node's id. The daemon keeps running, with its model and its cache.
+    This needs the mesh's secret, unless your own `pdmesh up` on this machine made it.
+    """
+    from pdmesh.launch.dial import dialled
+    from pdmesh.mesh.client import Client
+    from pdmesh.mesh.target import Target
+
+    if resume and timeout is not None:
+        raise click.UsageError("--timeout is for a drain, and --resume asks for none")
+    try:
+        target, by_id = Target(url or daemon), url is not None
+    except ConfigError:
+        if url is not None or "://" in daemon:
+            raise
+        target, by_id = Target(DEFAULT_URL), True
+
+    async def work() -> int:
+        async with dialled(target, config) as found:
+            address = _address_of(daemon, await found.nodes()) if by_id else str(found.peer.address)
+            if role and found.is_router and not by_id:
+                raise InvalidRequest(f"{daemon} is a router, and only a node can take a --role")
+        async with Client(address, secret=found.secrets) as client:
+            cut = 0 if resume else await client.drain(timeout=timeout)
+            if resume or role:
+                await client.set_role(role)
+        return cut
+
+    cut, serving = asyncio.run(work()), resume or role is not None
+    if as_json:
+        state = "ready" if serving else "drained"
+        click.echo(json.dumps({"daemon": daemon, "state": state, "role": role, "cut": cut}))
+        return
+    now = f"is in service{f' as {role}' if role else ''}" if serving else "is drained, until --resume"
+    late = f" The time-out cut {cut} of its requests and leases." if cut else ""
+    click.echo(one_line(f"{daemon} {now}.{late}"))
+
+
+def _address_of(name: str, nodes: list[NodeStatus]) -> str:
+    addresses = [node.address for node in nodes if node.id == name and node.address]
+    if not addresses:
+        raise NotFound(f"the router has no node {name!r}{suggestion(name, (node.id for node in nodes))}")
+    if len(addresses) > 1:
+        raise InvalidRequest(f"{name!r} is the id of several nodes: name one of {', '.join(addresses)}")
+    return addresses[0]

@@ -1,0 +1,152 @@
+"""`pdmesh status`."""
+
+import asyncio
+import contextlib
+import json
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import click
+import msgspec
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Column, Table
+from rich.text import Text
+
+from pdmesh.cli.settings import CREDENTIALS, DEFAULT_URL, as_json, configured
+from pdmesh.cli.terminal import size
+from pdmesh.config import Config
+from pdmesh.config.secrets import secrets_of
+from pdmesh.errors import Error, Unauthorized
+from pdmesh.launch.logs import one_line
+from pdmesh.mesh.messages import NodeStatus
+
+if TYPE_CHECKING:
+    from pdmesh.mesh.client import Client
+
+WATCH_SECONDS = 1.0
+MOST_NAMED = 8  # nodes in one note
+COLUMNS = (
+    "Node",
+    "Role",
+    "State",
+    "Version",
+    "Running",
+    "Waiting",
+    "Leases",
+    "Held",
+    "Cached",
+    "Blocks",
+    "Hits",
+    "KV read",
+)
+STATES = {"ready": "green", "unreachable": "red"}
+
+
+@click.command()
+@click.option(
+    "--url", default=DEFAULT_URL, show_default=True, help="A router or a node; or its control address."
+)
+@click.option("--watch", is_flag=True, help="Ask every second, until Ctrl-C.")
+@configured(CREDENTIALS)
+@as_json
+def status(config: Config, url: str, watch: bool, as_json: bool) -> None:
+    """Show a mesh's nodes: their load, blocks, hit rate and transports."""
+    from pdmesh.mesh.client import Client
+
+    console = Console()
+    if not console.is_terminal:
+        console.width = 1 << 16  # so that grep finds whole lines
+
+    async def work() -> None:
+        async with Client(url, api_key=config.security.api_key, secret=secrets_of(config.security)) as client:
+            if watch:
+                await _watch(client, console, as_json)
+            elif as_json:
+                click.echo(json.dumps(await client.status(), indent=2))
+            else:
+                console.print(drawn(await client.status()))
+
+    with contextlib.suppress(KeyboardInterrupt) if watch else contextlib.nullcontext():
+        asyncio.run(work())
+
+
+async def _watch(client: "Client", console: Console, as_json: bool) -> None:
+    """A router that is down is news, and no reason to stop."""
+    in_place = console.is_terminal and not as_json
+    with Live(console=console, auto_refresh=False) if in_place else contextlib.nullcontext() as live:
+        while True:
+            try:
+                found = await client.status()
+            except Unauthorized:
+                raise
+            except Error as error:
+                found = {"error": str(error)}
+            if as_json:
+                click.echo(json.dumps(found))
+            else:
+                body = _text(found["error"], "red") if "error" in found else drawn(found)
+                frame = Group(Text(time.strftime("%X"), "dim"), body)
+                live.update(frame, refresh=True) if live else console.print(frame)
+            await asyncio.sleep(WATCH_SECONDS)
+
+
+def drawn(found: dict[str, object]) -> RenderableType:
+    nodes = msgspec.convert(found["nodes"], list[NodeStatus])
+    if not nodes:
+        return Text("No node has joined this router.")
+    columns = [
+        Column(name, overflow="fold", justify="right" if 4 <= place < 11 else "left")
+        for place, name in enumerate(COLUMNS)
+    ]
+    table = Table(*columns, box=None, pad_edge=False, collapse_padding=True)
+    for node in nodes:
+        names = _text(node.id, "bold"), _text(node.role), _text(node.state, STATES.get(node.state, "yellow"))
+        table.add_row(*names, *(_text("-" if cell is None else cell) for cell in _figures(node)))
+    notes = [*_refusals(nodes), *_slow_links(nodes)]
+    return Group(table, *map(_text, ["", *notes] if notes else []))
+
+
+def _figures(node: NodeStatus) -> list[object]:
+    blocks, prefixes = node.blocks, node.prefix_cache or {}
+    read = ", ".join(f"{name} {size(count)}" for name, count in (node.kv_bytes_read or {}).items() if count)
+    return [
+        *(node.version, node.running, node.waiting, node.leases),
+        *((blocks.held, blocks.cached, blocks.total) if blocks else [None] * 3),
+        f"{prefixes.get('hits', 0) / prefixes['queries']:.0%}" if prefixes.get("queries") else None,
+        read or None,
+    ]
+
+
+def _refusals(nodes: list[NodeStatus]) -> Iterator[str]:
+    told = set()
+    for node in nodes:
+        others = defaultdict(list)
+        for other, why in (node.refused or {}).items():
+            if (other, node.id) not in told:
+                told.add((node.id, other))
+                others[why].append(other)
+        for why, names in others.items():
+            yield f"{node.id} is never paired with {_listed(names)}: {why}"
+
+
+def _slow_links(nodes: list[NodeStatus]) -> Iterator[str]:
+    ids = {node.address: node.id for node in nodes}
+    for node in nodes:
+        owners = defaultdict(list)
+        for address, link in (node.links or {}).items():
+            if link.transport == "tcp" and link.reason:
+                owners[link.reason].append(ids.get(address, address))
+        for why, names in owners.items():
+            yield f"{node.id} reads from {_listed(names)} over tcp: {why}"
+
+
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else ""
+    return ", ".join(names[:MOST_NAMED]) + more
+
+
+def _text(value: object, style: str = "") -> Text:
+    return Text(one_line(str(value)), style)

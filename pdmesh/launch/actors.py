@@ -1,0 +1,226 @@
+"""A mesh on a Ray cluster: the router in this process, and each node in an actor.
+
+Ray places the actors, restarts them, and ends them with this process. Requests and KV never pass through it.
+"""
+
+import asyncio
+import contextlib
+import ipaddress
+import logging
+import queue
+import socket
+import sys
+import threading
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from logging.handlers import QueueHandler
+from typing import Any, NamedTuple
+
+import msgspec
+import uvloop
+
+from pdmesh.address import Address
+from pdmesh.config import Config
+from pdmesh.config.sources import override
+from pdmesh.errors import ConfigError, EngineError, Error, Unavailable
+from pdmesh.launch import process
+from pdmesh.launch.embed import Node, Router, set_http_host
+from pdmesh.launch.logs import FORMATS, adopt_libraries
+from pdmesh.launch.secret import pinned
+from pdmesh.launch.share import node_configs
+from pdmesh.launch.supervisor import Progress, Report, supervised
+from pdmesh.tracing import exporting
+
+log = logging.getLogger(__name__)
+
+CONNECT_SECONDS = 5.0
+PLACE_SECONDS = 120.0
+MAX_UNREAD = 4096  # reports and log lines; more are only in Ray's own log files
+
+
+class Needs(NamedTuple):
+    """Of each node."""
+
+    cpus: int
+    gpus: int
+
+    def __str__(self) -> str:
+        return f"{self.cpus} CPU{'s' * (self.cpus > 1)}{' and 1 GPU' * self.gpus}"
+
+
+@contextlib.contextmanager
+def connected(address: str) -> Iterator[None]:
+    """Join a cluster that is running. Call it before the event loop starts: Ray sets signal handlers."""
+    if "://" in address:
+        raise ConfigError("--ray takes the head's host:port, or auto: run this on a machine of the cluster")
+    head = None if address == "auto" else Address.parse(address, 6379)
+    try:
+        import ray
+    except ImportError:
+        raise ConfigError("--ray needs Ray, in the cluster's version: pip install ray") from None
+    adopt_libraries()
+    try:
+        if head:  # Ray would keep trying for many minutes
+            socket.create_connection(head, CONNECT_SECONDS).close()
+        ray.init(str(head or address), log_to_driver=False, configure_logging=False)
+    except (OSError, RuntimeError, ValueError) as error:
+        raise Unavailable(f"cannot join the Ray cluster at {head or address}: {error}") from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def needs_of(config: Config, count: int, machines: Sequence[Mapping[str, float]]) -> Needs:
+    """What each of `count` nodes reserves. Ray would wait for good for what the cluster does not have."""
+    model = config.model
+    if model.device not in ("auto", "cpu", "cuda"):
+        raise ConfigError(
+            f"Ray chooses each node's GPU, so --device is auto, cpu or cuda, not {model.device}"
+        )
+    cpus, gpus = (sum(machine.get(kind, 0) for machine in machines) for kind in ("CPU", "GPU"))
+    on_gpu = model.engine != "sim" and (model.device == "cuda" or (model.device == "auto" and gpus > 0))
+    needs = Needs(model.threads or 1, int(on_gpu))
+    room = sum(
+        min(machine.get("CPU", 0) // needs.cpus, machine.get("GPU", 0) // 1 if on_gpu else count)
+        for machine in machines
+    )
+    if room < count:
+        raise Unavailable(
+            f"the Ray cluster has room for {room:g} of {count} nodes: each takes {needs} on one machine, and "
+            f"the cluster has {cpus:g} CPUs and {gpus:g} GPUs on {len(machines)} machines"
+        )
+    return needs
+
+
+@contextlib.asynccontextmanager
+async def ray_mesh(
+    config: Config, *, prefill: int, decode: int, both: int, progress: Progress
+) -> AsyncIterator[Router]:
+    """Like `local_mesh`, while `connected`. The secret opens the control and data ports to the cluster.
+
+    It opens no HTTP port: unless `node.host` is open to other machines, each stays on its loopback.
+    """
+    import ray
+
+    config = pinned(config)
+    nodes = node_configs(
+        override(config, {"node.advertise": None}), prefill=prefill, decode=decode, both=both
+    )
+    machines = await asyncio.to_thread(ray.nodes)
+    needs = needs_of(config, len(nodes), [each["Resources"] for each in machines if each["Alive"]])
+    here = config.node.advertise or ray.util.get_node_ip_address()
+    anywhere = "::" if ":" in Address.parse(here, 0).host else "0.0.0.0"
+    router = Router(override(config, {"node.host": anywhere, "node.advertise": here}), nodes=len(nodes))
+    set_http_host(router, config.node.host)
+    async with router:
+        listen = await Address.parse(config.node.host, 0).resolve()
+        is_open = not ipaddress.ip_address(listen.host).is_loopback
+        shared = {
+            "node.routers": [router.address, *config.node.routers],
+            "model.threads": needs.cpus,
+            "model.device": "cuda" if needs.gpus else "cpu",
+        }
+        handles = [_Handle(override(node, shared), is_open, needs, progress) for node in nodes]
+        try:
+            async with supervised(router, [handle.follow for handle in handles]):
+                yield router
+        finally:
+            for handle in handles:
+                ray.kill(handle.actor)
+
+
+class _Handle:
+    """This end of an actor."""
+
+    def __init__(self, config: Config, open_http: bool, needs: Needs, progress: Progress) -> None:
+        import ray
+
+        self._name = str(config.node.id)
+        self._needs = needs
+        self._progress = progress
+        self._placed = self._failed = False
+        kind: Any = ray.remote(NodeActor)
+        kind = kind.options(
+            num_cpus=needs.cpus, num_gpus=needs.gpus, max_restarts=-1, scheduling_strategy="SPREAD"
+        )
+        self.actor = kind.remote(msgspec.json.encode(config), open_http)
+
+    async def follow(self) -> Error:
+        """Pass on what the node says, until it ends."""
+        import ray
+
+        if self._failed:  # its actor has waited out the pause
+            ray.kill(self.actor, no_restart=False)
+        self._progress(self._name, f"Asking Ray for {self._needs}")
+        try:
+            async with asyncio.timeout(None if self._placed else PLACE_SECONDS):
+                host = await self.actor.host.options(max_task_retries=-1).remote()
+            self._placed, self._failed = True, False
+            self._progress(self._name, f"Ray placed it on {host}")
+            while True:
+                for said in await self.actor.said.remote():
+                    if isinstance(said, str):
+                        print(said, file=sys.stderr)
+                    elif said.code:
+                        self._failed = True
+                        return said.error(self._name)  # type: ignore[no-any-return]
+                    else:
+                        self._progress(self._name, said.text)
+        except TimeoutError:
+            return Unavailable(
+                f"Ray has not placed {self._name} in {PLACE_SECONDS:g} s: it takes {self._needs}, "
+                "and `ray status` shows what other jobs hold"
+            )
+        except ray.exceptions.RayError as error:
+            hint = "" if self._placed else "; is this version of pdmesh installed on every machine?"
+            return Unavailable(f"the actor of {self._name} died: {' '.join(str(error).split())}{hint}")
+
+
+class NodeActor:
+    """Its node starts with it, on a thread, so a restart by Ray is a restart of the node."""
+
+    def __init__(self, config: bytes, open_http: bool) -> None:
+        import ray
+
+        self._host: str = ray.util.get_node_ip_address()
+        self._said: queue.Queue[Report | str] = queue.Queue(MAX_UNREAD)
+        own = override(msgspec.json.decode(config, type=Config), {"node.host": self._host})
+        name = str(own.node.id)
+        process.start_logging(name, own.log.level, own.log.format)
+        process.allow_many_descriptors()
+        forward = _Forward(self._said)
+        forward.setFormatter(FORMATS[own.log.format](name))
+        logging.getLogger().addHandler(forward)
+        work = _serve(own, open_http, self._said)
+        threading.Thread(target=uvloop.run, args=[work], name="pdmesh-node", daemon=True).start()
+
+    def host(self) -> str:
+        return self._host
+
+    def said(self) -> list[Report | str]:
+        """Reports and log lines. It waits for one."""
+        return [self._said.get(), *(self._said.get() for _ in range(self._said.qsize()))]
+
+
+async def _serve(config: Config, open_http: bool, said: queue.Queue[Report | str]) -> None:
+    try:
+        node = Node(config, progress=lambda line: said.put(Report.of(line)))
+        if not open_http:
+            set_http_host(node, "127.0.0.1")
+        with exporting(config.node.role):
+            async with node:
+                adopt_libraries()
+                await asyncio.Future()
+    except Error as error:
+        said.put(Report.of(error))
+    except Exception as error:
+        log.exception("the node failed")
+        said.put(Report.of(EngineError(repr(error))))
+
+
+class _Forward(QueueHandler):
+    """Ray's own forwarding would put a prefix on each line."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with contextlib.suppress(queue.Full):
+            self.queue.put_nowait(self.format(record))

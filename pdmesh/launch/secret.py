@@ -1,0 +1,96 @@
+"""The secret that `pdmesh up` makes for itself, and the file by which its user's other commands find it."""
+
+import contextlib
+import ipaddress
+import os
+import secrets
+import stat
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from pdmesh.address import Address
+from pdmesh.config import Config
+from pdmesh.config.schema import SecurityConfig
+from pdmesh.config.secrets import secrets_of
+from pdmesh.errors import ConfigError
+
+
+def pinned(config: Config) -> Config:
+    """With the secret file read, once: it may be a pipe, change later, or not exist on another machine."""
+    first, second, *_ = *secrets_of(config.security), None, None
+    return replace(
+        config, security=replace(config.security, secret=first, second_secret=second, secret_file=None)
+    )
+
+
+async def with_own_secret(config: Config) -> Config:
+    """Add a new secret. It does nothing for HTTP, so it is no reason to open that port to other machines."""
+    node = config.node
+    listen = await Address.parse(node.host, 0).resolve()
+    if not (ipaddress.ip_address(listen.host).is_loopback or node.insecure or config.security.api_key):
+        raise ConfigError(
+            f"{node.host} is not a loopback address, and anyone who can reach it could use the model: set "
+            "PDMESH_API_KEY or --api-key, or pass --insecure if the network is trusted"
+        )
+    made = SecurityConfig(secret=secrets.token_urlsafe(32), api_key=config.security.api_key)
+    return replace(config, security=made)
+
+
+@contextlib.contextmanager
+def kept(secret: str, port: int) -> Iterator[Path]:
+    """A file with the secret of the mesh on this HTTP port, which only this user can read."""
+    folder = _folder()
+    try:
+        folder.mkdir(mode=0o700, exist_ok=True)
+        if not _is_private(folder):
+            raise ConfigError(f"cannot keep the secret in {folder}, which is not this user's alone")
+        for old in folder.glob("*.secret"):
+            if _is_orphan(old):
+                old.unlink(missing_ok=True)
+        path = folder / f"{port}-{os.getpid()}.secret"
+        with open(path, "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            print(secret, file=file)
+    except OSError as error:
+        raise ConfigError(f"cannot keep the secret in {folder}: {error.strerror}") from None
+    try:
+        yield path
+    finally:
+        path.unlink(missing_ok=True)
+
+
+def likely_secrets(config: Config, port: int) -> list[tuple[str, ...]]:
+    """What to try on a daemon, in order: the secrets given, or else none and those of this user's meshes."""
+    if given := secrets_of(config.security):
+        return [given]
+    found: list[tuple[str, ...]] = [()]
+    for path in _folder().glob("*.secret") if _is_private(_folder()) else ():
+        with contextlib.suppress(OSError):
+            if not _is_orphan(path) and (secret := path.read_text().strip()):
+                found.insert(0 if path.name.startswith(f"{port}-") else len(found), (secret,))
+    return found
+
+
+def _folder() -> Path:
+    runtime = os.environ.get("XDG_RUNTIME_DIR", "")
+    return Path(runtime if os.access(runtime, os.W_OK) else tempfile.gettempdir(), f"pdmesh-{os.getuid()}")
+
+
+def _is_private(folder: Path) -> bool:
+    """In /tmp, another user may have made it first."""
+    try:
+        found = folder.lstat()
+    except OSError:
+        return False
+    return stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid() and not found.st_mode & 0o077
+
+
+def _is_orphan(path: Path) -> bool:
+    """Whether its process was killed before it could remove the file."""
+    try:
+        os.kill(int(path.stem.rpartition("-")[2]), 0)
+    except (OSError, ValueError, OverflowError):
+        return True
+    return False

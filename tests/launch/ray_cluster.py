@@ -1,0 +1,98 @@
+"""`pdmesh up --ray` on two Ray nodes. test_ray.py runs this in network, mount and pid namespaces of its own.
+
+Ray listens on every interface and probes outside addresses, and here there are none.
+"""
+
+import asyncio
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pdmesh
+from tests.launch.processes import command, command_lines, finished, listening, living, says, secret_of
+from tests.mesh.meshes import ask, idle, nodes_of, until
+
+HEAD, WORKER = "10.77.0.1", "10.77.0.2"
+LOOPBACK = "0100007F"
+RAY = f"{Path(sys.executable).parent}/ray start --num-cpus=1 --object-store-memory=80000000"
+SETUP = f"""
+mount -t tmpfs tmpfs /run
+mount -t tmpfs tmpfs /dev/shm
+mkdir /run/ray
+ip link set lo up
+ip netns add worker
+ip link add head type veth peer name worker netns worker
+ip address add {HEAD}/24 dev head
+ip link set head up
+ip -n worker address add {WORKER}/24 dev worker
+ip -n worker link set worker up
+ip -n worker link set lo up
+{RAY} --head --node-ip-address={HEAD} --temp-dir=/run/ray --disable-usage-stats --include-dashboard=false
+ip netns exec worker {RAY} --address={HEAD}:6379 --node-ip-address={WORKER} --num-gpus=1
+"""
+UP = ("up", f"--ray={HEAD}:6379", "--port=0", "--engine=sim", "--set=cache.blocks=64")
+
+
+async def too_small_a_cluster_is_an_error():
+    status, _, err = await finished(*UP, "--decode=2")
+    assert (status, "room for 2 of 3 nodes: each takes 1 CPU" in err) == (1, True), err
+
+
+async def a_node_that_cannot_start_is_an_error():
+    status, _, err = await finished(*UP, "--both=1", "--transport=rdma", "--set=transfer.rdma_device=none0")
+    assert (status, "both-0 cannot start: the rdma transport" in err) == (1, True), err
+
+
+async def a_mesh_serves_heals_and_ends():
+    async with command(*UP, "--transport=tcp", "--log-format=json") as up:
+        secret = await secret_of(up)
+        url = (await says(up, r"is ready at (\S+)"))[1]
+        client = pdmesh.Client(url)
+        nodes = await nodes_of(client)
+        assert {node["address"].partition(":")[0] for node in nodes.values()} == {HEAD, WORKER}
+        pids = {node["pid"] for node in nodes.values()}
+        assert command_lines(pids).count("ray::NodeActor") == 2
+        assert secret not in command_lines(living())
+        for pid, address in [(up.pid, url), *((node["pid"], node["http"]) for node in nodes.values())]:
+            assert (LOOPBACK, int(address.rpartition(":")[2])) in listening(pid), (
+                "HTTP is open to the cluster"
+            )
+        before = await ask(client, "Hello")
+        assert (before.handoff.outcome, before.handoff.transport) == ("split", "tcp")
+        await says(up, r'"node": "decode-0".*"request_id"')
+
+        far = next(node["address"] for node in nodes.values() if node["address"].startswith(WORKER))
+        status, out, _ = await finished("doctor", "--peer", far, "--json")
+        assert (status, json.loads(out)["transports"]["tcp"]["ok"]) == (0, True), out
+
+        os.kill(nodes["decode-0"]["pid"], signal.SIGKILL)
+
+        async def healed():
+            node = (await nodes_of(client)).get("decode-0")
+            return node and node["state"] == "ready" and node["pid"] not in pids and node["pid"]
+
+        pids.add(await until(healed))
+        after = await ask(client, "Hello")
+        assert (after, after.handoff.outcome) == (before, "split")
+        await idle(client)
+
+        up.kill()
+        await until(lambda: not pids & living())
+        said = [json.loads(line)["message"] for line in (await up.stderr.read()).splitlines()]
+        assert any(re.match("the actor of decode-0 died", line) for line in said), said
+
+
+async def main():
+    await too_small_a_cluster_is_an_error()
+    await a_node_that_cannot_start_is_an_error()
+    await a_mesh_serves_heals_and_ends()
+
+
+if __name__ == "__main__":
+    assert os.getpid() == 1, "this must have namespaces of its own"
+    subprocess.run(["sh", "-ec", SETUP], check=True, stdout=subprocess.DEVNULL)
+    asyncio.run(main())
