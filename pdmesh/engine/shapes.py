@@ -5,7 +5,10 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
+
 from pdmesh.config import Config
+from pdmesh.config.section import Count
 from pdmesh.config.sources import read_text
 from pdmesh.errors import ConfigError
 from pdmesh.layout import KVLayout
@@ -129,7 +132,7 @@ def _defaults(table: dict[str, Any]) -> dict[str, Any]:
         if kind not in CONFIG_MAPPING:
             return {}
         try:
-            given = {key: value for key, value in table.items() if key not in ("model_type", "dtype")}
+            given = {key: value for key, value in table.items() if isinstance(value, int)}
             return dict(CONFIG_MAPPING[kind](**given).to_dict())
         except Exception as error:
             raise ValueError(" ".join(str(error).split())) from None
@@ -139,6 +142,8 @@ def _attention_layers(table: dict[str, Any]) -> int:
     kinds = table.get("layer_types") or table.get("layers_block_type")
     if isinstance(kinds, list):
         layers = sum(not any(word in str(kind) for word in NO_KV) for kind in kinds)
+    elif isinstance(indices := table.get("attn_layer_indices"), list):
+        layers = len(indices)
     elif isinstance(pattern := table.get("hybrid_override_pattern"), str):
         layers = pattern.count("*")
     else:
@@ -152,9 +157,10 @@ def _attention_layers(table: dict[str, Any]) -> int:
 def _size(table: dict[str, Any], names: tuple[str, ...], default: int | None = None) -> int:
     for name in names:
         if value := table.get(name):
-            if type(value) is not int or not 0 < value < 2**31:
-                raise ValueError(f"{name} is {str(value)[:50]}, not a positive integer")
-            return value
+            try:
+                return int(msgspec.convert(value, Count, strict=False))
+            except msgspec.ValidationError:
+                raise ValueError(f"{name} is {repr(value)[:50]}, not a positive integer") from None
     if default is None:
         raise ValueError(f"it has no {names[0]}")
     return default

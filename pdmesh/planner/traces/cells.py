@@ -77,7 +77,7 @@ class Clock:
                 return SERIAL_EPOCH + timedelta(days=number)
             if number >= 1e9:
                 return EPOCH + timedelta(seconds=number if number < 1e11 else number / 1000)
-        raise ValueError(f"it lacks a date, or a time with seconds, which spreadsheets may drop; {ADVICE}")
+        raise ValueError(f"it is not a date and a time with seconds (spreadsheets may drop some); {ADVICE}")
 
     def _midnight(self, date: str) -> datetime:
         if date != self._date:

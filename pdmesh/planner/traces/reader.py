@@ -90,7 +90,7 @@ class _Lines:
             if len(line) > MAX_LINE:
                 raise ValueError(f"a line may hold at most {MAX_LINE:,} characters")
             line = line.lstrip("\ufeff")  # each of several files that were joined may have one
-            if line.strip("\x1a \t\n") and not line.startswith("#"):
+            if line.strip("\x1a \t\n") and not line.startswith(("# ", "#\n")):
                 yield line
 
 
@@ -105,7 +105,7 @@ def _rows(lines: _Lines) -> Iterator[Row]:
         if line.lstrip().startswith("["):
             raise ValueError("expected an object on each line, not an array; convert it with jq -c '.[]'")
         for delimiter, names in itertools.product(",;\t|", (AZURE, MOONCAKE)):
-            header = [_folded(cell) for cell in line.split(delimiter)]
+            header = [_folded(cell) for cell in next(csv.reader([line], delimiter=delimiter))]
             if all(_folded(name) in header for name in names):
                 return _csv_rows(rest, delimiter, header, names)
     if lines.number:
@@ -118,7 +118,7 @@ def _json_rows(lines: Iterable[str]) -> Iterator[Row]:
     numbers = Numbers(",")
     for line in lines:
         row = msgspec.json.decode(line, type=dict[str, Any])
-        fields = {_folded(key): value for key, value in row.items()}
+        fields = {_folded(key): value for key, value in row.items() if value is not None}
         cells = [str(fields.get(_folded(name), "")) for name in MOONCAKE]
         yield _row(MOONCAKE, cells, fields.get("hashids"), numbers)
 
@@ -131,7 +131,7 @@ def _csv_rows(
         if header.count(_folded(name)) > 1:
             raise ValueError(f"the header has {name} twice")
     columns = [header.index(_folded(name)) for name in names]
-    for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=False):
+    for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True):
         row = [cell.strip() for cell in row]
         if any(row[len(header) :]):
             raise ValueError(f"it has {len(row)} cells, and the header has {len(header)}")
