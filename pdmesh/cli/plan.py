@@ -1,6 +1,7 @@
 """`pdmesh plan`."""
 
 import dataclasses
+import functools
 import gc
 import itertools
 import json
@@ -69,7 +70,8 @@ def plan(
     placement run in virtual time, under the cache.*, scheduler.* and routing.* settings. It is quickest with
     large blocks: --set cache.block_size=512.
     """
-    if devices and (prefill, decode, both) != (None, None, None):
+    counted = (prefill, decode, both) != (None, None, None)
+    if devices and counted:
         raise click.UsageError("--devices chooses the split, so it takes no --prefill, --decode or --both.")
     if chart and (cache_only or not devices):
         raise click.UsageError("--chart draws a search, so it needs --devices and no --cache-only.")
@@ -103,10 +105,12 @@ def plan(
         with progress_bar(plans.name(fleet), len(workload)) as advance:
             return planning.plan(workload, fleet, config, costs, Slo(slo_ttft_ms, slo_gap_ms), advance)
 
-    gc.set_threshold(100_000)  # a plan makes few cycles, and full collections would grow with the fleet
+    # A plan makes few cycles, and the cost of looking for them would grow with the fleet.
+    click.get_current_context().call_on_close(functools.partial(gc.set_threshold, *gc.get_threshold()))
+    gc.set_threshold(100_000)
     report: dict[str, Any]
     if cache_only:
-        nodes = devices or (prefill or 0) + (both or 0) or decode or 1
+        nodes = devices or (prefill or 0) + (both or 0) or decode or (0 if counted else 1)
         with progress_bar("Requests", len(workload)) as advance:
             found = hits(workload, nodes, config, costs, advance)
         report, shown = dataclasses.asdict(found), plans.hits_page(found)

@@ -9,7 +9,7 @@ from pdmesh.cache.events import Event, Stored
 from pdmesh.config import Config
 from pdmesh.engine.scheduler import Scheduler
 from pdmesh.engine.sequence import Request
-from pdmesh.errors import InvalidRequest
+from pdmesh.errors import ConfigError, InvalidRequest
 from pdmesh.mesh.placement import Placement
 from pdmesh.planner.clock import Clock
 from pdmesh.planner.costs import Costs
@@ -44,6 +44,8 @@ def hits(
 ) -> Hits:
     """Only prompts are cached, and no node lends to another. `config` is `sized`."""
     assert config.cache.blocks
+    if not nodes:
+        raise ConfigError("a fleet needs at least one node")
     size, clock, cached = config.cache.block_size, Clock(), 0
     placement: Placement[int] = Placement(config.routing, size, seed=0)
     schedulers = [Scheduler(config.scheduler, config.cache.blocks, size) for _ in range(nodes)]
