@@ -1,0 +1,125 @@
+"""A hand-off inside vLLM over TCP: PdmeshConnector against NixlConnector, default and tuned.
+
+Run it with the Python of `tests/vllm/setup`, under benchmarks/isolated. The model has Llama 3 8B's KV,
+128 KiB a token, and next to no other weights. Prefill answers from its prefix cache, and decode has none.
+"""
+
+import argparse
+import contextlib
+import os
+import signal
+import statistics
+import tempfile
+from pathlib import Path
+
+import psutil
+
+from tests.models import tiny_model
+from tests.vllm.servers import Server, free_port, pdmesh_config, until
+
+SHAPE = {"num_hidden_layers": 32, "num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128}
+TOKEN_BYTES = 32 * 8 * 128 * 2 * 2
+NIXL = {"kv_connector": "NixlConnector", "kv_role": "kv_both"}
+UCX = {"UCX_NET_DEVICES": "lo", "UCX_TLS": "tcp"}
+SEGMENTS = {"UCX_TCP_TX_SEG_SIZE": "256k", "UCX_TCP_RX_SEG_SIZE": "256k"}
+# By name: the connector, its environment, and the histogram in which it times its own transfers.
+CONTENDERS = {
+    "pdmesh": (pdmesh_config(transport="tcp"), {}, "pdmesh_load_seconds"),
+    "NIXL, default": (NIXL, UCX, "nixl_xfer_time_seconds"),
+    "NIXL, tuned": (NIXL, UCX | SEGMENTS, "nixl_xfer_time_seconds"),
+}
+# From a request's arrival in decode's scheduler until it may run. No connector has a hand in this clock.
+WAIT = "request_queue_time_seconds"
+
+
+class Pair:
+    def __init__(self, stack: contextlib.ExitStack, name: str, model: str, folder: Path, tokens: int) -> None:
+        config, environment, self.own_clock = CONTENDERS[name]
+        flags = ("--dtype", "bfloat16", "--max-model-len", tokens + 32)
+        flags += ("--kv-cache-memory-bytes", (2 * tokens + 512) * TOKEN_BYTES)
+
+        def server(role: str, *more: str) -> Server:
+            ports = {
+                "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1",
+                "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port()),
+            }
+            log = folder / f"{name} {role}"
+            return stack.enter_context(
+                Server(model, config, log, *flags, *more, environment=environment | ports)
+            )
+
+        self.prefill, self.decode = server("prefill"), server("decode", "--no-enable-prefix-caching")
+        for each in (self.prefill, self.decode):
+            each.wait_until_up()
+
+    def share_all_cores(self) -> None:
+        """On a CPU, NixlConnector pins its worker to one core."""
+        for server in (self.prefill, self.decode):
+            parent = psutil.Process(server.process.pid)
+            for process in (parent, *parent.children(recursive=True)):
+                for thread in process.threads():
+                    with contextlib.suppress(ProcessLookupError):
+                        os.sched_setaffinity(thread.id, os.sched_getaffinity(0))
+
+    def signal(self, number: int) -> None:
+        self.prefill.signal(number)
+        self.decode.signal(number)
+
+    def transfer(self, tokens: int) -> tuple[float, float]:
+        """Seconds, by vLLM's clock and by the connector's own."""
+        body = {"prompt": [2 + number % 300 for number in range(tokens)], "max_tokens": 1}
+        before = self.decode.metrics()
+        self.decode.post({**body, "kv_transfer_params": self.prefill.prefill(body)})
+
+        def rise(name: str, **labels: str) -> float:
+            return self.decode.metrics()(name, **labels) - before(name, **labels)
+
+        until(lambda: rise(f"{WAIT}_count") and rise(f"{self.own_clock}_count"), "decode's figures")
+        assert rise("prompt_tokens_by_source_total", source="external_kv_transfer") >= tokens - 1
+        return rise(f"{WAIT}_sum"), rise(f"{self.own_clock}_sum")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokens", type=int, nargs="+", default=[128, 1024])
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
+    arguments = parser.parse_args()
+    samples = {name: {tokens: [] for tokens in arguments.tokens} for name in CONTENDERS}
+
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        model = tiny_model(Path(folder, "model"), max_position_embeddings=1 << 17, **SHAPE)
+        pairs = {}
+        for name in CONTENDERS:
+            pair = pairs[name] = Pair(stack, name, model, Path(folder), max(arguments.tokens))
+            pair.transfer(min(arguments.tokens))  # it connects, and starts whatever threads it needs
+            pair.share_all_cores()
+            pair.transfer(max(arguments.tokens))
+            pair.signal(signal.SIGSTOP)  # an idle pair may spin
+        for _ in range(arguments.rounds):
+            for name, pair in pairs.items():
+                pair.signal(signal.SIGCONT)
+                for tokens in arguments.tokens:
+                    samples[name][tokens] += [pair.transfer(tokens) for _ in range(1 + arguments.repeats)][1:]
+                pair.signal(signal.SIGSTOP)
+
+    columns = [(tokens, clock) for clock in (0, 1) for tokens in arguments.tokens]
+    medians = {
+        name: [
+            statistics.median(sample[clock] for sample in taken[tokens]) * 1e3 for tokens, clock in columns
+        ]
+        for name, taken in samples.items()
+    }
+    ours, *peers = medians.values()
+    leads = [min(theirs) / mine for mine, *theirs in zip(ours, *peers, strict=True)]
+    titles = [
+        f"{('Wait', 'Own clock')[clock]}, {tokens * TOKEN_BYTES >> 20} MiB" for tokens, clock in columns
+    ]
+    rows = [["ms", *titles], ["---"] * (1 + len(columns))]
+    rows += [[name, *(f"{figure:.1f}" for figure in figures)] for name, figures in medians.items()]
+    rows.append(["The better NIXL ÷ pdmesh", *(f"{lead:.2f}" for lead in leads)])
+    print("\n".join(f"| {' | '.join(row)} |" for row in rows))
+
+
+if __name__ == "__main__":
+    main()

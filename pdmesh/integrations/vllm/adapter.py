@@ -1,0 +1,217 @@
+"""vLLM's connector interface. vLLM makes one in its scheduler, with a Ledger, and one in each worker."""
+
+import logging
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from vllm.config.kv_transfer import KVCacheAccess
+from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorHandshakeMetadata,
+    KVConnectorMetadata,
+    KVConnectorRole,
+    KVConnectorTransferResults,
+)
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
+from vllm.v1.request import Request, RequestStatus
+
+from pdmesh.address import Address
+from pdmesh.control.keys import Keys
+from pdmesh.integrations.vllm import cache
+from pdmesh.integrations.vllm.ledger import FIELD, Ledger, asks
+from pdmesh.integrations.vllm.metrics import Metrics, Stats
+from pdmesh.integrations.vllm.options import Options
+from pdmesh.integrations.vllm.plan import Plan
+from pdmesh.integrations.vllm.worker import Worker
+
+log = logging.getLogger(__name__)
+
+RAN_TO_THE_END = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
+
+
+@dataclass
+class Step(KVConnectorMetadata):  # type: ignore[misc]
+    plan: Plan
+
+
+@dataclass
+class Rank(KVConnectorHandshakeMetadata):  # type: ignore[misc]
+    address: str
+
+
+class PdmeshConnector(KVConnectorBase_V1):  # type: ignore[misc]
+    """Name it in `--kv-transfer-config`. Its methods are for vLLM to call."""
+
+    _cache_hit_source = CacheHitSource.P2P
+
+    def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        _log_with_vllm()
+        transfer = self._kv_transfer_config
+        self._options = Options.read(transfer.kv_connector_extra_config, os.environ)
+        cache.check_served(vllm_config.parallel_config, kv_cache_config.kv_cache_groups)
+        (self._group,) = kv_cache_config.kv_cache_groups
+        self._worker: Worker | None = None
+        # A drafter's KV for the last few tokens depends on what is sampled after them.
+        recomputed = max(1, vllm_config.num_reprefillable_tokens)
+        self._ledger = Ledger(Keys(self._options.secrets), self._group.block_size, recomputed=recomputed)
+        decodes = role == KVConnectorRole.SCHEDULER and transfer.is_kv_consumer
+        if decodes and transfer.kv_load_failure_policy == "fail":
+            log.warning('a failed load will fail its request: set "kv_load_failure_policy": "recompute"')
+
+    @classmethod
+    def get_required_kvcache_layout(cls, vllm_config: Any) -> str | None:
+        """Only a preference: it keeps each head's tokens together, for peers of another TP size."""
+        model = vllm_config.model_config
+        return "LBHNC" if model and not model.use_mla else None
+
+    @classmethod
+    def kv_cache_access(cls, kv_transfer_config: Any) -> KVCacheAccess:
+        return KVCacheAccess.REGISTERS
+
+    # In the scheduler
+
+    def set_xfer_handshake_metadata(self, metadata: dict[int, Rank]) -> None:
+        self._ledger.addresses = tuple(metadata[rank].address for rank in sorted(metadata))
+
+    def on_new_request(self, request: Request) -> None:
+        if self._kv_transfer_config.is_kv_consumer:
+            self._ledger.arrived(request)
+
+    def may_load_async(self, request: Request) -> bool:
+        return self._ledger.may_load(request)
+
+    def get_num_new_matched_tokens(
+        self, request: Request, num_computed_tokens: int
+    ) -> tuple[int | None, bool]:
+        tokens = self._ledger.loadable(request, num_computed_tokens)
+        return tokens, bool(tokens)
+
+    def update_state_after_alloc(self, request: Request, blocks: Any, num_external_tokens: int) -> None:
+        table = blocks.get_block_ids()[0] if num_external_tokens else []
+        self._ledger.allocated(request, table, num_external_tokens)
+
+    def build_connector_meta(self, scheduler_output: Any) -> Step:
+        return Step(self._ledger.take_plan())
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        self._ledger.received(connector_output.finished_recving or ())
+        self._ledger.sent(connector_output.finished_sending or ())
+
+    def request_finished(self, request: Request, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:
+        self._ledger.finished(request)
+        prefills = self._kv_transfer_config.is_kv_producer and asks(request, "do_remote_decode")
+        if not prefills or request.status not in RAN_TO_THE_END:
+            return False, None
+        held, ticket = self._ledger.offer(request, block_ids)
+        host, port = Address.parse(self._ledger.addresses[0])
+        return held, {
+            "do_remote_prefill": ticket is not None,
+            "do_remote_decode": False,
+            # Routers expect these four. Decode trusts none of them, for a client can write them.
+            "remote_engine_id": self._kv_transfer_config.engine_id,
+            "remote_block_ids": block_ids,
+            "remote_host": host,
+            "remote_port": port,
+            FIELD: ticket,
+        }
+
+    # In a worker
+
+    def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        self.shutdown()
+        config, rank = self._vllm_config, get_tensor_model_parallel_rank()
+        size = config.parallel_config.tensor_parallel_size
+        pool = cache.wrap(
+            kv_caches,
+            self._group,
+            kv_heads=config.model_config.get_total_num_kv_heads(),
+            tp_size=size,
+            tp_rank=rank,
+            kernel=self._kernel(),
+        )
+        self._worker = Worker(
+            pool,
+            self._group.block_size,
+            model_id=cache.model_id(config.model_config, self._options.model_id),
+            **self._options.keywords(config.parallel_config.data_parallel_index * size + rank),
+        )
+        log.info("rank %d offers KV at %s", rank, self._worker.address)
+
+    def _kernel(self) -> str:
+        """The attention backends, with the instruction set by which the CPU's arranges a page."""
+        config = self._vllm_config
+        layers = [config.compilation_config.static_forward_context[name] for name in self._group.layer_names]
+        names = {layer.get_attn_backend().get_name() for layer in layers}
+        names |= {layer.isa for layer in layers if hasattr(layer, "isa")}
+        return f"backend={'+'.join(sorted(names))} kv_cache_dtype={config.cache_config.cache_dtype}"
+
+    def get_handshake_metadata(self) -> Rank | None:
+        return Rank(self._worker.address) if self._worker else None
+
+    def bind_connector_metadata(self, connector_metadata: Step) -> None:
+        super().bind_connector_metadata(connector_metadata)
+        self._registered().before_forward(connector_metadata.plan)
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        self._registered().start_loads(self._get_connector_metadata().plan)
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """A request runs only once its whole load has ended."""
+
+    def save_kv_layer(
+        self, layer_name: str, kv_layer: torch.Tensor, attn_metadata: Any, **kwargs: Any
+    ) -> None:
+        """Decode reads vLLM's own tensors, so nothing is saved."""
+
+    def wait_for_save(self) -> None:
+        """See save_kv_layer."""
+
+    @property
+    def supports_transfer_polling(self) -> bool:
+        return True
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
+        ended = self._registered().ended()
+        return KVConnectorTransferResults(ended.sent, ended.received, ended.failed)
+
+    def unregister_kv_caches(self) -> None:
+        self.shutdown()
+
+    def restore_kv_caches(self) -> None:
+        self._registered().open()
+
+    def shutdown(self) -> None:
+        if self._worker:
+            self._worker.close()
+
+    def _registered(self) -> Worker:
+        assert self._worker, "vLLM registers its KV cache before the first step"
+        return self._worker
+
+    # Figures
+
+    def get_kv_connector_stats(self) -> Stats | None:
+        seen = (self._worker or self._ledger).tally.take()
+        return Stats(seen) if seen else None
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
+        return Stats({kind: list(values) for kind, values in (data or {}).items()})
+
+    @classmethod
+    def build_prom_metrics(
+        cls, vllm_config: Any, metric_types: Any, labelnames: list[str], per_engine_labelvalues: Any
+    ) -> Metrics:
+        return Metrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
+
+
+def _log_with_vllm() -> None:
+    """vLLM sets up only its own logger. Unless someone has set up ours, it follows that one."""
+    ours, theirs = logging.getLogger("pdmesh"), logging.getLogger("vllm")
+    if not ours.hasHandlers():
+        ours.handlers = list(theirs.handlers)
+        ours.setLevel(theirs.level)

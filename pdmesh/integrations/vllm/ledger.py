@@ -1,0 +1,162 @@
+"""The scheduler's half: which requests load what, and whose blocks are held. It does no I/O.
+
+It reads vLLM's requests by their attributes, and does not import vLLM.
+"""
+
+import logging
+import secrets
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from pdmesh.control.keys import Keys
+from pdmesh.errors import ProtocolError, Unauthorized
+from pdmesh.integrations.vllm.plan import Move, Plan, Tally
+from pdmesh.integrations.vllm.ticket import Ticket, prompt_hash
+
+log = logging.getLogger(__name__)
+
+FIELD = "pdmesh_ticket"
+
+
+@dataclass
+class Claim:
+    """A ticket at decode. The samples of n > 1 all bring the same one, as do the prompts of a list."""
+
+    ticket: Ticket
+    holders: set[str]  # every live request that brought it
+    entitled: set[str]  # those of them that have its prompt, and have not been scheduled yet
+    spent: bool = False  # loaded or released: it is good for one or the other, once
+    loader: str | None = None  # while the load runs
+
+
+class Ledger:
+    def __init__(self, keys: Keys, block_size: int, *, recomputed: int = 1) -> None:
+        """Decode computes the last `recomputed` tokens of a prompt itself, for it needs their logits."""
+        self.addresses: tuple[str, ...] = ()  # of this engine's ranks
+        self.tally = Tally()
+        self._keys = keys
+        self._block_size = block_size
+        self._recomputed = recomputed
+        self._plan = Plan()
+        self._warned: set[str] = set()
+        self._claims: dict[Ticket, Claim] = {}
+        self._claim_of: dict[str, Claim] = {}
+        self._loading: dict[str, Claim] = {}
+        self._offers: dict[tuple[str, str], Ticket] = {}  # by family and prompt
+        self._held: dict[str, tuple[str, str]] = {}
+
+    def take_plan(self) -> Plan:
+        plan, self._plan = self._plan, Plan()
+        return plan
+
+    # Decode
+
+    def arrived(self, request: Any) -> None:
+        """A request with a bad ticket is one without a ticket: its prompt is computed here."""
+        if not asks(request, "do_remote_prefill"):
+            return
+        try:
+            ticket = Ticket.unseal(request.kv_transfer_params.get(FIELD), self._keys)
+        except (ProtocolError, Unauthorized) as error:
+            if request.num_prompt_tokens > self._recomputed:
+                self._refuse("signature" if isinstance(error, Unauthorized) else "malformed", error.message)
+            return
+        claim = self._claims.setdefault(ticket, Claim(ticket, set(), set()))
+        self._claim_of[request.request_id] = claim
+        claim.holders.add(request.request_id)
+        if ticket.prompt == prompt_hash(request):
+            claim.entitled.add(request.request_id)
+        elif not request.abort_immediately:  # a rejection comes with a stand-in for its prompt
+            self._refuse("prompt", "the ticket is for another prompt, cache salt or LoRA adapter")
+
+    def may_load(self, request: Any) -> bool:
+        claim = self._claim_of.get(request.request_id)
+        return claim is not None and request.request_id in claim.entitled and not claim.spent
+
+    def loadable(self, request: Any, cached: int) -> int | None:
+        """How many tokens a load would add to the `cached` ones. It changes nothing.
+
+        None means to ask again: another sample is loading this prompt into the prefix cache.
+        """
+        claim = self._claim_of.get(request.request_id)
+        if claim is None or request.request_id not in claim.entitled:
+            return 0
+        if claim.spent:
+            return None if claim.loader else 0
+        return max(0, self._end(request, claim.ticket) - cached)
+
+    def allocated(self, request: Any, table: list[int], tokens: int) -> None:
+        """vLLM has made room for a request, and wants `tokens` of it loaded. It may be called again."""
+        name = request.request_id
+        if not (claim := self._claim_of.get(name)):
+            return
+        claim.entitled.discard(name)
+        if tokens:
+            claim.spent, claim.loader = True, name
+            self._loading[name] = claim
+            stop = self._end(request, claim.ticket)
+            self._plan.loads.append(Move(name, claim.ticket, table, range(stop - tokens, stop)))
+        self._release_if_unwanted(claim)
+
+    def received(self, requests: Iterable[str]) -> None:
+        for name in requests:
+            if claim := self._loading.pop(name, None):
+                claim.loader = None
+
+    def finished(self, request: Any) -> None:
+        name = request.request_id
+        if not (claim := self._claim_of.pop(name, None)):
+            return
+        if claim.loader == name:
+            self._plan.cancels.append(name)
+        claim.entitled.discard(name)
+        claim.holders.remove(name)
+        self._release_if_unwanted(claim)
+        if not claim.holders:
+            del self._claims[claim.ticket]
+
+    def _end(self, request: Any, ticket: Ticket) -> int:
+        return int(min(ticket.tokens, request.num_prompt_tokens - self._recomputed))
+
+    def _release_if_unwanted(self, claim: Claim) -> None:
+        if not claim.spent and not claim.entitled:
+            claim.spent = True
+            self._plan.releases.append(claim.ticket)
+
+    def _refuse(self, reason: str, why: str) -> None:
+        self.tally.add("refused", reason)
+        if reason not in self._warned:  # clients must not be able to fill the log
+            self._warned.add(reason)
+            log.warning("computing a prompt here, because %s (further cases are only counted)", why)
+
+    # Prefill
+
+    def offer(self, request: Any, table: list[int]) -> tuple[bool, str | None]:
+        """For a request that has run to its end: whether its blocks are now held, and its sealed ticket."""
+        tokens = min(request.num_computed_tokens, request.num_prompt_tokens - self._recomputed)
+        if tokens < 1 or len(table) * self._block_size < tokens:
+            return False, None
+        name, prompt = request.request_id, prompt_hash(request)
+        # vLLM names the samples of n > 1 "0_parent", "1_parent" and so on, and returns one ticket for all.
+        index, _, parent = name.partition("_")
+        family = (parent if index.isdigit() else name, prompt)
+        if hold := family not in self._offers:
+            ticket = Ticket(
+                addresses=self.addresses, nonce=secrets.token_hex(16), prompt=prompt, tokens=tokens
+            )
+            self._offers[family], self._held[name] = ticket, family
+            self._plan.offers.append(Move(name, ticket, table, range(tokens)))
+            self.tally.add("leases", len(self._held))
+        return hold, self._offers[family].seal(self._keys)
+
+    def sent(self, requests: Iterable[str]) -> None:
+        for name in requests:
+            if family := self._held.pop(name, None):
+                del self._offers[family]
+                self.tally.add("leases", len(self._held))
+
+
+def asks(request: Any, flag: str) -> bool:
+    params = request.kv_transfer_params
+    return isinstance(params, dict) and bool(params.get(flag))

@@ -1,0 +1,121 @@
+"""A worker's half: it carries out the scheduler's plans on one rank's pool, and never waits for a peer."""
+
+import logging
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+from pdmesh.address import Address
+from pdmesh.connector.lease import Lease
+from pdmesh.connector.reader import Loaded
+from pdmesh.connector.sync import SyncConnector
+from pdmesh.data.pool import KVPool
+from pdmesh.errors import Error
+from pdmesh.integrations.vllm.cache import pool_blocks
+from pdmesh.integrations.vllm.plan import Move, Plan, Tally
+
+log = logging.getLogger(__name__)
+
+# Prefill answers one step before its workers make the offer. A ticket that finds none by then is stale.
+OFFER_SECONDS = 5.0
+
+
+class Ended(NamedTuple):
+    """Requests, each reported once. Those that failed are among the received."""
+
+    sent: set[str]
+    received: set[str]
+    failed: set[str]
+
+
+class Worker:
+    def __init__(self, pool: KVPool, block_size: int, **keywords: Any) -> None:
+        """`block_size` is that of vLLM's block tables, and `keywords` are the connector's."""
+        self.tally = Tally()
+        self._pool = pool
+        self._block_size = block_size
+        self._keywords = keywords
+        self._leases: dict[str, Lease] = {}
+        self._loads: dict[str, Future[Loaded]] = {}
+        self._unoffered: set[str] = set()
+        self._connector: SyncConnector | None = None
+        self.address = ""
+        self.open()
+
+    def open(self) -> None:
+        """After `close` it listens on the same port, for the scheduler goes on naming it in tickets."""
+        if self._connector:
+            return
+        listen = Address.parse(self._keywords.get("listen", "127.0.0.1"), default_port=0)
+        if self.address and not listen.port:
+            listen = listen._replace(port=Address.parse(self.address).port)
+        self._connector = SyncConnector(self._pool, **{**self._keywords, "listen": str(listen)})
+        self.address = self._connector.address
+
+    def close(self) -> None:
+        if self._connector:
+            self._connector.close()
+            self._connector = None
+
+    def before_forward(self, plan: Plan) -> None:
+        """Offers and releases touch no block that this step writes, so they need not wait for it."""
+        for move in plan.offers:
+            try:
+                self._leases[move.request] = self._opened().offer(
+                    self._blocks(move), readers=None, key=move.ticket.key
+                )
+            except Error as error:
+                log.warning("could not offer a prompt's KV: %s", error)
+                self._unoffered.add(move.request)
+        if self._connector:
+            if plan.offers:
+                self._connector.flush()
+            for ticket in plan.releases:
+                self._connector.release(ticket.manifests)  # if that fails, the lease lapses
+
+    def start_loads(self, plan: Plan) -> None:
+        for move in plan.loads:
+            try:
+                self._loads[move.request] = self._opened().load(
+                    move.ticket.manifests,
+                    self._blocks(move),
+                    skip=move.tokens.start // self._pool.layout.block_size,
+                    offer_timeout=OFFER_SECONDS,
+                )
+            except Error as error:
+                self._loads[move.request] = Future()
+                self._loads[move.request].set_exception(error)
+        for request in plan.cancels:
+            if load := self._loads.get(request):
+                load.cancel()
+
+    def ended(self) -> Ended:
+        """The leases and loads that have ended since the last call. Nothing uses their blocks any more."""
+        ended = Ended(self._unoffered, set(), set())
+        self._unoffered = set()
+        for request in [request for request, lease in self._leases.items() if lease.outcome]:
+            self.tally.add("ended", self._leases.pop(request).outcome)
+            ended.sent.add(request)
+        for request in [request for request, load in self._loads.items() if load.done()]:
+            ended.received.add(request)
+            if not self._succeeded(self._loads.pop(request)):
+                ended.failed.add(request)
+        return ended
+
+    def _succeeded(self, load: Future[Loaded]) -> bool:
+        if load.cancelled():
+            return False
+        if error := load.exception():
+            log.warning("could not load a prompt's KV: %s: %s", type(error).__name__, error)
+            self.tally.add("failed", type(error).__name__)
+            return False
+        done = load.result()
+        self.tally.add("loaded", (done.transport, done.nbytes, done.seconds))
+        return True
+
+    def _opened(self) -> SyncConnector:
+        if not self._connector:
+            raise Error("vLLM has put its KV cache to sleep")
+        return self._connector
+
+    def _blocks(self, move: Move) -> list[int]:
+        return pool_blocks(move.table, self._block_size, self._pool.layout, move.tokens)

@@ -1,0 +1,26 @@
+"""Nothing here imports vLLM until a test runs, so that `make test` can collect the folder."""
+
+import os
+
+import pytest
+
+from tests.vllm.servers import ENVIRONMENT
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    from tests.models import tiny_model
+
+    return tiny_model(tmp_path_factory.mktemp("model"), hidden_size=128)  # vLLM's least head size is 32
+
+
+@pytest.fixture(scope="module")
+def rig():
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith(("VLLM_", "PDMESH_"))]:
+            patch.delenv(name)
+        for name, value in ENVIRONMENT.items():
+            patch.setenv(name, value)
+        from tests.vllm import rig
+
+        yield rig

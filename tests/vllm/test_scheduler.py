@@ -1,0 +1,206 @@
+"""The adapter under vLLM's real scheduler. The rig's model fails any step that would attend to wrong KV."""
+
+import contextlib
+import time
+
+import pytest
+
+import pdmesh
+
+pytestmark = [pytest.mark.vllm, pytest.mark.timeout(600)]
+
+PROMPT = list(range(1, 101))
+ORDERS = ["LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC"]
+
+
+@pytest.fixture
+def engine(rig, model):
+    """Makes engines. None of them may hold anything once the test is over."""
+    made = []
+    with contextlib.ExitStack() as stack:
+
+        def make(**options):
+            made.append(stack.enter_context(rig.Engine(model, **options)))
+            return made[-1]
+
+        yield make
+        rig.settle(*made)
+
+
+def loaded(engine):
+    return sum(nbytes for _, nbytes, _ in engine.seen.get("loaded", ()))
+
+
+@pytest.mark.parametrize(("theirs", "ours"), zip(ORDERS, ORDERS[1:] + ORDERS[:1], strict=True))
+def test_kv_moves_between_physical_orders(engine, theirs, ours):
+    prefill, decode = engine(order=theirs), engine(order=ours)
+    assert decode.decode(PROMPT, prefill.prefill(PROMPT)) == 1
+
+
+@pytest.mark.parametrize("layers", [("full", "full"), ("mla", "mla")])
+@pytest.mark.parametrize(("theirs", "ours"), [(1, 2), (2, 1), (2, 4), (4, 2)])
+def test_unequal_tensor_parallelism(engine, rig, layers, theirs, ours):
+    prefill, decode = engine(ranks=theirs, layers=layers), engine(ranks=ours, layers=layers)
+    assert decode.decode(PROMPT, prefill.prefill(PROMPT)) == 1
+    rig.settle(prefill, decode)
+    assert prefill.seen["ended"] == ["released"] * theirs
+
+
+def test_blocks_that_the_kernel_splits(engine):
+    prefill, decode = engine(block_size=64, kernel_block_size=32), engine(block_size=32)
+    assert decode.decode(PROMPT[:40], None) == 40
+    assert decode.decode(PROMPT, prefill.prefill(PROMPT)) == 1
+    assert prefill.decode(PROMPT[::-1], decode.prefill(PROMPT[::-1])) == 1
+
+
+def test_a_model_with_some_sliding_windows_is_served(engine):
+    prefill, decode = (engine(layers=("window", "full")) for _ in range(2))
+    assert decode.decode(PROMPT, prefill.prefill(PROMPT)) == 1
+
+
+def test_a_model_with_only_sliding_windows_is_refused(engine):
+    with pytest.raises(pdmesh.ConfigError, match="--disable-sliding-window"):
+        engine(layers=("window", "window"))
+
+
+def test_unlike_layers_are_refused(engine):
+    with pytest.raises(pdmesh.ConfigError, match="num_heads differs"):
+        engine(layers=("full", "mla"))
+
+
+@pytest.mark.parametrize("length", [1, 2, 32, 33, 34, 255])
+def test_prompts_of_awkward_lengths(engine, length):
+    prefill, decode, prompt = engine(), engine(), [7] * length
+    assert decode.decode(prompt, prefill.prefill(prompt), max_tokens=1) == 1
+    assert "refused" not in decode.seen
+
+
+def test_decode_loads_only_what_it_lacks(engine):
+    prefill, decode = engine(), engine()
+    decode.decode(PROMPT[:70], None)
+    assert decode.decode(PROMPT, prefill.prefill(PROMPT)) == 1
+    assert loaded(decode) == 2 * sum(tensor[0].nbytes for tensor in decode.tensors[0].values())
+
+
+@pytest.mark.parametrize("case", ["full hit", "prompt logprobs", "rejection", "early abort", "other prompt"])
+def test_an_unused_ticket_is_released(engine, rig, case):
+    prefill, decode, prompt = engine(lease_seconds=600), engine(), PROMPT[:65]
+    params = prefill.prefill(prompt)
+    assert not prefill.idle
+    if case == "full hit":
+        decode.decode(prompt, None)
+        assert decode.decode(prompt, params) == 1
+    elif case == "prompt logprobs":
+        assert decode.decode(prompt, params, sampling={"prompt_logprobs": 1}) == 65
+    elif case == "rejection":
+        decode.abort(decode.add([0], params, abort_immediately=True))
+    elif case == "early abort":
+        decode.abort(decode.add(prompt, params))
+    else:
+        assert decode.decode(prompt[::-1], params) == 65
+    rig.settle(prefill, decode)
+    assert (prefill.seen["ended"], loaded(decode)) == (["released"], 0)
+    assert decode.seen.get("refused") == (["prompt"] if case == "other prompt" else None)
+
+
+def test_a_ticket_is_good_for_one_salt_and_one_adapter(engine):
+    from vllm.lora.request import LoRARequest
+
+    prefill, decode = engine(), engine()
+    first, second = (LoRARequest(name, number, "/adapters") for number, name in enumerate("ab", 1))
+    assert decode.decode(PROMPT, prefill.prefill(PROMPT, cache_salt="a"), cache_salt="b") == 100
+    assert decode.decode(PROMPT, prefill.prefill(PROMPT, cache_salt="a"), cache_salt="a") == 1
+    assert decode.decode(PROMPT, prefill.prefill(PROMPT, lora_request=first), lora_request=second) == 100
+    assert decode.decode(PROMPT, prefill.prefill(PROMPT, lora_request=first), lora_request=first) == 1
+
+
+def test_an_abort_in_mid_load_ends_the_load_at_once(engine, rig, monkeypatch):
+    monkeypatch.setattr("pdmesh.integrations.vllm.worker.OFFER_SECONDS", 600)
+    prefill, decode = engine(lease_seconds=600), engine()
+    first = prefill.add(PROMPT, {"do_remote_decode": True}, max_tokens=1)
+    prefill.run(first)  # and no further, so the load must wait for its offer
+    second = decode.add(PROMPT, prefill.outputs[first.request_id].kv_transfer_params)
+    decode.step()
+    assert second.status.name == "WAITING_FOR_REMOTE_KVS"
+    decode.abort(second)
+    assert not decode.idle
+    rig.settle(decode)
+    rig.settle(prefill)
+    assert prefill.seen["ended"] == ["released"]
+
+
+def test_an_aborted_prefill_holds_nothing(engine):
+    prefill = engine(lease_seconds=600)
+    request = prefill.add(PROMPT, {"do_remote_decode": True}, max_tokens=1)
+    prefill.step()
+    prefill.abort(request)
+    assert prefill.scheduler.kv_cache_manager.usage == 0
+
+
+@pytest.mark.parametrize("forgotten", [False, True])
+def test_a_lapsed_lease_is_recomputed(engine, rig, monkeypatch, forgotten):
+    monkeypatch.setattr("pdmesh.integrations.vllm.worker.OFFER_SECONDS", 0.2)
+    prefill, decode = engine(lease_seconds=0.2), engine(timeout_seconds=3600)
+    params = prefill.prefill(PROMPT)
+    rig.settle(prefill)
+    time.sleep(0.2 * forgotten)  # an owner remembers a spent key for one lease's time
+    prefill.decode(PROMPT[::-1], None)
+    assert decode.decode(PROMPT, params) == 100
+    assert (prefill.seen["ended"], decode.seen["failed"]) == (["expired"], ["LeaseLost"])
+
+
+def test_the_fail_policy_fails_the_request(engine):
+    prefill, decode = engine(), engine(policy="fail", backend="OTHER")
+    request = decode.add(PROMPT, prefill.prefill(PROMPT))
+    decode.run(request)
+    assert request.status.name == "FINISHED_ERROR"
+
+
+@pytest.mark.parametrize(
+    ("unlike", "field"),
+    [
+        ({"backend": "OTHER"}, "page_format"),
+        ({"block_size": 64}, "block_size"),
+        ({"layers": ["full"] * 3}, "layers"),
+        ({"model_id": "other"}, "model_id"),
+        (
+            {"flags": {"hf_overrides": {"rope_parameters": {"rope_type": "default", "rope_theta": 5.0}}}},
+            "model_id",
+        ),
+    ],
+)
+def test_an_unlike_peer_is_refused_by_field(engine, caplog, unlike, field):
+    prefill, decode = engine(lease_seconds=600), engine(**unlike)
+    assert decode.decode(PROMPT, prefill.prefill(PROMPT)) == 100
+    assert f"Mismatch: {field} differs" in caplog.text
+
+
+def test_samples_share_one_lease_and_one_load(engine, rig):
+    prefill, decode, names = engine(lease_seconds=600), engine(), [f"{index}_parent" for index in range(3)]
+    prefill.run(*[prefill.add(PROMPT, {"do_remote_decode": True}, name=name, max_tokens=1) for name in names])
+    prefill.step()
+    params = prefill.outputs[names[-1]].kv_transfer_params
+    decode.run(*[decode.add(PROMPT, params, name=name, max_tokens=1) for name in names])
+    rig.settle(prefill, decode)
+    assert (prefill.seen["ended"], len(decode.seen["loaded"])) == (["released"], 1)
+    assert "failed" not in decode.seen
+    assert decode.computed == 1 + 4 + 4  # the others find the three whole blocks in the prefix cache
+
+
+def test_a_preempted_request_does_not_load_again(engine):
+    prefill, decode = engine(), engine(blocks=10)
+    prompts = [PROMPT, PROMPT[::-1]]
+    requests = [decode.add(prompt, prefill.prefill(prompt), max_tokens=100) for prompt in prompts]
+    decode.run(*requests)
+    assert any(request.num_preemptions for request in requests)
+    assert len(decode.seen["loaded"]) == 2
+    assert "failed" not in decode.seen
+
+
+def test_sleep_revokes_leases_and_waking_keeps_the_address(engine):
+    prefill, decode = engine(lease_seconds=600), engine()
+    prefill.prefill(PROMPT[::-1])
+    prefill.workers[0].unregister_kv_caches()
+    prefill.workers[0].restore_kv_caches()
+    assert decode.decode(PROMPT, prefill.prefill(PROMPT)) == 1
+    assert prefill.seen["ended"][0] == "cancelled"

@@ -1,0 +1,248 @@
+"""Three real vLLM servers, and vllm-router in front of two pairs of them.
+
+Any of them can prefill or decode. The last test kills one, so the tests run in order and in one process.
+"""
+
+import base64
+import contextlib
+import http.client
+import itertools
+import json
+import random
+import signal
+import socket
+import urllib.error
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+
+from tests.vllm.servers import Router, Server, pdmesh_config, until
+
+pytestmark = [pytest.mark.vllm, pytest.mark.timeout(1200)]
+
+SECRET = "a secret that no log may show"
+seeds = itertools.count()
+
+
+@pytest.fixture(scope="module")
+def fleet(model, tmp_path_factory):
+    logs = tmp_path_factory.mktemp("logs")
+    with contextlib.ExitStack() as stack:
+
+        def server(name, *flags, **options):
+            flags += (
+                "--dtype",
+                "float32",
+                "--kv-cache-memory-bytes",
+                16 << 20,
+                "--max-num-batched-tokens",
+                64,
+            )
+            config = pdmesh_config(**{"lease_seconds": 600, "silence_seconds": 120, **options})
+            started = Server(model, config, logs / name, *flags, environment={"PDMESH_SECRET": SECRET})
+            return stack.enter_context(started)
+
+        prefill = server("prefill")
+        decodes = {
+            "tcp": server("tcp", "--tensor-parallel-size", 2, transport="tcp"),
+            "shm": server("shm", lease_seconds=0.5),
+        }
+        for each in (prefill, *decodes.values()):
+            each.wait_until_up()
+        routers = {
+            name: stack.enter_context(Router(prefill, decode, logs / f"router-{name}")).wait_until_up()
+            for name, decode in decodes.items()
+        }
+        yield SimpleNamespace(prefill=prefill, decodes=decodes, routers=routers)
+
+
+@pytest.fixture(autouse=True)
+def no_block_stays_held(fleet):
+    yield
+    for server in (fleet.prefill, *fleet.decodes.values()):
+        if server.process.poll() is None:
+            until(lambda server=server: is_idle(server), f"{server.log} to hold nothing")
+        assert "Traceback" not in server.log.read_text().partition("Application startup complete")[2]
+
+
+@pytest.fixture(params=["tcp", "shm"])
+def pair(fleet, request):
+    name = request.param
+    return SimpleNamespace(
+        transport=name, prefill=fleet.prefill, decode=fleet.decodes[name], router=fleet.routers[name]
+    )
+
+
+def is_idle(server):
+    figure = server.metrics()
+    gauges = ("kv_cache_usage_perc", "num_requests_running", "num_requests_waiting", "pdmesh_leases")
+    return not any(map(figure, gauges))
+
+
+@contextlib.contextmanager
+def rising(server, by, name, **labels):
+    """A figure of the server's rises by exactly so much."""
+    before = server.metrics()(name, **labels)
+    yield
+    until(lambda: server.metrics()(name, **labels) - before >= by, f"{name} {labels} to rise by {by}")
+    assert server.metrics()(name, **labels) - before == by
+
+
+def transferring(server, tokens):
+    return rising(server, tokens, "prompt_tokens_by_source_total", source="external_kv_transfer")
+
+
+def ending(server, outcome, leases=1):
+    return rising(server, leases, "pdmesh_leases_ended_total", outcome=outcome)
+
+
+def question(length=100, **fields):
+    """One that no server has seen."""
+    prompt = random.Random(next(seeds)).choices(range(2, 320), k=length)
+    return {"prompt": prompt, "max_tokens": 12, "ignore_eos": True, "return_token_ids": True, **fields}
+
+
+def answer(program, body, params=None, **options):
+    reply = program.post({**body, "kv_transfer_params": params} if params else body, **options)
+    return [choice["token_ids"] for choice in reply["choices"]]
+
+
+def unsplit(server, body, **options):
+    """A salt of its own keeps the run out of the prefix cache that the split one uses."""
+    return answer(server, {**body, "cache_salt": f"unsplit-{next(seeds)}"}, **options)
+
+
+def test_a_split_answer_is_the_unsplit_one(pair, model):
+    from tests.models import greedy, reference_model
+
+    body, block_bytes = question(), 2 * 2 * 32 * 2 * 32 * 4  # layers, heads, tokens, K and V, size, float32
+    with (
+        transferring(pair.decode, 99),
+        rising(pair.decode, 4 * block_bytes, "pdmesh_loaded_bytes_total", transport=pair.transport),
+        ending(pair.prefill, "released"),
+    ):
+        split = answer(pair.router, body)
+    assert split == unsplit(pair.decode, body)
+    assert split == [greedy(reference_model(model), body["prompt"], 12, eos_token_id=None)]
+
+
+def test_two_ranks_prefill_for_one(fleet):
+    prefill, decode, body = fleet.decodes["tcp"], fleet.prefill, question()
+    with transferring(decode, 99), ending(prefill, "released", 2):
+        assert answer(decode, body, prefill.prefill(body)) == unsplit(decode, body)
+
+
+def test_many_at_once(pair):
+    bodies = [question(length) for length in range(20, 260, 20)]
+    with (
+        transferring(pair.decode, sum(len(body["prompt"]) - 1 for body in bodies)),
+        ThreadPoolExecutor(12) as pool,
+    ):
+        split = list(pool.map(lambda body: answer(pair.router, body), bodies))
+        assert split == list(pool.map(lambda body: unsplit(pair.decode, body), bodies))
+
+
+def test_a_streamed_chat(pair):
+    body = question(messages=[{"role": "user", "content": f"tell me a story about {pair.transport} " * 5}])
+    del body["prompt"]
+    path, streamed = "/v1/chat/completions", {**body, "model": "model", "temperature": 0, "stream": True}
+    ranks = 2 if pair.transport == "tcp" else 1
+    with rising(pair.decode, ranks, "pdmesh_load_seconds_count"), pair.router.open(path, streamed) as reply:
+        events = [json.loads(line[6:]) for line in reply if line.startswith(b"data: {")]
+    tokens = [token for event in events for token in event["choices"][0].get("token_ids") or ()]
+    assert [tokens] == unsplit(pair.decode, body, path=path)
+
+
+def test_several_samples_share_one_transfer(pair):
+    body = question(n=3, temperature=1.0, seed=5)
+    with transferring(pair.decode, 99), ending(pair.prefill, "released"):
+        assert answer(pair.router, body) == unsplit(pair.decode, body)
+
+
+def test_decode_loads_only_what_it_lacks(pair):
+    body = question()
+    answer(pair.decode, {**body, "prompt": body["prompt"][:70]})
+    with transferring(pair.decode, 99 - 64):
+        assert answer(pair.router, body) == unsplit(pair.decode, body)
+
+
+def test_a_full_hit_releases(pair):
+    body = question(65)
+    expected = answer(pair.decode, body)
+    with rising(pair.decode, 0, "pdmesh_load_seconds_count"), ending(pair.prefill, "released"):
+        assert answer(pair.router, body) == expected
+
+
+def test_a_rejection_releases(pair):
+    with ending(pair.prefill, "released"), pytest.raises(urllib.error.HTTPError):
+        answer(pair.router, question(max_tokens=100_000))
+
+
+def test_an_abort_in_mid_answer(pair):
+    body = question()
+    endless = {**body, "model": "model", "temperature": 0, "max_tokens": 900, "stream": True}
+    with ending(pair.prefill, "released"), pair.router.open("/v1/completions", endless) as reply:
+        assert reply.readline().startswith(b"data: {")
+    assert answer(pair.router, body) == unsplit(pair.decode, body)
+
+
+def test_an_abort_in_mid_load(pair):
+    body = question()
+    leg = json.dumps({**body, "model": "model", "kv_transfer_params": pair.prefill.prefill(body)})
+    with ending(pair.prefill, "released"):
+        pair.prefill.signal(signal.SIGSTOP)
+        try:
+            with contextlib.closing(http.client.HTTPConnection("127.0.0.1", pair.decode.port)) as client:
+                client.request("POST", "/v1/completions", leg, {"Content-Type": "application/json"})
+                until(lambda: pair.decode.metrics()("kv_cache_usage_perc"), "the load to begin")
+            until(lambda: is_idle(pair.decode), "decode to free its blocks while prefill is still stopped")
+        finally:
+            pair.prefill.signal(signal.SIGCONT)
+    with transferring(pair.decode, 99):
+        assert answer(pair.router, body) == unsplit(pair.decode, body)
+
+
+@pytest.mark.parametrize("transport", ["tcp", "shm"])
+def test_a_lapsed_lease(fleet, transport):
+    prefill, body = fleet.decodes["shm"], question()  # the server whose leases are short
+    decode, ranks = (fleet.decodes["tcp"], 2) if transport == "tcp" else (fleet.prefill, 1)
+    with ending(prefill, "expired"):
+        params = prefill.prefill(body)
+    with rising(decode, ranks, "pdmesh_failed_loads_total", error="LeaseLost"):
+        assert answer(decode, body, params) == unsplit(decode, body)
+
+
+def test_a_client_cannot_choose_what_decode_dials(fleet):
+    decode, body = fleet.decodes["shm"], question()
+    params = fleet.prefill.prefill(body)
+    contents, _, signature = params["pdmesh_ticket"].partition(".")
+    with socket.create_server(("127.0.0.1", 0)) as trap:
+        port = trap.getsockname()[1]
+        changed = json.loads(base64.urlsafe_b64decode(contents)) | {"addresses": [f"127.0.0.1:{port}"]}
+        forged = f"{base64.urlsafe_b64encode(json.dumps(changed).encode()).decode()}.{signature}"
+        expected, params = unsplit(decode, body), {**params, "remote_port": port}
+        with rising(decode, 4, "pdmesh_refused_tickets_total"):
+            for number, ticket in enumerate([forged, None, {"a": [1]}, "é.\n"]):
+                salted = {**body, "cache_salt": f"forged-{number}"}
+                assert answer(decode, salted, {**params, "pdmesh_ticket": ticket}) == expected
+        with transferring(decode, 99):
+            assert answer(decode, body, params) == expected
+        trap.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            trap.accept()
+
+
+def test_the_logs_have_our_lines_and_no_secret(fleet):
+    for server in (fleet.prefill, *fleet.decodes.values()):
+        assert "offers KV at" in server.log.read_text()
+        assert SECRET not in server.log.read_text()
+
+
+def test_a_killed_prefill(fleet):
+    body = question()
+    tickets = {name: fleet.prefill.prefill(body) for name in fleet.decodes}
+    fleet.prefill.kill()
+    for name, decode in fleet.decodes.items():
+        with rising(decode, 2 if name == "tcp" else 1, "pdmesh_failed_loads_total"):
+            assert answer(decode, body, tickets[name]) == unsplit(decode, body)
