@@ -11,7 +11,7 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check --constraint con
 export HF_HUB_DISABLE_TELEMETRY := 1
 export PROMPT
 
-.PHONY: run test test-system test-rdma lint bench bench-transfer clean
+.PHONY: run test test-system test-interop test-vllm test-rdma chaos lint bench bench-transfer clean
 
 run: $(VENV)/.run
 	@[ "$(ENGINE)" = sim ] || echo "The first run downloads SmolLM2-135M-Instruct (270 MB) from Hugging Face."
@@ -19,11 +19,23 @@ run: $(VENV)/.run
 
 test: $(VENV)/.dev
 	@echo "The first run downloads SmolLM2-135M-Instruct (270 MB) from Hugging Face."
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 2
 
-# Builds and installs the package, and needs git, iperf3 and redis-server or valkey-server.
-test-system: $(VENV)/.dev
+# Needs root, for network namespaces, and git, iperf3, iproute2 and redis-server or valkey-server.
+test-system: $(VENV)/.system
 	$(BIN)/pytest -q -m system
+
+test-interop: $(VENV)/.dev
+	tests/interop/setup $(BIN)/python
+	$(BIN)/pytest -q -m interop
+
+test-vllm:
+	PYTHON=$(PYTHON) TORCH_INDEX=$(TORCH_INDEX) tests/vllm/setup .venv-vllm
+	.venv-vllm/bin/python -m pytest -q -m vllm tests/vllm
+
+# 10,000 requests under 100 faults. Needs root and iproute2.
+chaos: $(VENV)/.dev
+	$(BIN)/python -m tests.chaos
 
 # Needs QEMU and pyverbs: see docs/rdma.md.
 test-rdma: $(VENV)/.dev
@@ -48,7 +60,7 @@ bench-transfer: $(VENV)/.peers
 	PYTHONPATH=$(VENV)/peers benchmarks/isolated $(BIN)/python -m benchmarks.transfer --chart $(VENV)/transfer.svg
 
 clean:
-	rm -rf $(VENV) dist
+	rm -rf $(VENV) .venv-interop .venv-vllm dist
 
 # Each step leaves its mark only once it is whole, so an interrupted set-up resumes where it stopped.
 $(VENV)/.python:
@@ -71,6 +83,11 @@ $(VENV)/.run: pyproject.toml $(VENV)/.torch
 $(VENV)/.dev: $(VENV)/.run
 	@echo "Downloading the test and lint tools, about 50 MB."
 	$(PIP) --quiet --editable '.[dev]'
+	@touch $@
+
+$(VENV)/.system: tests/requirements.txt $(VENV)/.dev
+	@echo "Downloading Ray, atheris and the Kubernetes schemas, about 150 MB."
+	$(PIP) --quiet --requirement $<
 	@touch $@
 
 $(VENV)/.peers: benchmarks/requirements.txt $(VENV)/.run

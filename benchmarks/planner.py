@@ -65,7 +65,9 @@ def main(flags: list[str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         trace, profile = Path(folder, "trace.jsonl"), Path(folder, "profile.json")
         write_trace(trace)
-        pdmesh("bench", "profile", "-o", profile, "--seconds", 45, "--set", f"model.threads={threads}", *flags)
+        pdmesh(
+            "bench", "profile", "-o", profile, "--seconds", 45, "--set", f"model.threads={threads}", *flags
+        )
         print(profile.read_text(), file=sys.stderr)
         plan = ["plan", trace, *SCALE, "--profile", profile]
         whole = pdmesh(*plan)

@@ -9,6 +9,8 @@ from pdmesh.cli.daemons import serve, up
 from pdmesh.cli.doctor import doctor
 from pdmesh.cli.drain import drain
 from pdmesh.cli.generate import generate
+from pdmesh.cli.plan import plan
+from pdmesh.cli.replay import replay
 from pdmesh.cli.status import status
 from pdmesh.cli.terminal import printable
 from pdmesh.errors import Error
@@ -37,3 +39,5 @@ main.add_command(status)
 main.add_command(drain)
 main.add_command(doctor)
 main.add_command(bench)
+main.add_command(replay)
+main.add_command(plan)

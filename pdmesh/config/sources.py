@@ -12,6 +12,7 @@ import msgspec
 
 from pdmesh.config.schema import Config
 from pdmesh.config.section import Section
+from pdmesh.config.sim import Milliseconds, milliseconds
 from pdmesh.errors import ConfigError
 
 MAX_FILE_BYTES = 1 << 20
@@ -173,10 +174,12 @@ def _checked(setting: Setting) -> object:
 
 def _spelled(text: str, kind: Any) -> object:
     """What a string means for a key of this type. Numbers are left to msgspec."""
+    if kind == Milliseconds and (duration := milliseconds(text)) is not None:
+        return duration
     if typing.get_origin(kind) is Literal:
         return text.lower()
     if typing.get_origin(kind) is tuple:
-        return [item.strip() for item in text.split(",") if item.strip()]
+        return [_spelled(item.strip(), typing.get_args(kind)[0]) for item in text.split(",") if item.strip()]
     if kind is bool:
         return {"yes": True, "on": True, "no": False, "off": False}.get(text.lower(), text)
     return None if type(None) in typing.get_args(kind) and text.lower() in ("", "none") else text

@@ -48,7 +48,9 @@ def routes(service: Service, config: Config) -> list[web.RouteDef]:
             for node in nodes:
                 _node(series := page.series(node.id, node.role, node.http), node)
                 if not is_node:
-                    series.gauge("pdmesh_refused_peers", "Nodes never paired with it.", len(node.refused or ()))
+                    series.gauge(
+                        "pdmesh_refused_peers", "Nodes never paired with it.", len(node.refused or ())
+                    )
             registry = CollectorRegistry()
             ProcessCollector(registry=registry)
             registry.register(page)

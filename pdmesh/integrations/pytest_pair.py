@@ -11,8 +11,8 @@ import pytest
 
 from pdmesh.connector import hooks
 from pdmesh.connector.connector import Connector, endpoint_of, stats_of
-from pdmesh.connector.future import LoopFuture
-from pdmesh.connector.lease import Lease, on_loop
+from pdmesh.connector.future import LoopFuture, on_loop
+from pdmesh.connector.lease import Lease
 from pdmesh.connector.sync import SyncConnector
 from pdmesh.data.pool import KVPool
 from pdmesh.errors import InvalidRequest, Timeout

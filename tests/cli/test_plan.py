@@ -25,7 +25,9 @@ def path(tmp_path):
 
 
 def run(*arguments, status=0, **options):
-    result = CliRunner().invoke(main, ["plan", "--set", "cache.block_size=512", *map(str, arguments)], **options)
+    result = CliRunner().invoke(
+        main, ["plan", "--set", "cache.block_size=512", *map(str, arguments)], **options
+    )
     assert result.exit_code == status, result.output
     return result
 
@@ -39,7 +41,12 @@ def test_a_plan_is_a_table_or_json_and_loads_no_torch(path):
     command = [sys.executable, "-c", check, "plan", path, "--prefill", "2", "--set", "cache.block_size=512"]
     table, found = subprocess.check_output(command, text=True), report(path, "--prefill", 2)
     assert (found["requests"], found["prompt_tokens"]) == (40, sum(each.input_length for each in ENTRIES))
-    for text in ("2 prefill + 1 decode", "Link load", f"{found['cached_tokens']:,} tokens", "0.1 ms a prefill"):
+    for text in (
+        "2 prefill + 1 decode",
+        "Link load",
+        f"{found['cached_tokens']:,} tokens",
+        "0.1 ms a prefill",
+    ):
         assert text in table
 
 
@@ -109,7 +116,11 @@ def test_a_profile_of_the_sim_engine_is_no_quicker_than_its_settings(path, tmp_p
     command = [sys.executable, "-m", "pdmesh", "bench", "profile", "--engine", "sim", "--seconds", "1"]
     printed = subprocess.check_output([*command, "--json", "-o", output, *(f"--set={s}" for s in settings)])
     profile = read_profile(output)
-    assert (printed.decode(), profile.pool_tokens, profile.kv_bytes_per_token) == (profile.to_json(), 640, 512)
+    assert (printed.decode(), profile.pool_tokens, profile.kv_bytes_per_token) == (
+        profile.to_json(),
+        640,
+        512,
+    )
     assert all(point.ms >= point.tokens for point in profile.prefill)
     assert report(path, "--profile", output, "--input-scale", 0.05)["failed"] == 0
 

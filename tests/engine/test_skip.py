@@ -42,7 +42,13 @@ class Driven:
             )
             for request in self.requests
         ]
-        return step, requests, sorted(map(number, self.scheduler.changed)), self.events, self.scheduler.stats()
+        return (
+            step,
+            requests,
+            sorted(map(number, self.scheduler.changed)),
+            self.events,
+            self.scheduler.stats(),
+        )
 
 
 def compare(seed, blocks, size, budget):

@@ -20,7 +20,9 @@ def test_a_run_ends_with_no_errors(up, tmp_path):
         "output": f"kind=json,path={tmp_path / 'report.json'}",
     }
     arguments = [f"--{name}={value}" for name, value in flags.items()]
-    status, said = run(program("guidellm"), "run", *arguments, "--disable-progress", cwd=tmp_path, HF_HOME=str(tmp_path))
+    status, said = run(
+        program("guidellm"), "run", *arguments, "--disable-progress", cwd=tmp_path, HF_HOME=str(tmp_path)
+    )
     assert status == 0, said
     [benchmark] = json.loads((tmp_path / "report.json").read_text())["benchmarks"]
     requests = benchmark["requests"]

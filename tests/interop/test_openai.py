@@ -7,8 +7,8 @@ import openai
 import pytest
 
 import pdmesh
-from tests.http.calls import CHAT, fetch
-from tests.interop.programs import BEARER, KEY
+from tests.http.calls import CHAT
+from tests.interop.programs import KEY
 from tests.mesh.meshes import FOREVER, GREEDY, SIM, ask, node
 
 pytestmark = [pytest.mark.interop, pytest.mark.filterwarnings("ignore:deprecated")]
@@ -50,7 +50,9 @@ async def test_chat(kind, up):
     assert [choice.message.content for choice in whole.choices] == [expected.text] * 2
     assert whole.id == f"chatcmpl-{whole._request_id}"
     usage = {"include_usage": True}
-    *events, last = await official(lambda c: c.chat.completions.create(**options, stream=True, stream_options=usage))
+    *events, last = await official(
+        lambda c: c.chat.completions.create(**options, stream=True, stream_options=usage)
+    )
     second = [event.choices[0] for event in events if event.choices[0].index == 1]
     assert "".join(choice.delta.content for choice in second) == expected.text
     assert [choice.logprobs.content[0] for choice in second] == whole.choices[1].logprobs.content
@@ -73,14 +75,18 @@ async def test_models_and_tokens(kind, up):
     [model] = (await official(lambda c: c.models.list())).data
     assert await official(lambda c: c.models.retrieve(model.id)) == model
     tokens = await official(lambda c: c.post(f"{up}/tokenize", body={"prompt": "Hé"}, cast_to=object))
-    assert await official(lambda c: c.post(f"{up}/detokenize", body=tokens, cast_to=object)) == {"prompt": "Hé"}
+    assert await official(lambda c: c.post(f"{up}/detokenize", body=tokens, cast_to=object)) == {
+        "prompt": "Hé"
+    }
 
 
 @pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 async def test_errors(kind, up, stream):
     async def refusal(official, expected, **options):
         with pytest.raises(expected) as caught:
-            await official(lambda c: c.chat.completions.create(model="sim", messages=CHAT, stream=stream, **options))
+            await official(
+                lambda c: c.chat.completions.create(model="sim", messages=CHAT, stream=stream, **options)
+            )
         assert caught.value.request_id
         return caught.value.code, caught.value.param
 
@@ -97,7 +103,9 @@ async def test_errors(kind, up, stream):
         ("context_length", openai.BadRequestError, "context_length_exceeded"),
         ("server_error", openai.InternalServerError, "unavailable"),
     ):
-        async with node("both", {"sim.failure_injection_rate": 100, "sim.failure_types": [failure]}) as daemon:
+        async with node(
+            "both", {"sim.failure_injection_rate": 100, "sim.failure_types": [failure]}
+        ) as daemon:
             assert (await refusal(Official(kind, daemon.url), expected))[0] == code
 
 

@@ -28,7 +28,9 @@ async def pages(up):
     """By daemon, the router's first."""
     client = pdmesh.Client(up, api_key=KEY)
     await ask(client, "So that the hand-off has something to show")
-    urls = {"router": up} | {name: f"http://{node['http']}" for name, node in (await nodes_of(client)).items()}
+    urls = {"router": up} | {
+        name: f"http://{node['http']}" for name, node in (await nodes_of(client)).items()
+    }
     return {name: (await fetch(url, "/metrics", headers=BEARER))[1] for name, url in urls.items()}
 
 
@@ -47,7 +49,9 @@ def test_promtool_accepts_the_metrics(pages):
     for page in pages.values():
         # Its linter keeps colons for recording rules, so it complains of vLLM's names, and must of nothing else.
         _, said = run(program("promtool"), "check", "metrics", stdin=page)
-        assert all(re.fullmatch(r"vllm:\w+ metric names should not contain ':'", s) for s in said.splitlines())
+        assert all(
+            re.fullmatch(r"vllm:\w+ metric names should not contain ':'", s) for s in said.splitlines()
+        )
         assert run(program("promtool"), "check", "metrics", stdin=page.replace("vllm:", "vllm_")) == (0, "")
 
 
@@ -85,7 +89,11 @@ def test_the_dashboard_counts_nothing_twice(pages, tmp_path):
         ("Preemptions", "A"): 2,
     }
     checks = [
-        {"expr": f"round(sum({QUERIES[key]}))", "eval_time": "10m", "exp_samples": [{"labels": "{}", "value": n}]}
+        {
+            "expr": f"round(sum({QUERIES[key]}))",
+            "eval_time": "10m",
+            "exp_samples": [{"labels": "{}", "value": n}],
+        }
         for key, n in expected.items()
     ]
     promtool_agrees(tmp_path, series, promql_expr_test=checks)
@@ -106,10 +114,16 @@ SYMPTOMS = {
     },
     "PdmeshTransportFellBack": {"pdmesh_fallbacks_total": (GROWING, STILL)},
     "PdmeshLeasesExpiring": {'pdmesh_leases_ended_total{outcome="expired"}': (GROWING, STILL)},
-    "PdmeshPoolFull": {"vllm:kv_cache_usage_perc": ("1x40", "1x40"), "vllm:num_requests_waiting": ("1x40", STILL)},
+    "PdmeshPoolFull": {
+        "vllm:kv_cache_usage_perc": ("1x40", "1x40"),
+        "vllm:num_requests_waiting": ("1x40", STILL),
+    },
     "PdmeshNodesIncompatible": {"pdmesh_refused_peers": ("1x40", STILL)},
     "PdmeshTierFailing": {"pdmesh_tier_errors_total": (GROWING, STILL)},
-    "PdmeshStrangers": {"pdmesh_rejected_total": (GROWING, STILL), "pdmesh_router_rejected_total": (STILL, STILL)},
+    "PdmeshStrangers": {
+        "pdmesh_rejected_total": (GROWING, STILL),
+        "pdmesh_router_rejected_total": (STILL, STILL),
+    },
 }
 
 
@@ -118,4 +132,6 @@ def test_an_alert_fires_on_its_symptom_and_not_without(alert, tmp_path):
     for which, firing in enumerate(([{"labels": f'{{alertname="{alert}"}}', "value": 1}], [])):
         series = [(name, values[which]) for name, values in SYMPTOMS[alert].items()]
         query = 'count by (alertname) (ALERTS{alertstate="firing"})'
-        promtool_agrees(tmp_path, series, promql_expr_test=[{"expr": query, "eval_time": "40m", "exp_samples": firing}])
+        promtool_agrees(
+            tmp_path, series, promql_expr_test=[{"expr": query, "eval_time": "40m", "exp_samples": firing}]
+        )

@@ -25,7 +25,9 @@ async def test_answers_are_exact_kv_moves_and_no_block_stays_held(tmp_path):
         for role in ("prefill", "decode"):
             flags = ["--role", role, "--model", model, "--dtype", "float32", "--port", port := free_port()]
             flags += [f"--set={setting}" for setting in (*SETTINGS, NO_LAPSE)]
-            process = stack.enter_context(started(*PDMESH, "serve", *flags, PDMESH_SECRET="the mesh's secret"))
+            process = stack.enter_context(
+                started(*PDMESH, "serve", *flags, PDMESH_SECRET="the mesh's secret")
+            )
             starting.append(healthy(process, f"http://127.0.0.1:{port}"))
         urls = await asyncio.gather(*starting)
         flags = ["--vllm-pd-disaggregation", "--prefill", urls[0], "--decode", urls[1]]
@@ -40,7 +42,9 @@ async def test_answers_are_exact_kv_moves_and_no_block_stays_held(tmp_path):
             assert status == 200, reply
             events = events_of(reply) if stream else [reply]
             choices = [event["choices"][0] for event in events]
-            text = "".join(c["text"] if "text" in c else c.get("delta", c.get("message"))["content"] for c in choices)
+            text = "".join(
+                c["text"] if "text" in c else c.get("delta", c.get("message"))["content"] for c in choices
+            )
             assert text == tokenizer.decode(greedy(reference, prompt, 8), skip_special_tokens=True)
             assert (events[-1]["handoff"]["outcome"], events[-1]["handoff"]["nbytes"] > 0) == ("split", True)
 
@@ -53,7 +57,9 @@ async def test_answers_are_exact_kv_moves_and_no_block_stays_held(tmp_path):
             checks.append(check("/v1/chat/completions", {"messages": chat}, prompt, stream))
         await asyncio.gather(*checks)
         # Only the second leg shows this one's fault, since the router rewrites max_tokens for the first.
-        status, _ = await fetch(router, "/v1/completions", {"model": "tiny", "prompt": "Hi", "max_tokens": 2**31 - 1})
+        status, _ = await fetch(
+            router, "/v1/completions", {"model": "tiny", "prompt": "Hi", "max_tokens": 2**31 - 1}
+        )
         assert status >= 400
 
         prefill, decode = map(pdmesh.Client, urls)

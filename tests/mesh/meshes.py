@@ -77,7 +77,9 @@ def result_of(chunks):
     assert chunks[-1].usage.completion_tokens == len(chunks)
     last, usage = chunks[-1], chunks[-1].usage
     assert 0 <= usage.cached_tokens <= usage.prompt_tokens
-    return Result(dict(choices), replace(usage, cached_tokens=0), last.handoff, usage.cached_tokens, last.ticket)
+    return Result(
+        dict(choices), replace(usage, cached_tokens=0), last.handoff, usage.cached_tokens, last.ticket
+    )
 
 
 def prompt_of(length, salt=0):

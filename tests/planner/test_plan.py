@@ -143,7 +143,9 @@ def test_a_crowded_fleet_ends_empty_and_plans_alike_with_every_step_taken(fleet,
     for name in ("ttft_ms", "met_slo", "cached_tokens", "outcomes", "errors", "preemptions", "output_tokens"):
         assert getattr(skipping, name) == getattr(stepping, name)
     assert skipping.seconds == pytest.approx(stepping.seconds)
-    assert dataclasses.astuple(skipping.gap_ms) == pytest.approx(dataclasses.astuple(stepping.gap_ms), rel=0.01)
+    assert dataclasses.astuple(skipping.gap_ms) == pytest.approx(
+        dataclasses.astuple(stepping.gap_ms), rel=0.01
+    )
 
 
 def test_the_work_grows_with_events_and_not_with_tokens(monkeypatch):

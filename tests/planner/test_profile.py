@@ -21,7 +21,9 @@ def test_a_plan_takes_its_overheads_and_limits_from_the_profile():
     assert plan.ttft_ms.max == 3 + 70
     last_layer, context = 64 * 0.001 / 10, 60 * 0.01
     assert plan.gap_ms.max == pytest.approx(2 + last_layer + 10 + context, abs=0.01)
-    assert list(plan.errors) == ["InvalidRequest: it is longer than the model's 2,048 tokens (model.max_length)"]
+    assert list(plan.errors) == [
+        "InvalidRequest: it is longer than the model's 2,048 tokens (model.max_length)"
+    ]
 
 
 def test_a_stream_slows_as_its_context_grows():
