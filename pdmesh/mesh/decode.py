@@ -14,6 +14,7 @@ from pdmesh.config import Config
 from pdmesh.connector.connector import Connector
 from pdmesh.engine.engine import Engine
 from pdmesh.engine.latency import random_stream
+from pdmesh.engine.tokenizer import tokenize
 from pdmesh.errors import ConfigError, Error, InvalidRequest, Unavailable
 from pdmesh.mesh.answer import Answer
 from pdmesh.mesh.gate import Gate
@@ -28,8 +29,6 @@ from pdmesh.tasks import Tasks
 from pdmesh.tracing import Trace
 
 log = logging.getLogger(__name__)
-
-LONGEST_TOKEN = 256  # characters: a text of more than this for each token that fits is refused untokenised
 
 
 class Decoder:
@@ -76,7 +75,8 @@ class Decoder:
         self._gate.check()
         if engine.simulation:
             engine.simulation.admit()
-        prompt, sampling = await self._tokenize(request), self._sampling(request)
+        prompt = await tokenize(engine.tokenizer, request.prompt, request.messages, engine.max_length)
+        sampling = self._sampling(request)
         trace.set(prompt_tokens=len(prompt), resumed=bool(request.sent) or None)
         job = engine.submit(prompt, sampling, prefill_only=request.remote_decode, sent=request.sent)
         answer = Answer(engine.tokenizer, prompt, sampling)
@@ -84,24 +84,6 @@ class Decoder:
             await asyncio.to_thread(answer.resume, request.sent)
         self._gate.check()
         return Work(prompt, sampling, job, answer, trace)
-
-    async def _tokenize(self, request: Generate) -> list[int]:
-        tokenizer, prompt, messages = self._engine.tokenizer, request.prompt, request.messages
-        if messages:
-            if not all(turn.keys() >= {"role", "content"} for turn in messages):
-                raise InvalidRequest("every message needs a role and a content")
-            length = sum(len(text) for turn in messages for text in turn.values())
-            encode = partial(tokenizer.encode_chat, messages)
-        elif isinstance(prompt, str):
-            length, encode = len(prompt), partial(tokenizer.encode, prompt)
-        else:
-            return prompt
-        if length > LONGEST_TOKEN * self._engine.max_length:
-            raise InvalidRequest(
-                f"a prompt of {length} characters exceeds the model's maximum length "
-                f"of {self._engine.max_length} tokens"
-            )
-        return await asyncio.to_thread(encode)
 
     def _sampling(self, request: Generate) -> Sampling:
         sampling = request.sampling

@@ -193,27 +193,3 @@ def _refusal(ours: Member, theirs: Member) -> str | None:
         return error.message
     here, there = (", ".join(member.kind.transports) or "none" for member in (ours, theirs))
     return f"transports differ: {here} here, {there} at the peer"
-
-
-class Registration(NamedTuple):
-    """With `stay_registered`, the way to join for a node that does not use a Presence yet."""
-
-    node: NodeStatus
-    address: str
-    model: Model
-
-
-async def stay_registered(endpoint, router, registration):  # type: ignore[no-untyped-def]
-    import asyncio
-    from types import SimpleNamespace
-
-    from msgspec.structs import replace
-
-    from pdmesh.config.schema import Config, NodeConfig
-    from pdmesh.mesh.placement import Load
-    from pdmesh.mesh.presence import Presence, Report
-
-    report = Report(replace(registration.node, address=registration.address), registration.model, Load())
-    config = Config(node=NodeConfig(routers=(str(router),)))
-    async with Presence(endpoint, config, SimpleNamespace(files=lambda: None), lambda: report):
-        await asyncio.Event().wait()

@@ -86,20 +86,20 @@ class Service(ABC):
     @abstractmethod
     def models(self) -> list[Model]: ...
 
+    @abstractmethod
     async def tokenizer(self) -> "Tokenizer":
         """The served model's. Raise Unavailable while there is none."""
-        raise NotImplementedError
 
+    @abstractmethod
     async def drain(self, seconds: float | None) -> int:
         """Take no new work, and wait for what is open. Return how much was left at the time-out.
 
         None stands for `node.drain_seconds`.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     def counts(self) -> dict[str, int]:
         """The daemon's running totals that no NodeStatus holds. Every name is there from the start."""
-        return {}
 
     def decline(self, ticket: Ticket) -> None:  # noqa: B027
         """Release the lease of a second leg that was refused before it reached `serve`. It never raises."""

@@ -108,7 +108,7 @@ async def joined(router, *stubs):
 
 @asynccontextmanager
 async def stub_mesh(settings=None, **nodes):
-    """Yields a router and then a stub for each keyword, whose value is its role or a dict of its arguments."""
+    """Yields a router and then a stub for each keyword, whose value is its role or its arguments."""
     async with AsyncExitStack() as stack:
         router = await stack.enter_async_context(pdmesh.Router({"node.port": 0} | (settings or {})))
         stubs = []
