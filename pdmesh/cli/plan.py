@@ -124,7 +124,8 @@ def plan(
         shown = plans.search_page(result)
     else:
         usual = 0 if both else 1
-        planned = run(Fleet(*(usual if count is None else count for count in (prefill, decode)), both or 0))
+        prefill, decode = (usual if count is None else count for count in (prefill, decode))
+        planned = run(Fleet(prefill, decode, both or 0))
         report, shown = dataclasses.asdict(planned), plans.plan_page(planned)
     if as_json:
         click.echo(json.dumps(report | {"assumed": plans.assumed(config, costs)}, indent=2))

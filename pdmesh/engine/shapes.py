@@ -27,14 +27,7 @@ KV_HEADS = ("num_key_value_heads", "num_kv_heads", "n_head_kv", "kv_n_heads", "n
 HEAD_DIM = ("head_dim", "attention_head_dim", "kv_channels", "d_kv")
 WIDTH = ("hidden_size", "n_embd", "n_embed", "d_model", "dim")
 TEXT_MODEL = ("text_config", "llm_config", "language_config", "thinker_config", "decoder")
-NO_KV = (
-    "linear",
-    "mamba",
-    "conv",
-    "recurrent",
-    "mlp",
-    "moe",
-)  # in the names of layers that keep a fixed state
+NO_KV = ("linear", "mamba", "conv", "recurrent", "mlp", "moe")  # in the names of layers with a fixed state
 DTYPES = ("float32", "float16", "bfloat16")
 
 
@@ -132,7 +125,7 @@ def _defaults(table: dict[str, Any]) -> dict[str, Any]:
         if kind not in CONFIG_MAPPING:
             return {}
         try:
-            given = {key: value for key, value in table.items() if isinstance(value, int)}
+            given: dict[str, Any] = {key: value for key, value in table.items() if isinstance(value, int)}
             return dict(CONFIG_MAPPING[kind](**given).to_dict())
         except Exception as error:
             raise ValueError(" ".join(str(error).split())) from None

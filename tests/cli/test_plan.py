@@ -37,7 +37,7 @@ def report(*arguments, **options):
 
 
 def test_a_plan_is_a_table_or_json_and_loads_no_torch(path):
-    check = "from pdmesh.cli import main; import sys; main(standalone_mode=False); assert 'torch' not in sys.modules"
+    check = "import pdmesh.cli, sys; pdmesh.cli.main(standalone_mode=False); sys.exit('torch' in sys.modules)"
     command = [sys.executable, "-c", check, "plan", path, "--prefill", "2", "--set", "cache.block_size=512"]
     table, found = subprocess.check_output(command, text=True), report(path, "--prefill", 2)
     assert (found["requests"], found["prompt_tokens"]) == (40, sum(each.input_length for each in ENTRIES))

@@ -1,6 +1,8 @@
 import gzip
 import io
+import itertools
 import json
+import operator
 import os
 import sys
 
@@ -97,7 +99,7 @@ def line(**fields):
         (AZURE + "2023-11-17 00:00:00,1,1", "line 4: it is earlier"),
         (AZURE + "#VALUE!,1,1", "line 4: TIMESTAMP"),
         (AZURE + '2023-11-17 00:00:02,1,1,"', "line 4: unexpected end"),
-        (HEADER + "17:04.0,1,1", "line 2: .* spreadsheets may drop"),
+        (HEADER + "17:04.0,1,1", "line 2: .*spreadsheets may drop"),
         (HEADER + "11/16/2023 18:17,1,1", "line 2: .* with seconds"),
         (HEADER + "31/31/2023 18:17:00,1,1", "line 2: .* date is not one"),
         (HEADER + "01/02/2024 23:00:00,1,1\n01/03/2024 01:00:00,1,1", "line 3: .* either way round"),
@@ -143,7 +145,7 @@ def test_standard_input_is_read_as_it_comes_and_left_open(monkeypatch):
 
 
 def shared(first, second):
-    return len(os.path.commonprefix([list(first), list(second)]))
+    return len(list(itertools.takewhile(bool, map(operator.eq, first, second))))
 
 
 @pytest.mark.parametrize(("scale", "run"), [(1, 512), (1 / 16, 32), (0.1, 51), (3, 1536)])

@@ -29,11 +29,12 @@ async def request_and_handoff_ms(config: Config, layers: int) -> tuple[float, fl
     settings = {
         "model.engine": "sim",
         "node.port": 0,
+        "log.level": "error",
         "cache.blocks": 8,
         "sim": {"layers": layers, "time_to_first_token": STEP_MS, "inter_token_latency": STEP_MS},
     }
     sim = override(Config(transfer=config.transfer), settings)
-    mesh = local_mesh(sim, prefill=1, decode=1, both=0, progress=lambda *_: None, log_level="error")
+    mesh = local_mesh(sim, prefill=1, decode=1, both=0, progress=lambda *_: None)
     waits = []
     async with mesh as router, driver(router.url) as endpoint:
         for number in range(REQUESTS):
