@@ -11,7 +11,7 @@ import msgspec
 from aiohttp import web
 from msgspec.structs import replace
 
-from pdmesh.engine.tokenizer import Tokenizer
+from pdmesh.engine.tokenizer import Tokenizer, tokenize
 from pdmesh.errors import Error, InvalidRequest, NotFound
 from pdmesh.http.bodies import json_response, read_object, send_stream
 from pdmesh.http.context import in_context, request_id
@@ -53,14 +53,16 @@ class Api:
         return json_response(self._card(await self._served(request.match_info["name"])))
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
-        service, body = self._service, without_nulls(await read_object(request))
-        leg = Leg(body if isinstance(service, NodeService) else {})  # a router chooses its own pairs
-        try:
-            call, reply = await self._prepare(request, body, leg)
-        except Error:
-            if leg.ticket:  # or the prefill node would hold the blocks until the lease lapsed
-                service.decline(leg.ticket)
-            raise
+        service = self._service
+        with service.metrics.counting_errors():  # `serve` counts those that come later
+            body = without_nulls(await read_object(request))
+            leg = Leg(body if isinstance(service, NodeService) else {})  # a router chooses its own pairs
+            try:
+                call, reply = await self._prepare(request, body, leg)
+            except Error:
+                if leg.ticket:  # or the prefill node would hold the blocks until the lease lapsed
+                    service.decline(leg.ticket)
+                raise
         requests = call.requests
         batches = service.serve(requests[0]) if len(requests) == 1 else serve_all(service, requests)
         async with aclosing(batches):
@@ -116,8 +118,6 @@ class Api:
 
     async def _tokens(self, asked: Generate, model: Model, special: bool) -> list[int]:
         tokenizer = await self._tokenizer()
-        from pdmesh.engine.tokenizer import tokenize
-
         return await tokenize(tokenizer, asked.prompt, asked.messages, model.max_length, special=special)
 
     async def _tokenizer(self) -> Tokenizer:
@@ -128,11 +128,7 @@ class Api:
     async def _served(self, name: str) -> Model:
         service = self._service
         if not service.models():
-            try:
-                await service.wait_ready()
-            except Error as error:
-                service.metrics.failed(error)
-                raise
+            await service.wait_ready()
         models = service.models()
         for model in sorted(models, key=lambda model: model.name != name):
             if _answers_to(model, name):

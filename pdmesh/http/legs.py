@@ -53,9 +53,8 @@ class Leg:
 
 
 def _ticket(params: dict[str, Any]) -> Ticket:
-    fields = {field: params.get(key) for field, key in KEYS.items()} | {
-        "blocks": []
-    }  # they are only for show
+    fields = {field: params.get(key) for field, key in KEYS.items()}
+    fields["blocks"] = []  # they are only for show
     try:
         return msgspec.convert(fields, Ticket, strict=False)  # a router may turn the port into a float
     except msgspec.ValidationError:

@@ -22,9 +22,10 @@ from pdmesh.tasks import Tasks
 def routes(service: Service) -> list[web.RouteDef]:
     async def generate(request: web.Request) -> web.StreamResponse:
         # Not decoded as a Generate, whose other fields would have a node dial where the client likes.
-        body = await read_object(request)
-        options = checked("sampling", body.get("sampling") or {}, dict[str, Any])
-        asked = in_context(make_request(body.get("prompt"), body.get("messages"), options), request)
+        with service.metrics.counting_errors():
+            body = await read_object(request)
+            options = checked("sampling", body.get("sampling") or {}, dict[str, Any])
+            asked = in_context(make_request(body.get("prompt"), body.get("messages"), options), request)
         return await send_stream(request, FRAMES_TYPE, _frames(service, asked))
 
     return [web.post(GENERATE_PATH, generate)]

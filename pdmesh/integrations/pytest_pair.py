@@ -22,7 +22,7 @@ POLL_SECONDS = 0.01
 
 
 class Stall:
-    """Both calls return once a read is being held."""
+    """`wait` and `wait_sync` return once a read is being held."""
 
     def __init__(self) -> None:
         self._reached, self._over = _signal(), _signal()
@@ -68,7 +68,7 @@ class _Ends(Generic[C]):
 
     @contextlib.contextmanager
     def stall(self) -> Iterator[Stall]:
-        """Inside the block, loads go as far as their next read and wait there, still renewing their leases."""
+        """Inside the block, loads wait before their next read, and still renew their leases."""
         if self._stall:
             raise InvalidRequest("the pair is already stalled")
         stall = self._stall = Stall()

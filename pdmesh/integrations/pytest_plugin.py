@@ -19,6 +19,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "pdmesh_mesh(**options): pdmesh.loopback's options for that fixture")
+    _leak_seconds(config)  # a mistake shows before the first test
 
 
 @pytest.fixture

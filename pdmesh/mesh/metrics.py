@@ -6,9 +6,8 @@ Everything happens on the daemon's loop, so a token costs a few additions and no
 import time
 import typing
 from bisect import bisect_left
-from collections import Counter
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager
 
 from pdmesh.errors import Error
 from pdmesh.mesh.messages import Chunk
@@ -37,8 +36,8 @@ class Metrics:
         self.unauthorized = 0
         self.prompt_tokens = 0
         self.generation_tokens = 0
-        self.finished = Counter(dict.fromkeys((*typing.get_args(FinishReason), "abort"), 0))
-        self.errors = Counter({kind.__name__: 0 for kind in (Error, *Error.__subclasses__())})
+        self.finished = dict.fromkeys((*typing.get_args(FinishReason), "abort"), 0)
+        self.errors = dict.fromkeys((kind.__name__ for kind in (Error, *Error.__subclasses__())), 0)
         self.first_token = Histogram()
         self.inter_token = Histogram()
         self.end_to_end = Histogram()
@@ -69,15 +68,24 @@ class Metrics:
                     yield batch
         except Exception as error:
             ended = True
-            self.failed(error)
+            self._failed(error)
             raise
         finally:
             self.in_flight -= 1
             self.finished["abort"] += not ended
 
-    def failed(self, error: Exception) -> None:
-        code = type(error).__name__
-        self.errors[code if code in self.errors else "Error"] += 1
+    @contextmanager
+    def counting_errors(self) -> Iterator[None]:
+        """For the reading of a request, which comes before it is `measured`."""
+        try:
+            yield
+        except Error as error:
+            self._failed(error)
+            raise
+
+    def _failed(self, error: Exception) -> None:
+        names = (kind.__name__ for kind in type(error).__mro__)
+        self.errors[next((name for name in names if name in self.errors), "Error")] += 1
 
     def _sum_up(self, last: Chunk, seconds: float) -> None:
         assert last.usage

@@ -16,8 +16,10 @@ async def test_every_way_in_is_counted_once(mesh):
     await ask(pdmesh.Client(router.url), PROMPT)
     await fetch(router, "/v1/completions", {"prompt": PROMPT, "max_tokens": 8, "temperature": 0})
     await fetch(router, "/v1/completions", {"prompt": [999]})
+    for path in ("/v1/completions", "/pdmesh/v1/generate"):  # these never leave the router
+        await fetch(router, path, {"prompt": 5})
     await idle(router)
-    for daemon, role in ((router, "router"), (mesh.decode, "decode")):
+    for daemon, role, errors in ((router, "router", 3), (mesh.decode, "decode", 1)):
         total = await scrape(daemon)
         assert total("vllm:prompt_tokens_total", role=role, model_name="sim", engine="0") == 4 * 40
         assert total("vllm:generation_tokens_total") == 5 * 8
@@ -34,7 +36,7 @@ async def test_every_way_in_is_counted_once(mesh):
         assert (
             total("pdmesh_request_errors_total")
             == total("pdmesh_request_errors_total", error="InvalidRequest")
-            == 1
+            == errors
         )
         assert total("pdmesh_handoff_bytes_total") == total("pdmesh_kv_read_bytes_total") == 12 * BLOCK_BYTES
         assert (

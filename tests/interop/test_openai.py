@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.interop, pytest.mark.filterwarnings("ignore:deprecated
 
 
 class Official:
-    """Either client behind one interface. The sync one runs in a thread, and a stream comes back as a list."""
+    """Either client behind one interface. The sync one runs in a thread, and a stream becomes a list."""
 
     def __init__(self, kind, url, api_key=KEY):
         http = openai.DefaultHttpxClient if kind is openai.OpenAI else openai.DefaultAsyncHttpxClient

@@ -47,7 +47,7 @@ def promtool_agrees(tmp_path, series, **expectations):
 
 def test_promtool_accepts_the_metrics(pages):
     for page in pages.values():
-        # Its linter keeps colons for recording rules, so it complains of vLLM's names, and must of nothing else.
+        # Its linter keeps colons for recording rules, so it complains of vLLM's names, but of nothing else.
         _, said = run(program("promtool"), "check", "metrics", stdin=page)
         assert all(
             re.fullmatch(r"vllm:\w+ metric names should not contain ':'", s) for s in said.splitlines()
