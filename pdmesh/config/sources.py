@@ -157,7 +157,8 @@ def _checked(setting: Setting) -> object:
     kind, value = KEYS[setting.key], setting.value
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
-    if isinstance(value, str):
+    # An empty key is not "no key", or a shell variable that was left unset would open the port.
+    if isinstance(value, str) and (value.strip() or setting.key != "security.api_key"):
         value = _spelled(value.strip(), kind)
     try:
         checked = msgspec.convert(value, kind, strict=False)
