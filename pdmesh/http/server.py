@@ -1,11 +1,13 @@
 """The HTTP port, on aiohttp: who may come in, the probes, and where the other routes are."""
 
 import hmac
+import logging
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler, Middleware
 
 from pdmesh.address import Address
@@ -25,6 +27,16 @@ PROBES = ("/live", "/health")
 SHUTDOWN_SECONDS = 0.5  # the service has stopped by then, so handlers only have an error left to write
 
 
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """aiohttp would log a request that is not valid HTTP by quoting it, with its key or its prompt."""
+    error = record.exc_info[1] if record.exc_info else None
+    return not isinstance(error, HttpProcessingError | web.RequestPayloadError)
+
+
+log = logging.getLogger(__name__)
+log.addFilter(_is_our_fault)
+
+
 @asynccontextmanager
 async def serving(service: Service, listen: Address, config: Config | None = None) -> AsyncIterator[Address]:
     """Serve on a numeric address that is already checked, and yield it with the port that it got."""
@@ -38,7 +50,9 @@ async def serving(service: Service, listen: Address, config: Config | None = Non
     if config.model.engine == "sim" and isinstance(service, NodeService):
         app.add_routes(sim.routes(service))
     # Only with handler_cancellation does a client's disconnect abort its request.
-    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=SHUTDOWN_SECONDS)
+    runner = web.AppRunner(
+        app, handler_cancellation=True, logger=log, access_log=None, shutdown_timeout=SHUTDOWN_SECONDS
+    )
     await runner.setup()
     try:
         try:
@@ -83,6 +97,8 @@ def _guard(service: Service, api_key: str) -> Middleware:
 async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
+    except web.HTTPNotFound:
+        return Refusal(404, f"there is no route {request.path!r}", "not_found").response()
     except Exception as error:
         return Refusal.of(error).response()
 

@@ -64,5 +64,8 @@ def check_supported(body: dict[str, Any], *, chat: bool) -> None:
     if chat:
         harmless["add_special_tokens"] = (False,)  # a chat template has its own
     for name in sorted(harmless.keys() & body.keys()):
-        if body[name] not in harmless[name]:
+        value = body[name]
+        if isinstance(value, dict):
+            value = {key: each for key, each in value.items() if each is not None}
+        if value not in harmless[name]:
             raise invalid(name, f"{name} is not supported", "unsupported_parameter")

@@ -3,12 +3,15 @@
 import asyncio
 import codecs
 import json
+from pathlib import Path
 
 import openai
 import pytest
 
 import pdmesh
 from pdmesh.http import bodies, prompts
+from pdmesh.http.unsupported import UNSUPPORTED
+from pdmesh.mesh.caller import OPTIONS
 from pdmesh.mesh.messages import Chunk
 from tests.http.calls import CHAT, client_of, events_of, exchange, fetch
 from tests.mesh.meshes import (
@@ -117,6 +120,7 @@ async def test_ways_to_write_one_request(mesh):
         "tools": [],
         "tool_choice": "auto",
         "best_of": 1,
+        "response_format": {"type": "text", "json_schema": None},
         "skip_special_tokens": True,
         "model": "any/name",
         "x": json.loads("[" * 127 + "]" * 127),
@@ -285,6 +289,11 @@ async def test_a_bad_request_gets_400_and_its_cause(mesh):
         assert cause in reply["error"]["message"]
 
 
+def test_the_docs_name_every_option():
+    page = (Path(__file__).parents[2] / "docs" / "api.md").read_text()
+    assert [name for name in (*OPTIONS, *UNSUPPORTED) if f"`{name}`" not in page] == []
+
+
 async def test_a_prompt_that_is_too_long_has_the_code_that_clients_look_for():
     async with sim_mesh({"model.max_length": 64}) as mesh:
         for length in (100, 100_000):
@@ -328,13 +337,30 @@ async def test_an_api_key_guards_every_route_but_the_probes():
 @pytest.mark.filterwarnings("ignore:Sending a large body")
 async def test_other_errors_are_json_too(mesh):
     huge = b" " * (bodies.MAX_BODY_BYTES + 1)
-    for expected, path, body in (
-        (404, "/v2", None),
-        (405, "/v1/completions", None),
-        (413, "/v1/completions", huge),
+    for expected, path, body, cause in (
+        (404, "/v2", None, "no route '/v2'"),
+        (405, "/v1/completions", None, "Method Not Allowed"),
+        (413, "/v1/completions", huge, str(bodies.MAX_BODY_BYTES)),
     ):
         status, reply = await fetch(mesh.router, path, body)
         assert (status, set(reply["error"])) == (expected, {"message", "type", "param", "code"})
+        assert cause in reply["error"]["message"]
+
+
+async def test_a_request_that_is_not_valid_http_is_not_quoted_in_the_log(caplog):
+    caplog.set_level("DEBUG")
+    async with pdmesh.Router(SIM) as router:
+        for rest in (
+            b"Authorization : Bearer private\r\n\r\n",
+            b'Transfer-Encoding: chunked\r\n\r\n{"prompt": "private"}\r\n',
+            b"Content-Encoding: gzip\r\nContent-Length: 7\r\n\r\nprivate",
+        ):
+            reader, writer = await asyncio.open_connection(*router.url.removeprefix("http://").split(":"))
+            writer.write(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\n" + rest)
+            assert b" 400 " in await reader.read()
+            writer.close()
+    assert "private" not in caplog.text
+    assert "ERROR" not in caplog.text
 
 
 async def test_a_full_queue_gets_429():
