@@ -109,6 +109,23 @@ async def test_errors(kind, up, stream):
             assert (await refusal(Official(kind, daemon.url), expected))[0] == code
 
 
+async def test_the_errors_of_the_other_routes(kind, up):
+    official, stranger = Official(kind, up), Official(kind, up, "wrong")
+    for param, call in {
+        "seed": lambda c: c.completions.create(model="sim", prompt="a", seed=2**64),
+        "echo": lambda c: c.completions.create(model="sim", prompt="a", echo=True, stream=True),
+        "prompt": lambda c: c.post(f"{up}/tokenize", body={}, cast_to=object),
+        "tokens": lambda c: c.post(f"{up}/detokenize", body={"tokens": "a"}, cast_to=object),
+    }.items():
+        with pytest.raises(openai.BadRequestError) as caught:
+            await official(call)
+        assert caught.value.param == param
+    with pytest.raises(openai.AuthenticationError):
+        await stranger(lambda c: c.models.retrieve("sim"))
+    with pytest.raises(openai.NotFoundError, match="no route '/v1/embeddings'"):
+        await official(lambda c: c.embeddings.create(model="sim", input="a"))
+
+
 async def test_an_error_in_mid_stream(kind):
     loop, begun = asyncio.get_running_loop(), asyncio.Event()
     async with pdmesh.Node(SIM | {"sim.inter_token_latency": FOREVER}) as daemon:

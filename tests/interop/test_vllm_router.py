@@ -7,7 +7,7 @@ import pytest
 
 import pdmesh
 from tests.http.calls import CHAT, events_of, fetch
-from tests.interop.programs import PDMESH, healthy, program, started
+from tests.interop.programs import BEARER, KEY, PDMESH, healthy, program, started
 from tests.mesh.meshes import GREEDY, idle, status_of
 from tests.models import greedy, reference_model, tiny_model, tiny_tokenizer
 from tests.relay import free_port
@@ -16,6 +16,8 @@ pytestmark = pytest.mark.interop
 
 SETTINGS = ("node.control_port=0", "node.data_port=0", "cache.blocks=64", "model.threads=1")
 NO_LAPSE = "transfer.lease_seconds=3600"  # so that only a release can free a block
+GUARDS = {"PDMESH_SECRET": "the mesh's secret", "PDMESH_API_KEY": KEY}
+HEADERS = BEARER | {"Content-Type": "application/json"}
 
 
 async def test_answers_are_exact_kv_moves_and_no_block_stays_held(tmp_path):
@@ -25,9 +27,7 @@ async def test_answers_are_exact_kv_moves_and_no_block_stays_held(tmp_path):
         for role in ("prefill", "decode"):
             flags = ["--role", role, "--model", model, "--dtype", "float32", "--port", port := free_port()]
             flags += [f"--set={setting}" for setting in (*SETTINGS, NO_LAPSE)]
-            process = stack.enter_context(
-                started(*PDMESH, "serve", *flags, PDMESH_SECRET="the mesh's secret")
-            )
+            process = stack.enter_context(started(*PDMESH, "serve", *flags, **GUARDS))
             starting.append(healthy(process, f"http://127.0.0.1:{port}"))
         urls = await asyncio.gather(*starting)
         flags = ["--vllm-pd-disaggregation", "--prefill", urls[0], "--decode", urls[1]]
@@ -38,7 +38,7 @@ async def test_answers_are_exact_kv_moves_and_no_block_stays_held(tmp_path):
 
         async def check(path, asked, prompt, stream):
             body = {"model": "tiny", **asked, **GREEDY, "stream": stream}
-            status, reply = await fetch(router, path, body)
+            status, reply = await fetch(router, path, body, HEADERS)
             assert status == 200, reply
             events = events_of(reply) if stream else [reply]
             choices = [event["choices"][0] for event in events]
@@ -57,13 +57,13 @@ async def test_answers_are_exact_kv_moves_and_no_block_stays_held(tmp_path):
             checks.append(check("/v1/chat/completions", {"messages": chat}, prompt, stream))
         await asyncio.gather(*checks)
         # Only the second leg shows this one's fault, since the router rewrites max_tokens for the first.
-        status, _ = await fetch(
-            router, "/v1/completions", {"model": "tiny", "prompt": "Hi", "max_tokens": 2**31 - 1}
-        )
-        assert status >= 400
+        body = {"model": "tiny", "prompt": "Hi", "max_tokens": 4, "min_tokens": 5}
+        status, reply = await fetch(router, "/v1/completions", body, HEADERS)
+        assert (status >= 400, "min_tokens 5 exceeds" in str(reply)) == (True, True), reply
 
-        prefill, decode = map(pdmesh.Client, urls)
+        prefill, decode = (pdmesh.Client(url, api_key=KEY) for url in urls)
         assert (await status_of(decode))["requests"] == {"split": 8, "local": 0, "recomputed": 0}
         assert sum((await status_of(decode))["kv_bytes_read"].values()) > 0
         await idle(prefill)
         await idle(decode)
+        assert (await status_of(prefill))["leases_ended"] == {"released": 9, "expired": 0, "cancelled": 0}
