@@ -11,7 +11,7 @@ import queue
 import socket
 import sys
 import threading
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from logging.handlers import QueueHandler
 from typing import Any, NamedTuple
 
@@ -108,7 +108,7 @@ async def ray_mesh(
     )
     machines = await asyncio.to_thread(ray.nodes)
     needs = needs_of(config, len(nodes), [each["Resources"] for each in machines if each["Alive"]])
-    here = config.node.advertise or ray.util.get_node_ip_address()
+    here = config.node.advertise or _own_host()
     anywhere = "::" if ":" in Address.parse(here, 0).host else "0.0.0.0"
     router = Router(override(config, {"node.host": anywhere, "node.advertise": here}), nodes=len(nodes))
     set_http_host(router, config.node.host)
@@ -127,6 +127,14 @@ async def ray_mesh(
         finally:
             for handle in handles:
                 ray.kill(handle.actor)
+
+
+def _own_host() -> str:
+    """This machine's address in the cluster."""
+    import ray
+
+    find: Callable[[], str] = ray.util.get_node_ip_address
+    return find()
 
 
 class _Handle:
@@ -180,9 +188,7 @@ class NodeActor:
     """Its node starts with it, on a thread, so a restart by Ray is a restart of the node."""
 
     def __init__(self, config: bytes, open_http: bool) -> None:
-        import ray
-
-        self._host: str = ray.util.get_node_ip_address()
+        self._host = _own_host()
         self._said: queue.Queue[Report | str] = queue.Queue(MAX_UNREAD)
         own = override(msgspec.json.decode(config, type=Config), {"node.host": self._host})
         name = str(own.node.id)

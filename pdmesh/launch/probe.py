@@ -2,7 +2,7 @@
 
 from contextlib import AsyncExitStack
 
-import msgspec
+from msgspec.structs import asdict, replace
 
 from pdmesh.address import Address
 from pdmesh.config import Config
@@ -30,8 +30,9 @@ NO_READ = {
 
 async def examine_peer(text: str, config: Config) -> dict[str, dict[str, Finding]]:
     """Its ports, and the transports, best first. A port that fails ends it, and a router has no transport."""
-    target, ports = Target(text), {}
-    found: dict[str, dict[str, Finding]] = {"ports": ports}
+    target = Target(text)
+    ports: dict[str, Finding] = {}
+    found = {"ports": ports}
     async with AsyncExitStack() as stack:
         try:
             if str(target).startswith("http://"):
@@ -73,7 +74,7 @@ async def _read(daemon: Dialled, transport: str, config: Config) -> Finding:
     assert hello.layout
     if missing := hello.transports.get(transport, "it does not know this transport"):
         return Finding(False, "the peer does not have it", f"at the peer, {missing}")
-    settings = msgspec.structs.asdict(config.transfer) | {"transport": transport, "verify": False}
+    settings = asdict(replace(config.transfer, transport=transport, verify=False))
     connector = Connector(KVPool(hello.layout, 1), model_id=hello.model_id, secret=daemon.secrets, **settings)
     async with AsyncExitStack() as stack:
         try:
@@ -83,7 +84,7 @@ async def _read(daemon: Dialled, transport: str, config: Config) -> Finding:
         try:
             peer = await endpoint_of(connector).connect(address)
             with peer.open(PROBE, Nothing(), 2 * ASK_SECONDS) as replies:
-                manifest = msgspec.structs.replace(await replies.one(), address=str(address))
+                manifest = replace(await replies.one(), address=str(address))
                 done = await connector.load(manifest, [0], timeout=ASK_SECONDS)
         except Error as error:
             return Finding(False, error.message, NO_READ[transport])

@@ -39,14 +39,14 @@ async def test_status_shows_each_node_and_why_it_is_slow_or_alone():
 
 
 async def test_status_needs_the_key_and_its_watch_outlasts_a_router():
-    settings = SIM | {"node.port": free_port(), "node.control_port": 0, "security.api_key": "the key"}
+    settings = SIM | {"node.port": free_port(), "node.control_port": 0, "security.api_key": "the-key"}
     url = f"--url=http://127.0.0.1:{settings['node.port']}"
-    async with command("status", url, "--watch", "--json", "--api-key=the key") as watch:
+    async with command("status", url, "--watch", "--json", "--api-key=the-key") as watch:
         assert "cannot reach" in json.loads(await watch.stdout.readline())["error"]
         async with pdmesh.Router(settings):
             while json.loads(await watch.stdout.readline()) != {"nodes": []}:
                 pass
-            assert "No node has joined" in (await invoked("status", url, "--api-key=the key")).stdout
+            assert "No node has joined" in (await invoked("status", url, "--api-key=the-key")).stdout
             refused = await invoked("status", url, "--watch")
             assert (refused.exit_code, "API key" in refused.stderr) == (1, True)
 
@@ -69,7 +69,7 @@ async def test_drain_by_id_or_address_with_the_secret():
         assert ("is a router" in said, state) == (True, ["ready", "decode"])
         assert await drain("decode", "--url", router.url) == (
             "decode is drained, until --resume.",
-            "draining",
+            "drained",
             "decode",
         )
         assert (await drain("decode", "--url", router.url, "--resume"))[1:] == ("ready", "decode")

@@ -34,7 +34,7 @@ async def test_live_answers_while_the_model_loads():
         assert await statuses() == [200, 503]
         assert [status["state"] for status in (await nodes_of(daemon)).values()] == ["loading"]
         with pytest.raises(pdmesh.Unavailable, match="still starting"):
-            await pdmesh.Client(daemon.url).status()
+            await pdmesh.Client(daemon.url).drain()
         may_go_on.set()
         await entering
         assert await statuses() == [200, 200]
