@@ -2,6 +2,8 @@
 
 import base64
 import contextlib
+import json
+import shutil
 import sys
 import time
 from dataclasses import dataclass
@@ -10,11 +12,13 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import pdmesh
 from pdmesh.control.keys import Keys
 from pdmesh.integrations import vllm as adapter
 from pdmesh.integrations.vllm import cache
+from pdmesh.integrations.vllm.identity import model_id
 from pdmesh.integrations.vllm.ledger import FIELD, Ledger
 from pdmesh.integrations.vllm.options import Options
 from pdmesh.integrations.vllm.plan import Move, Plan
@@ -175,6 +179,53 @@ def test_another_vllm_is_refused_by_name(monkeypatch, version):
         _ = adapter.PdmeshConnector
 
 
+# The model's identity
+
+
+def saved(folder, shards=("ab",), config=None, **changes):
+    folder.mkdir(parents=True)
+    weights = {"a": torch.arange(9000.0), "b": torch.ones(3), **changes}
+    for shard in shards:
+        save_file({name: weights[name] for name in shard}, folder / f"{shard}.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps({"rms_norm_eps": 1e-5, **(config or {})}))
+    return str(folder)
+
+
+def identity(model, name=None, **fields):
+    plain = dict.fromkeys(["model_weights", "revision", "quantization", "hf_text_config", "hf_overrides"])
+    return model_id(SimpleNamespace(model=model, **plain | {"dtype": torch.float32} | fields), name)
+
+
+def test_the_same_files_are_the_same_model_wherever_they_lie(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    expected = identity(saved(tmp_path / "whole"))
+    sharded = saved(tmp_path / "sharded", "ba", {"_name_or_path": "elsewhere"})
+    (tmp_path / "sharded/unused.safetensors").write_text("version https://git-lfs.github.com/spec/v1")
+    saved(tmp_path / "models--maker--model/snapshots" / (commit := "c" * 40))
+    assert identity(sharded) == identity("maker/model", revision=commit) == expected
+
+
+def test_whatever_changes_the_kv_changes_the_identity(tmp_path):
+    folder = saved(tmp_path / "model")
+    identities = [
+        identity(folder),
+        identity(folder, dtype=torch.float16),
+        identity(folder, quantization="fp8"),
+        identity(folder, hf_overrides={"rms_norm_eps": 1}),
+        identity(folder, hf_text_config=SimpleNamespace(rope_parameters={"rope_theta": 5})),
+    ]
+    for change in ({"a": -torch.arange(9000.0)}, {"b": torch.zeros(3)}, {"config": {"rms_norm_eps": 1}}):
+        shutil.rmtree(folder)
+        identities.append(identity(saved(tmp_path / "model", **change)))
+    assert len(set(identities)) == len(identities)
+
+
+def test_a_name_stands_in_for_files_that_are_not_here(tmp_path):
+    folder = saved(tmp_path / "model")
+    assert identity(folder, model_weights="s3://models/a") == "model=s3://models/a dtype=float32"
+    assert identity(folder, "mine") == "model=mine dtype=float32"
+
+
 # Options
 
 
@@ -312,6 +363,13 @@ def test_a_request_loads_what_it_lacks_and_only_once(ledger, ticket):
     ledger.allocated(asking, [], 0)
     ledger.finished(asking)
     assert ledger.take_plan() == Plan()
+
+
+def test_a_load_that_vllm_shortens_starts_after_the_cached_tokens(ledger, ticket):
+    ledger.arrived(asking := request(ticket=ticket))
+    assert ledger.loadable(asking, 4) == 5
+    ledger.allocated(asking, [1, 2], 4)
+    assert [move.tokens for move in ledger.take_plan().loads] == [range(4, 8)]
 
 
 def test_samples_wait_for_the_one_that_loads_and_an_abort_cancels_it(ledger, ticket):

@@ -21,6 +21,7 @@ from vllm.v1.request import Request, RequestStatus
 from pdmesh.address import Address
 from pdmesh.control.keys import Keys
 from pdmesh.integrations.vllm import cache
+from pdmesh.integrations.vllm.identity import model_id
 from pdmesh.integrations.vllm.ledger import FIELD, Ledger, asks
 from pdmesh.integrations.vllm.metrics import Metrics, Stats
 from pdmesh.integrations.vllm.options import Options
@@ -136,7 +137,7 @@ class PdmeshConnector(KVConnectorBase_V1):  # type: ignore[misc]
         self._worker = Worker(
             pool,
             self._group.block_size,
-            model_id=cache.model_id(config.model_config, self._options.model_id),
+            model_id=model_id(config.model_config, self._options.model_id),
             **self._options.keywords(config.parallel_config.data_parallel_index * size + rank),
         )
         log.info("rank %d offers KV at %s", rank, self._worker.address)

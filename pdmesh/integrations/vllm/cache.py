@@ -8,9 +8,7 @@ from typing import Any
 
 import torch
 
-from pdmesh.data.pool import KVPool
-from pdmesh.errors import ConfigError
-from pdmesh.layout import KVLayout
+from pdmesh import ConfigError, KVLayout, KVPool
 
 SPECS = ("AttentionSpec", "MLAAttentionSpec")
 UNSERVED_PARALLELISM = (
@@ -92,21 +90,3 @@ def pool_blocks(table: Sequence[int], block_size: int, layout: KVLayout, tokens:
     parts = block_size // layout.block_size
     positions = range(tokens.start // layout.block_size, -(-tokens.stop // layout.block_size))
     return [table[position // parts] * parts + position % parts for position in positions]
-
-
-def model_id(model: Any, name: str | None) -> str:
-    """What two servers must share for KV to mean the same. `name` stands in for the model's path."""
-    fields = {
-        "model": name or model.model_weights or model.model,
-        "revision": model.revision,
-        "dtype": str(model.dtype).removeprefix("torch."),
-        "quantization": model.quantization,
-        "rope": getattr(model.hf_text_config, "rope_parameters", None),
-    }
-    return " ".join(f"{key}={_spelled(value)}" for key, value in fields.items() if value)
-
-
-def _spelled(value: object) -> str:
-    if isinstance(value, Mapping):
-        return f"({','.join(f'{key}:{_spelled(value[key])}' for key in sorted(value))})"
-    return str(value)

@@ -25,7 +25,8 @@ class Claim:
 
     ticket: Ticket
     holders: set[str]  # every live request that brought it
-    entitled: set[str]  # those of them that have its prompt, and have not been scheduled yet
+    # Those of them that have its prompt and are not scheduled yet, with the tokens last known to be cached.
+    entitled: dict[str, int]
     spent: bool = False  # loaded or released: it is good for one or the other, once
     loader: str | None = None  # while the load runs
 
@@ -62,11 +63,11 @@ class Ledger:
             if request.num_prompt_tokens > self._recomputed:
                 self._refuse("signature" if isinstance(error, Unauthorized) else "malformed", error.message)
             return
-        claim = self._claims.setdefault(ticket, Claim(ticket, set(), set()))
+        claim = self._claims.setdefault(ticket, Claim(ticket, set(), {}))
         self._claim_of[request.request_id] = claim
         claim.holders.add(request.request_id)
         if ticket.prompt == prompt_hash(request):
-            claim.entitled.add(request.request_id)
+            claim.entitled[request.request_id] = 0
         elif not request.abort_immediately:  # a rejection comes with a stand-in for its prompt
             self._refuse("prompt", "the ticket is for another prompt, cache salt or LoRA adapter")
 
@@ -75,7 +76,7 @@ class Ledger:
         return claim is not None and request.request_id in claim.entitled and not claim.spent
 
     def loadable(self, request: Any, cached: int) -> int | None:
-        """How many tokens a load would add to the `cached` ones. It changes nothing.
+        """How many tokens a load would add to the `cached` ones. Asking commits to nothing.
 
         None means to ask again: another sample is loading this prompt into the prefix cache.
         """
@@ -84,19 +85,22 @@ class Ledger:
             return 0
         if claim.spent:
             return None if claim.loader else 0
-        return max(0, self._end(request, claim.ticket) - cached)
+        claim.entitled[request.request_id] = cached
+        return max(0, int(min(claim.ticket.tokens, request.num_prompt_tokens - self._recomputed)) - cached)
 
     def allocated(self, request: Any, table: list[int], tokens: int) -> None:
-        """vLLM has made room for a request, and wants `tokens` of it loaded. It may be called again."""
+        """vLLM has made room for a request, and wants the `tokens` after its cached ones loaded.
+
+        They may be fewer than were loadable. It may be called again, with none.
+        """
         name = request.request_id
         if not (claim := self._claim_of.get(name)):
             return
-        claim.entitled.discard(name)
+        cached = claim.entitled.pop(name, 0)
         if tokens:
             claim.spent, claim.loader = True, name
             self._loading[name] = claim
-            stop = self._end(request, claim.ticket)
-            self._plan.loads.append(Move(name, claim.ticket, table, range(stop - tokens, stop)))
+            self._plan.loads.append(Move(name, claim.ticket, table, range(cached, cached + tokens)))
         self._release_if_unwanted(claim)
 
     def received(self, requests: Iterable[str]) -> None:
@@ -110,14 +114,11 @@ class Ledger:
             return
         if claim.loader == name:
             self._plan.cancels.append(name)
-        claim.entitled.discard(name)
+        claim.entitled.pop(name, None)
         claim.holders.remove(name)
         self._release_if_unwanted(claim)
         if not claim.holders:
             del self._claims[claim.ticket]
-
-    def _end(self, request: Any, ticket: Ticket) -> int:
-        return int(min(ticket.tokens, request.num_prompt_tokens - self._recomputed))
 
     def _release_if_unwanted(self, claim: Claim) -> None:
         if not claim.spent and not claim.entitled:

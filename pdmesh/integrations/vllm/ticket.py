@@ -9,10 +9,9 @@ import numpy as np
 import torch
 from msgspec import Meta, Struct
 
+from pdmesh import Manifest, ProtocolError, Unauthorized
 from pdmesh.address import Address
-from pdmesh.connector.manifest import Manifest
 from pdmesh.control.keys import Keys
-from pdmesh.errors import ProtocolError, Unauthorized
 from pdmesh.integrations.vllm.options import is_loopback
 
 PURPOSE = "vllm ticket"

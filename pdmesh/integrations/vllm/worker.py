@@ -4,12 +4,8 @@ import logging
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
+from pdmesh import Error, KVPool, Lease, SyncConnector
 from pdmesh.address import Address
-from pdmesh.connector.lease import Lease
-from pdmesh.connector.reader import Loaded
-from pdmesh.connector.sync import SyncConnector
-from pdmesh.data.pool import KVPool
-from pdmesh.errors import Error
 from pdmesh.integrations.vllm.cache import pool_blocks
 from pdmesh.integrations.vllm.plan import Move, Plan, Tally
 
@@ -35,7 +31,7 @@ class Worker:
         self._block_size = block_size
         self._keywords = keywords
         self._leases: dict[str, Lease] = {}
-        self._loads: dict[str, Future[Loaded]] = {}
+        self._loads: dict[str, Future[Any]] = {}
         self._unoffered: set[str] = set()
         self._connector: SyncConnector | None = None
         self.address = ""
@@ -101,7 +97,7 @@ class Worker:
                 ended.failed.add(request)
         return ended
 
-    def _succeeded(self, load: Future[Loaded]) -> bool:
+    def _succeeded(self, load: Future[Any]) -> bool:
         if load.cancelled():
             return False
         if error := load.exception():

@@ -1,0 +1,75 @@
+"""What two vLLM servers must share for KV to mean the same. It does not import vLLM."""
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import huggingface_hub
+
+SAMPLE_BYTES = 4096  # from the middle of a tensor, so that the layout of the files does not matter
+MAX_SAMPLES = 4096
+MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+NOT_IDENTITY = ("_name_or_path", "transformers_version")
+
+
+class Weight(NamedTuple):
+    name: str
+    file: Path
+    start: int
+    stop: int
+
+
+def model_id(model: Any, name: str | None) -> str:
+    """`model` is vLLM's ModelConfig, and `name` stands in for its files.
+
+    A path says too little: containers mount different models at the same one.
+    """
+    source = model.model_weights or model.model
+    files = None if name else _digest(source, model.revision)
+    fields = {
+        **({"files": files} if files else {"model": name or source, "revision": model.revision}),
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "quantization": model.quantization,
+        "rope": getattr(model.hf_text_config, "rope_parameters", None),
+        "hf_overrides": None if callable(model.hf_overrides) else model.hf_overrides,
+    }
+    return " ".join(f"{key}={_spelled(value)}" for key, value in fields.items() if value)
+
+
+def _digest(source: str, revision: str | None) -> str | None:
+    """Of the config and of samples of the weights, if this host has them as safetensors."""
+    config = Path(source, "config.json")
+    if not config.is_file():
+        with contextlib.suppress(ValueError):  # not a repository's name either
+            cached = huggingface_hub.try_to_load_from_cache(source, config.name, revision=revision)
+            config = Path(cached) if isinstance(cached, str) else config
+    weights = sorted(weight for file in config.parent.glob("*.safetensors") for weight in _weights(file))
+    if not weights:
+        return None
+    saved = json.loads(config.read_bytes()) if config.is_file() else {}
+    digest = hashlib.sha256(_spelled({key: saved[key] for key in saved if key not in NOT_IDENTITY}).encode())
+    for name, file, start, stop in weights[:: -(-len(weights) // MAX_SAMPLES)]:
+        size = min(SAMPLE_BYTES, stop - start)
+        with file.open("rb") as opened:
+            opened.seek(start + (stop - start - size) // 2)
+            digest.update(f"{name!a} {stop - start} ".encode() + opened.read(size))
+    return digest.hexdigest()[:16]
+
+
+def _weights(file: Path) -> Iterator[Weight]:
+    """A file that is not safetensors, such as a Git LFS pointer, has none: vLLM did not load it."""
+    with contextlib.suppress(OSError, ValueError), file.open("rb") as opened:
+        length = int.from_bytes(opened.read(8), "little")
+        header = json.loads(opened.read(length)) if length <= MAX_HEADER_BYTES else {}
+        header.pop("__metadata__", None)
+        for name, entry in header.items():
+            yield Weight(name, file, *(8 + length + offset for offset in entry["data_offsets"]))
+
+
+def _spelled(value: object) -> str:
+    if isinstance(value, Mapping):
+        return f"({','.join(f'{key}:{_spelled(value[key])}' for key in sorted(value))})"
+    return str(value)
