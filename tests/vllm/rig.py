@@ -183,7 +183,6 @@ class Engine(contextlib.AbstractContextManager):
         worker.clear_connector_metadata()
         return ModelRunnerOutput(
             req_ids=names,
-            req_id_to_index={name: index for index, name in enumerate(names)},
             sampled_token_ids=sampled,
             kv_connector_output=output,
         )

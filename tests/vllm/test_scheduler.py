@@ -1,6 +1,7 @@
 """The adapter under vLLM's real scheduler. The rig's model fails any step that would attend to wrong KV."""
 
 import contextlib
+import itertools
 import time
 
 import pytest
@@ -31,7 +32,7 @@ def loaded(engine):
     return sum(nbytes for _, nbytes, _ in engine.seen.get("loaded", ()))
 
 
-@pytest.mark.parametrize(("theirs", "ours"), zip(ORDERS, ORDERS[1:] + ORDERS[:1], strict=True))
+@pytest.mark.parametrize(("theirs", "ours"), list(itertools.pairwise([*ORDERS, ORDERS[0]])))
 def test_kv_moves_between_physical_orders(engine, theirs, ours):
     prefill, decode = engine(order=theirs), engine(order=ours)
     assert decode.decode(PROMPT, prefill.prefill(PROMPT)) == 1
