@@ -40,7 +40,7 @@ def mesh():
 
 
 def test_the_methods_of_the_connector_and_of_the_mesh_are_all_found():
-    assert {"link", "release", "generate", "prefill", "lend", "register", "events"} <= set(targets.METHODS)
+    assert {"link", "release", "generate", "prefill", "lend", "heartbeat", "events"} <= set(targets.METHODS)
 
 
 def test_any_request_gets_a_reply_or_a_typed_error(mesh):

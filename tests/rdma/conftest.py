@@ -1,5 +1,6 @@
 import pytest
 
+from tests.rdma.ahead import answering
 from tests.rdma.fabric import Wire, verbs_objects
 
 
@@ -9,6 +10,16 @@ def idle_devices():
     devices = verbs_objects()
     assert [device["ifname"] for device in devices] == ["rxe0", "rxe1"], "run these with `make test-rdma`"
     return devices
+
+
+@pytest.fixture(scope="package", autouse=True)
+def model(request, idle_devices, tmp_path_factory):
+    """It starts before the first test, if any that was selected will ask for it."""
+    if any("a_real_model" in item.name for item in request.session.items):
+        with answering(tmp_path_factory.mktemp("model")) as answers:
+            yield answers
+    else:
+        yield None
 
 
 @pytest.fixture(autouse=True)

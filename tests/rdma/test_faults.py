@@ -1,16 +1,17 @@
 """Faults through the public API, each with reads on the wire."""
 
 import asyncio
-import logging
 import multiprocessing
 import time
 
 import pytest
 
 from pdmesh import Connector, KVPool, LeaseLost, Manifest, Timeout, TransferError, Unavailable
+from pdmesh.connector.connector import stats_of
 from tests.connector.conformance import connected
 from tests.pools import filled, refill, same, untouched
 from tests.rdma.fabric import CUT, OWNER, READER, SLOW, WIDE, arrived, in_flight
+from tests.waiting import until
 
 pytestmark = pytest.mark.rdma
 
@@ -91,12 +92,14 @@ async def test_rdma_by_name_never_falls_back_and_reconnects_once_it_can(wire):
         assert await a_small_load_goes_over_rdma(prefill, decode)
 
 
-async def test_auto_passes_over_rdma_that_fails_its_proof_and_logs_why(wire, caplog):
-    caplog.set_level(logging.INFO, "pdmesh")
+async def test_auto_passes_over_rdma_that_fails_its_proof_says_why_and_returns_to_it(wire):
     async with pair("auto") as (prefill, decode):
         wire.shape(CUT)
         assert (await decode.load((await prefill.offer([5])).manifest, [0])).transport == "shm"
-    assert "no rdma: a trial read" in caplog.text
+        assert stats_of(decode).links[prefill.address][1].startswith("no rdma: a trial read")
+        wire.mend()
+        await until(lambda: a_small_load_goes_over_rdma(prefill, decode))
+        assert stats_of(decode).links[prefill.address] == ("rdma", "")
 
 
 def own(tickets):
