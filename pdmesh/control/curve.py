@@ -30,7 +30,7 @@ class KeyPair(NamedTuple):
 
     @classmethod
     def of(cls, secret: bytes) -> "KeyPair":
-        return cls(z85.decode(zmq.curve_public(z85.encode(secret))), secret)  # type: ignore[no-untyped-call]
+        return cls(z85.decode(zmq.curve_public(z85.encode(secret))), secret)
 
     def __repr__(self) -> str:
         return "KeyPair(...)"

@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import msgspec
 import torch
@@ -125,7 +126,7 @@ async def measure(
         connectors = {}
         for name in TRANSPORTS if config.transport == "auto" else [config.transport]:
             try:
-                options = msgspec.structs.asdict(config) | {"transport": name}
+                options: dict[str, Any] = {**msgspec.structs.asdict(config), "transport": name}
                 connector = await stack.enter_async_context(Connector(pool, secret=secret, **options))
                 await near.load(connector)  # connects, and is not counted
                 connectors[name] = connector
