@@ -1,7 +1,7 @@
-"""How well a plan predicts a real mesh: `python -m benchmarks.planner [FLAGS]`, on a quiet machine.
+"""The figures of docs/planner.md: `python -m benchmarks.planner PART`. It runs a user's commands.
 
-It runs the commands that a user would: `bench profile`, `up`, and then `plan` and `replay` at three loads.
-Each prediction is made before its replay. FLAGS, such as --model or --set, go to `bench profile` and `up`.
+TRACE is conversation_trace.jsonl, from FAST25-release/traces in https://github.com/kvcache-ai/Mooncake at
+3b5a594 (Apache-2.0): an hour of requests, published with the Mooncake paper at USENIX FAST 2025.
 """
 
 import contextlib
@@ -14,18 +14,138 @@ import sys
 import tempfile
 import time
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import click
+
 PDMESH = [sys.executable, "-m", "pdmesh"]
+LARGE_BLOCKS = ("--set", "cache.block_size=512")
+
 LOADS = (0.3, 0.5, 0.7)  # the share of the time that the prefill node is busy
 REQUESTS = 24
-SCALE = ["--input-scale", "0.125"]  # a hash id then stands for 64 tokens
+SCALE = ("--input-scale", "0.125")  # a hash id then stands for 64 tokens
 TARGET = 0.2
 
+CACHES = {
+    "One, unlimited": "",
+    **{f"One of {blocks:,}": f"--set cache.blocks={blocks}" for blocks in (32_000, 30_000, 10_000, 1000)},
+    **{
+        f"8 of 4,000, `{policy}`": f"--both 8 --set cache.blocks=4000 --set routing.policy={policy}"
+        for policy in ("cache_aware", "least_load", "round_robin")
+    },
+}
+FLEET_LOAD = "--requests 400 --copies 150 --slo-ttft-ms 5000 --slo-gap-ms 100"
+FLEETS = {
+    "750 + 250": "--prefill 750 --decode 250",
+    "500 + 500": "--prefill 500 --decode 500",
+    "900 + 100": "--prefill 900 --decode 100",
+    "750 + 250, 10 Gbit/s": "--prefill 750 --decode 250 --link-gbit 10",
+    "Not split": "--both 1000",
+}
 
-def write_trace(path: Path) -> None:
-    """Poisson arrivals, with prompts of 64 to 192 tokens. Every fourth starts as an earlier one did."""
+trace_argument = click.argument("trace", type=click.Path(exists=True, dir_okay=False))
+
+
+@click.group(help=__doc__)
+def main() -> None:
+    pass
+
+
+@main.command()
+@trace_argument
+def hits(trace: str) -> None:
+    """Hit rates by cache size and policy. The machine's load does not change them."""
+    rows = []
+    for name, flags in CACHES.items():
+        found = pdmesh("plan", trace, *LARGE_BLOCKS, "--cache-only", *flags.split())
+        rows.append(
+            [name, f"{found['cached_tokens']:,}", f"{found['hit_rate']:.4f}", f"{found['busiest']:.2f}"]
+        )
+    show(["Caches, in blocks", "Cached tokens", "Hit rate", "Busiest node ÷ mean"], rows)
+
+
+@main.command()
+@trace_argument
+@click.option("--requests", type=int, help="Only the first so many.")
+def speed(trace: str, requests: int | None) -> None:
+    """How long a plan takes, from start-up to its report. It needs a quiet machine."""
+    rows, seconds, first = [], [], ("--requests", requests) if requests else ()
+    for copies in (1, 10):
+        nodes, began = 8 * copies, time.perf_counter()
+        fleet = ("--prefill", nodes, "--decode", nodes, "--copies", copies)
+        found = pdmesh("plan", trace, *LARGE_BLOCKS, *first, *fleet)
+        seconds.append(time.perf_counter() - began)
+        assert not found["failed"]
+        counts = [f"{found[name]:,}" for name in ("requests", "output_tokens")]
+        rows.append([f"{nodes} + {nodes}", *counts, f"{seconds[-1]:.1f}", f"{seconds[-1] / seconds[0]:.1f}"])
+    show(["Nodes", "Requests", "Output tokens", "Seconds", "Of the first"], rows)
+
+
+@main.command()
+@trace_argument
+def fleet(trace: str) -> None:
+    """What limits 1,000 nodes. The machine's load does not change it."""
+
+    def row(name: str) -> list[str]:
+        found = pdmesh("plan", trace, *LARGE_BLOCKS, *FLEET_LOAD.split(), *FLEETS[name].split())
+        assert not found["failed"]
+        prefill = found["busy"].get("prefill")
+        return [
+            name,
+            f"{found['met_slo'] / found['requests']:.0%}",
+            f"{found['ttft_ms']['p50'] / 1000:.1f}",
+            f"{found['gap_ms']['p99']:,.0f}",
+            f"{prefill['mean']:.0%}" if prefill else "",
+            f"{max(use['mean'] for use in found['link_load'].values()):.0%}",
+            f"{found['node_pairs']:,}",
+            f"{found['requests_per_second']:,.0f}",
+            f"{found['cache_events'] / found['seconds']:,.0f}",
+        ]
+
+    heads = ["Prefill + decode", "In SLO", "TTFT p50, s", "Gap p99, ms", "Prefill busy", "Link load"]
+    with ThreadPoolExecutor(2) as pool:
+        show([*heads, "Node pairs", "Requests/s", "Cache events/s"], list(pool.map(row, FLEETS)))
+
+
+@main.command(context_settings={"ignore_unknown_options": True})
+@click.argument("flags", nargs=-1, type=click.UNPROCESSED)
+def accuracy(flags: Sequence[str]) -> None:
+    """Plans against a real mesh at three loads. It needs a quiet machine.
+
+    Each plan is made before its replay. FLAGS, such as --model or --set, go to `bench profile` and `up`.
+    """
+    threads = max(1, len(os.sched_getaffinity(0)) // 2)  # `up` gives each of the two nodes half the cores
+    flags = ["--set", "cache.blocks=1024", *flags]
+    with tempfile.TemporaryDirectory() as folder:
+        trace, profile = Path(folder, "trace.jsonl"), Path(folder, "profile.json")
+        span = write_trace(trace)
+        pdmesh("bench", "profile", "-o", profile, "--seconds", 45, f"--set=model.threads={threads}", *flags)
+        print(profile.read_text(), file=sys.stderr)
+        plan = ["plan", trace, *SCALE, "--profile", profile]
+        whole = pdmesh(*plan)
+        work = whole["busy"]["prefill"]["mean"] * whole["seconds"]
+        rows, worst = [], 0.0
+        with mesh(flags) as url:
+            pdmesh("replay", trace, *SCALE, "--url", url, "--requests", 2, "--seed", len(LOADS))  # to warm up
+            for seed, load in enumerate(LOADS):  # another seed gives other prompts, so the cache starts cold
+                pace = ["--speed", load * span / work]
+                predicted = pdmesh(*plan, *pace)
+                measured = pdmesh("replay", trace, *SCALE, *pace, "--url", url, "--seed", seed)
+                cells = [f"{load:.0%}", f"{REQUESTS * load / work:.2f}"]
+                for name in ("ttft_ms", "gap_ms"):
+                    ours, real = predicted[name]["p50"], measured[name]["p50"]
+                    cells += [f"{ours:,.0f}", f"{real:,.0f}", f"{ours / real - 1:+.0%}"]
+                    worst = max(worst, abs(ours / real - 1))
+                rows.append([*cells, f"{predicted['cached_tokens']} and {measured['cached_tokens']}"])
+    heads = ["Prefill's load", "Requests/s", "TTFT planned, ms", "Measured", "Error"]
+    show([*heads, "Gap planned, ms", "Measured", "Error", "Cached tokens, planned and measured"], rows)
+    print(f"\nThe worst error of a median is {worst:.0%}; the target is {TARGET:.0%}.")
+
+
+def write_trace(path: Path) -> float:
+    """Poisson arrivals, of which every fourth starts as an earlier one did. Returns the seconds spanned."""
     draw, at, rows = random.Random(0), 0.0, []
     for number in range(REQUESTS):
         length = draw.randint(512, 1536)
@@ -36,14 +156,20 @@ def write_trace(path: Path) -> None:
         rows.append({"timestamp": round(at), **sizes, "hash_ids": ids})
         at += draw.expovariate(1 / 1000)
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return rows[-1]["timestamp"] / 1000
 
 
 def pdmesh(*arguments: object) -> dict:
     return json.loads(subprocess.check_output([*PDMESH, *map(str, arguments), "--json"]))
 
 
+def show(heads: list[str], rows: list[list[str]]) -> None:
+    for row in (heads, ["---"] * len(heads), *rows):
+        print(f"| {' | '.join(row)} |")
+
+
 @contextlib.contextmanager
-def mesh(flags: list[str]) -> Iterator[str]:
+def mesh(flags: Sequence[str]) -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
@@ -59,39 +185,5 @@ def mesh(flags: list[str]) -> Iterator[str]:
             up.terminate()
 
 
-def main(flags: list[str]) -> None:
-    threads = max(1, len(os.sched_getaffinity(0)) // 2)  # `up` gives each of the two nodes half the cores
-    flags = ["--set", "cache.blocks=1024", *flags]
-    with tempfile.TemporaryDirectory() as folder:
-        trace, profile = Path(folder, "trace.jsonl"), Path(folder, "profile.json")
-        write_trace(trace)
-        pdmesh(
-            "bench", "profile", "-o", profile, "--seconds", 45, "--set", f"model.threads={threads}", *flags
-        )
-        print(profile.read_text(), file=sys.stderr)
-        plan = ["plan", trace, *SCALE, "--profile", profile]
-        whole = pdmesh(*plan)
-        work = whole["busy"]["prefill"]["mean"] * whole["seconds"]
-        span = json.loads(trace.read_text().splitlines()[-1])["timestamp"] / 1000
-        rows, worst = [], 0.0
-        with mesh(flags) as url:
-            pdmesh("replay", trace, *SCALE, "--url", url, "--requests", 2, "--seed", len(LOADS))  # to warm up
-            for seed, load in enumerate(LOADS):  # another seed gives other prompts, so the cache starts cold
-                speed = ["--speed", load * span / work]
-                predicted = pdmesh(*plan, *speed)
-                measured = pdmesh("replay", trace, *SCALE, *speed, "--url", url, "--seed", seed)
-                cells = [f"{load:.0%}", f"{REQUESTS * load / work:.2f}"]
-                for name in ("ttft_ms", "gap_ms"):
-                    ours, real = predicted[name]["p50"], measured[name]["p50"]
-                    cells += [f"{ours:,.0f}", f"{real:,.0f}", f"{ours / real - 1:+.0%}"]
-                    worst = max(worst, abs(ours / real - 1))
-                rows.append([*cells, f"{predicted['cached_tokens']} and {measured['cached_tokens']}"])
-    heads = ["Prefill's load", "Requests/s", "TTFT planned, ms", "Measured", "Error"]
-    heads += ["Gap planned, ms", "Measured", "Error", "Cached tokens, planned and measured"]
-    for row in (heads, ["---"] * len(heads), *rows):
-        print(f"| {' | '.join(row)} |")
-    print(f"\nThe worst error of a median is {worst:.0%}; the target is {TARGET:.0%}.")
-
-
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

@@ -32,16 +32,19 @@ DTYPES = ("float32", "float16", "bfloat16")
 
 
 class Shape(NamedTuple):
-    layers: int = 4
-    kv_heads: int = 2
-    head_dim: int = 16
+    layers: int
+    kv_heads: int
+    head_dim: int
     dtype: str = "bfloat16"
 
 
-def layout_of(config: Config) -> KVLayout:
+TINY = Shape(layers=4, kv_heads=2, head_dim=16)
+
+
+def layout_of(config: Config, default: Shape = TINY) -> KVLayout:
     """With `sim.model_config`, this reads a file and may download it."""
     sim, dtype = config.sim, config.model.dtype
-    shape = read_shape(sim.model_config) if sim.model_config else Shape()
+    shape = read_shape(sim.model_config) if sim.model_config else default
     return KVLayout(
         layers=sim.layers or shape.layers,
         kv_heads=sim.kv_heads or shape.kv_heads,
@@ -161,4 +164,4 @@ def _size(table: dict[str, Any], names: tuple[str, ...], default: int | None = N
 
 def _dtype(table: dict[str, Any]) -> str:
     dtype = table.get("dtype") or table.get("torch_dtype")
-    return dtype if dtype in DTYPES else Shape().dtype
+    return dtype if dtype in DTYPES else TINY.dtype

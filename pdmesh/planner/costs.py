@@ -12,10 +12,11 @@ from msgspec.structs import replace
 from pdmesh.config import Config
 from pdmesh.engine.latency import Latency
 from pdmesh.engine.sequence import Step
-from pdmesh.engine.shapes import layout_of
+from pdmesh.engine.shapes import Shape, layout_of
 from pdmesh.planner.profile import Profile
 
 # Where nothing is set: about Llama-3-8B on an 80 GB GPU, with a NIC of its own.
+SHAPE = Shape(layers=32, kv_heads=8, head_dim=128)
 PREFILL_MS = 0.1
 GAP_MS = 20.0
 POOL_TOKENS = 2**19
@@ -55,7 +56,7 @@ class SimCosts(Costs):
         if sim.inter_token_latency is None:
             sim = replace(sim, inter_token_latency=GAP_MS)
         self._latency = Latency(replace(config, sim=sim), jitter=False)
-        layout = layout_of(config)
+        layout = layout_of(config, SHAPE)
         self.layers, self.token_bytes = layout.layers, layout.block_bytes // layout.block_size
         self.link_gbit = LINK_GBIT
         fixed, per_token = (1000 * part for part in self._latency.prefill(1))

@@ -46,6 +46,7 @@ def test_a_plan_is_a_table_or_json_and_loads_no_torch(path):
         "Link load",
         f"{found['cached_tokens']:,} tokens",
         "0.1 ms a prefill",
+        "128.0 KiB of KV",
     ):
         assert text in table
 

@@ -4,6 +4,7 @@ import json
 import random
 
 from pdmesh.config.sources import as_config
+from pdmesh.engine.shapes import TINY
 from pdmesh.planner.costs import POOL_TOKENS, SimCosts
 from pdmesh.planner.mesh import Fleet
 from pdmesh.planner.plan import plan, sized
@@ -61,6 +62,7 @@ def write(path, entries):
 def planned(entries, fleet=(1, 1), settings=None, *, costs=None, link_gbit=None, slo=SLO):
     """Unless set otherwise, a prompt's token takes 1 ms, a decode step 10, and a read no time."""
     sim = {"sim.prefill_time_per_token": 1, "sim.inter_token_latency": 10}
+    sim |= {"sim.layers": TINY.layers, "sim.kv_heads": TINY.kv_heads, "sim.head_dim": TINY.head_dim}
     config = as_config(sim | (settings or {}))
     if not costs:
         costs = SimCosts(config)
