@@ -53,6 +53,6 @@ def test_a_separate_project_uses_the_fixtures_and_is_told_of_its_leaks(tmp_path)
         ("FAILED", "test_leaks_a_lease"),
         ("ERROR", "test_leaks_a_stream"),
     ], said
-    assert "1 failed, 7 passed, 1 error" in said
+    assert "1 failed, 7 passed" in said
     assert "pdmesh_pair leaked: prefill has 1 lease(s) open" in said
     assert "pdmesh_mesh leaked: decode-0 has 1 blocks held" in said

@@ -7,7 +7,7 @@ import pytest
 
 import pdmesh
 from tests.http.calls import CHAT, events_of, fetch
-from tests.interop.programs import BEARER, KEY, PDMESH, healthy, program, started
+from tests.interop.programs import KEY, PDMESH, healthy, program, started
 from tests.mesh.meshes import GREEDY, idle, status_of
 from tests.models import greedy, reference_model, tiny_model, tiny_tokenizer
 from tests.relay import free_port
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.interop
 SETTINGS = ("node.control_port=0", "node.data_port=0", "cache.blocks=64", "model.threads=1")
 NO_LAPSE = "transfer.lease_seconds=3600"  # so that only a release can free a block
 GUARDS = {"PDMESH_SECRET": "the mesh's secret", "PDMESH_API_KEY": KEY}
-HEADERS = BEARER | {"Content-Type": "application/json"}
+HEADERS = {"Content-Type": "application/json"}
 
 
 async def test_answers_are_exact_kv_moves_and_no_block_stays_held(tmp_path):
@@ -33,7 +33,7 @@ async def test_answers_are_exact_kv_moves_and_no_block_stays_held(tmp_path):
         flags = ["--vllm-pd-disaggregation", "--prefill", urls[0], "--decode", urls[1]]
         flags += ["--host", "127.0.0.1", "--port", port := free_port(), "--worker-startup-check-interval", 1]
         flags += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
-        process = stack.enter_context(started(program("vllm-router"), *flags))
+        process = stack.enter_context(started(program("vllm-router"), *flags, OPENAI_API_KEY=KEY))
         router, reference = await healthy(process, f"http://127.0.0.1:{port}"), reference_model(model)
 
         async def check(path, asked, prompt, stream):
