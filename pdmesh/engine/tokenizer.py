@@ -64,7 +64,7 @@ def rebuild_tokenizer(files: TokenizerFiles, name: str) -> Tokenizer:
             from transformers import PreTrainedTokenizerFast
 
             backend = tokenizers.Tokenizer.from_str(files.definition)
-            inner = PreTrainedTokenizerFast(
+            inner = PreTrainedTokenizerFast(  # type: ignore[no-untyped-call]
                 tokenizer_object=backend,
                 chat_template=files.chat_template,
                 split_special_tokens=files.split_special_tokens,

@@ -85,6 +85,7 @@ class Members:
         self._members: dict[str, Member] = {}
         self._cohorts: dict[Identity, Cohort] = {}
         self._turns = itertools.count(1)
+        self._models: list[Model] | None = None  # kept, since every HTTP request asks
 
     def __iter__(self) -> Iterator[Member]:
         return iter(self._members.values())
@@ -94,6 +95,14 @@ class Members:
 
     def cohorts(self) -> list[Cohort]:
         return list(self._cohorts.values())
+
+    def models(self) -> list[Model]:
+        """Of the nodes that answer. Of those with one name, the longest."""
+        if self._models is None:
+            answering = (member.model for member in self if member.node.role != "prefill")
+            by_length = sorted(answering, key=lambda model: model.max_length)
+            self._models = list({model.name: model for model in by_length}.values())
+        return self._models
 
     def add(self, hello: Hello, heartbeat: Heartbeat) -> Member:
         """It gets no work until it has been `reached`."""
@@ -111,17 +120,21 @@ class Members:
         kind = Kind(hello.versions, tuple(sorted(name for name, why in hello.transports.items() if not why)))
         member = self._members[hello.epoch] = Member(address, hello, kind, cohort, model, heartbeat)
         cohort.placement.add(member, node.role, kind=kind, max_length=model.max_length)
+        self._models = None
         self.heard(member, heartbeat)
         return member
 
     def remove(self, member: Member) -> None:
         cohort = self._members.pop(member.hello.epoch).cohort
         cohort.placement.remove(member)
+        self._models = None
         cohort.names -= Counter([member.model.name])
         if not cohort.placement:
             del self._cohorts[cohort.identity]
 
     def heard(self, member: Member, heartbeat: Heartbeat) -> None:
+        if heartbeat.report.node.role != member.node.role:
+            self._models = None
         member.heartbeat = heartbeat
         until = self.now + MISSED_BEATS * heartbeat.seconds
         member.cohort.placement.report(member, heartbeat.report.load, routers=heartbeat.routers, until=until)

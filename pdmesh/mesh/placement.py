@@ -168,7 +168,8 @@ class Placement(Generic[Node]):
 
         prefilling, cost = ready & table["prefills"] & fits, computing
         if prefilling.any():
-            helped = self._pairs[:, table["kind"][prefilling]].any(axis=1)[table["kind"]] & table["splits"]
+            has_partner = np.asarray(self._pairs[:, table["kind"][prefilling]].any(axis=1))  # by kind
+            helped = has_partner[table["kind"]] & table["splits"]
             helped &= missing >= self._routing.min_split_tokens
             cost = np.where(helped, reading + computing[prefilling].min(), computing)
         decode = worker = self._least(cost, answering)

@@ -113,8 +113,7 @@ class RouterService(Service):
         return [replace(status, refused=refusals.get(m)) for m, status in zip(members, statuses, strict=True)]
 
     def models(self) -> list[Model]:
-        answering = [member.model for member in self._members if member.node.role != "prefill"]
-        return list({model.name: model for model in sorted(answering, key=lambda m: m.max_length)}.values())
+        return self._members.models()
 
     async def tokenizer(self) -> Tokenizer:
         """Of the node that has been here longest, among those that answer."""

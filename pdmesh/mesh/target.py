@@ -44,15 +44,16 @@ class Target:
 
     async def connect(self, endpoint: Endpoint) -> Peer:
         if self._is_url:
-            return await endpoint.connect(await self._look_up())
+            return await endpoint.connect(await self.look_up())
         try:
             return await endpoint.connect(self._address)
         except (Unavailable, ProtocolError):
             with suppress(Unavailable):  # it may be a URL that lacks its http://
-                return await endpoint.connect(await self._look_up())
+                return await endpoint.connect(await self.look_up())
             raise
 
-    async def _look_up(self) -> Address:
+    async def look_up(self) -> Address:
+        """The control address of the daemon that serves HTTP here."""
         try:
             async with (
                 aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=ASK_SECONDS)) as session,

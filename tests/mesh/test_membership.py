@@ -256,6 +256,19 @@ async def test_a_request_goes_only_to_the_model_that_it_names():
             await chunks_of(router, "Hello", model="c")
 
 
+async def test_the_models_are_those_of_the_nodes_that_answer():
+    def names():
+        return {model.name for model in router._service.models()}
+
+    async with stub_mesh(a={"model": "a"}) as (router, a):
+        assert names() == {"a"}
+        async with Stub("b", routers=[router.address], model="b"):
+            await until(lambda: names() == {"a", "b"})
+            a.change(role="prefill")
+            await until(lambda: names() == {"b"})
+        await until(lambda: not names())
+
+
 def indexed(router, stub):
     return len(member_of(router, stub).cohort.placement._index)
 

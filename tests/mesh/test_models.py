@@ -2,14 +2,18 @@
 
 import asyncio
 import math
+from pathlib import Path
 
+import aiohttp
 import pytest
 import torch
 import transformers
 
 import pdmesh
 from pdmesh.config.schema import DEFAULT_MODEL
-from tests.mesh.meshes import B, ask, checked, nodes_of, pair
+from pdmesh.engine.tokenizer import ModelTokenizer
+from tests.launch.processes import command, says
+from tests.mesh.meshes import B, ask, checked, node, nodes_of, pair, shows
 from tests.models import reference_model, tiny_model
 
 STORY = "Once upon a time, in a small village at the foot of a mountain, there lived an old clockmaker. " * 3
@@ -69,3 +73,21 @@ async def test_sampled_choices_of_a_real_model_are_the_same_split(tmp_path):
     assert split == lone
     assert split.handoff.nbytes > 0
     assert split.choices[0] != split.choices[1]
+
+
+async def test_a_router_tokenises_for_a_real_model_without_torch(tmp_path, monkeypatch):
+    settings = {"model.engine": "torch", "model.name": tiny_model(tmp_path)}
+    async with command("serve", "--role=router", "--port=0") as router:
+        url = (await says(router, r"http://\S+:\d+"))[0]
+        async with node("both", settings, url) as daemon, aiohttp.ClientSession() as http:
+            asks = [{"prompt": STORY}, {"messages": CHAT}]
+            references = [await ask(daemon, **each) for each in asks]
+            await shows(pdmesh.Client(url), "both", lambda status: status["state"] == "ready")
+            async with http.post(f"{url}/tokenize", json={"prompt": "Hi"}) as response:
+                assert response.ok  # so its copy of the tokenizer has come
+            for method in ("encode", "encode_chat"):
+                monkeypatch.delattr(ModelTokenizer, method)
+            assert [await ask(pdmesh.Client(url), **each) for each in asks] == references
+        libraries = await asyncio.to_thread(Path(f"/proc/{router.pid}/maps").read_text)
+    assert "tokenizers" in libraries
+    assert "libtorch" not in libraries

@@ -152,7 +152,8 @@ async def test_a_drained_router_finishes_its_streams_and_admits_none():
 
 
 async def test_a_drain_cuts_the_streams_that_outlast_it():
-    async with stub_mesh({"node.drain_seconds": 0.01}, node="both") as (router, stub):
+    settings = {"node.drain_seconds": 0.01, "routing.policy": "least_load"}  # so no stream of cache events
+    async with stub_mesh(settings, node="both") as (router, stub):
         stub.faults = [(1, asyncio.Event())]
         stream = router.generate("Hello", max_tokens=2)
         await anext(stream)

@@ -2,12 +2,25 @@
 
 import asyncio
 import os
+from importlib import metadata
 
 import pytest
 
 import pdmesh
 from pdmesh.mesh import membership
-from tests.mesh.meshes import BLOCK_BYTES, FOREVER, SIM, ask, idle, node, nodes_of, shows, sim_mesh, until
+from tests.mesh.meshes import (
+    BLOCK_BYTES,
+    FOREVER,
+    SIM,
+    ask,
+    idle,
+    node,
+    nodes_of,
+    pair,
+    shows,
+    sim_mesh,
+    until,
+)
 from tests.relay import free_port
 
 
@@ -23,12 +36,12 @@ async def test_requests_spread_over_several_pairs():
         await idle(mesh)
         nodes = await nodes_of(mesh)
     assert list(nodes) == ["decode-0", "decode-1", "prefill-0", "prefill-1"]
-    assert nodes["decode-1"] == {
+    expected = {
         "id": "decode-1",
         "role": "decode",
         "state": "ready",
         "pid": os.getpid(),
-        "http": nodes["decode-1"]["http"],
+        "version": metadata.version("pdmesh"),
         "blocks": {"total": 64, "free": 64, "cached": 0, "held": 0},
         "leases": 0,
         "running": 0,
@@ -37,6 +50,16 @@ async def test_requests_spread_over_several_pairs():
         "tiers": {},
         "peer_fetches": {"hits": 0, "misses": 0, "errors": 0, "blocks": 0},
     }
+    assert {name: nodes["decode-1"][name] for name in expected} == expected
+
+
+async def test_status_says_why_a_link_is_on_tcp():
+    async with pair({"transfer.transport": "tcp"}) as mesh:
+        await ask(mesh.router, "Hello")
+        link = (await nodes_of(mesh.router))["decode"]["links"][mesh.prefill.address]
+    assert link["transport"] == "tcp"
+    assert "shm" in link["reason"]
+    assert "rdma" in link["reason"]
 
 
 async def test_a_busy_node_is_passed_over():
