@@ -36,7 +36,7 @@ async def examine_peer(text: str, config: Config) -> dict[str, dict[str, Finding
     async with AsyncExitStack() as stack:
         try:
             if str(target).startswith("http://"):
-                await target._look_up()
+                await target.look_up()
                 ports["http"] = Finding(True, f"{target} answers")
         except Error as error:
             ports["http"] = Finding(False, str(error), NO_HTTP)
