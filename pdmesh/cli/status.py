@@ -28,32 +28,31 @@ if TYPE_CHECKING:
 
 WATCH_SECONDS = 1.0
 MOST_NAMED = 8  # nodes in one note
-COLUMNS = (
-    "Node",
-    "Role",
-    "State",
-    "Version",
-    "Running",
-    "Waiting",
+WORDS = ("Node", "Role", "State", "Version", "KV read")  # the other columns are numbers
+LEAST_NEEDED = (
     "Leases",
-    "Held",
     "Cached",
+    "Version",
     "Blocks",
+    "Waiting",
     "Hits",
-    "KV read",
-)
+    "Role",
+)  # a narrow table drops these
 STATES = {"ready": "green", "unreachable": "red"}
 
 
 @click.command()
 @click.option(
-    "--url", default=DEFAULT_URL, show_default=True, help="A router or a node; or its control address."
+    "--url", default=DEFAULT_URL, show_default=True, metavar="URL", help="The router, or one node, to ask."
 )
 @click.option("--watch", is_flag=True, help="Ask every second, until Ctrl-C.")
 @configured(CREDENTIALS)
 @as_json
 def status(config: Config, url: str, watch: bool, as_json: bool) -> None:
-    """Show a mesh's nodes: their load, blocks, hit rate and transports."""
+    """Show each node's load, blocks, hit rate and transports.
+
+    Notes under the table say why two nodes are never paired, and why a link is on TCP.
+    """
     from pdmesh.mesh.client import Client
 
     console = Console()
@@ -67,7 +66,7 @@ def status(config: Config, url: str, watch: bool, as_json: bool) -> None:
             elif as_json:
                 click.echo(json.dumps(await client.status(), indent=2))
             else:
-                console.print(drawn(await client.status()))
+                console.print(drawn(await client.status(), console.width))
 
     with contextlib.suppress(KeyboardInterrupt) if watch else contextlib.nullcontext():
         asyncio.run(work())
@@ -87,37 +86,49 @@ async def _watch(client: "Client", console: Console, as_json: bool) -> None:
             if as_json:
                 click.echo(json.dumps(found))
             else:
-                body = _text(found["error"], "red") if "error" in found else drawn(found)
+                body = _text(found["error"], "red") if "error" in found else drawn(found, console.width)
                 frame = Group(Text(time.strftime("%X"), "dim"), body)
                 live.update(frame, refresh=True) if live else console.print(frame)
             await asyncio.sleep(WATCH_SECONDS)
 
 
-def drawn(found: dict[str, object]) -> RenderableType:
+def drawn(found: dict[str, object], width: int) -> RenderableType:
     nodes = msgspec.convert(found["nodes"], list[NodeStatus])
     if not nodes:
         return Text("No node has joined this router.")
-    columns = [
-        Column(name, overflow="fold", justify="right" if 4 <= place < 11 else "left")
-        for place, name in enumerate(COLUMNS)
-    ]
+    rows = list(map(_row, nodes))
+    widths = {name: max(len(name), *(row[name].cell_len for row in rows)) for name in rows[0]}
+    is_mixed = len({node.version for node in nodes}) > 1
+    for name in LEAST_NEEDED:
+        if sum(widths.values()) + len(widths) - 1 > width and not (name == "Version" and is_mixed):
+            del widths[name]
+    columns = [Column(name, overflow="fold", justify="left" if name in WORDS else "right") for name in widths]
     table = Table(*columns, box=None, pad_edge=False, collapse_padding=True)
-    for node in nodes:
-        names = _text(node.id, "bold"), _text(node.role), _text(node.state, STATES.get(node.state, "yellow"))
-        table.add_row(*names, *(_text("-" if cell is None else cell) for cell in _figures(node)))
+    for row in rows:
+        table.add_row(*(row[name] for name in widths))
     notes = [*_refusals(nodes), *_slow_links(nodes)]
     return Group(table, *map(_text, ["", *notes] if notes else []))
 
 
-def _figures(node: NodeStatus) -> list[object]:
+def _row(node: NodeStatus) -> dict[str, Text]:
     blocks, prefixes = node.blocks, node.prefix_cache or {}
     read = ", ".join(f"{name} {size(count)}" for name, count in (node.kv_bytes_read or {}).items() if count)
-    return [
-        *(node.version, node.running, node.waiting, node.leases),
-        *((blocks.held, blocks.cached, blocks.total) if blocks else [None] * 3),
-        f"{prefixes.get('hits', 0) / prefixes['queries']:.0%}" if prefixes.get("queries") else None,
-        read or None,
-    ]
+    cells = {
+        "Node": node.id,
+        "Role": node.role,
+        "State": node.state,
+        "Version": node.version,
+        "Running": node.running,
+        "Waiting": node.waiting,
+        "Leases": node.leases,
+        "Held": blocks and blocks.held,
+        "Cached": blocks and blocks.cached,
+        "Blocks": blocks and blocks.total,
+        "Hits": f"{prefixes.get('hits', 0) / prefixes['queries']:.0%}" if prefixes.get("queries") else None,
+        "KV read": read or None,
+    }
+    styles = {"Node": "bold", "State": STATES.get(node.state, "yellow")}
+    return {name: _text("-" if cell is None else cell, styles.get(name, "")) for name, cell in cells.items()}
 
 
 def _refusals(nodes: list[NodeStatus]) -> Iterator[str]:

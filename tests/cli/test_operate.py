@@ -1,13 +1,16 @@
 """`status`, `drain` and `doctor --peer`, against daemons in this process."""
 
 import asyncio
+import io
 import json
 import re
 from contextlib import AsyncExitStack, aclosing
 
 import pytest
+from rich.console import Console
 
 import pdmesh
+from pdmesh.cli.status import drawn
 from tests.launch.processes import command, invoked
 from tests.mesh.meshes import FOREVER, SIM, ask, node, nodes_of, pair, shows, status_of, warm
 from tests.relay import RELAY_HOST, Relay, free_port
@@ -36,6 +39,17 @@ async def test_status_shows_each_node_and_why_it_is_slow_or_alone():
     assert re.search(rf"^{name} is never paired with half: .*bfloat16", shown, re.M)
     assert re.search(rf'^{name} reads from prefill over tcp: .*transport="tcp"', shown, re.M)
     assert "half is never paired with [red]" not in shown
+
+
+@pytest.mark.parametrize("versions", [("0.1.0", "0.1.0"), ("0.1.0", "0.2.0")])
+def test_a_narrow_table_drops_columns_and_breaks_no_word(versions):
+    common = {"role": "prefill", "state": "ready", "pid": 1, "http": "", "kv_bytes_read": {"rdma": 2**40}}
+    nodes = [common | {"id": "pdmesh-prefill-7d9c5b6f4-x2x7k", "version": version} for version in versions]
+    console = Console(width=80, file=io.StringIO())
+    console.print(drawn({"nodes": nodes}, console.width))
+    header, *rows = console.file.getvalue().splitlines()
+    assert [row.split()[0] for row in rows] == [node["id"] for node in nodes]
+    assert ("Version" in header) == (len(set(versions)) > 1)
 
 
 async def test_status_needs_the_key_and_its_watch_outlasts_a_router():
