@@ -29,7 +29,10 @@ class _Commands(click.Group):
 )
 @click.version_option(package_name="pdmesh")
 def main() -> None:
-    """Serve an LLM from prefill nodes, which read prompts, and decode nodes, which write answers."""
+    """Serve an LLM from prefill nodes, which read prompts, and decode nodes, which write answers.
+
+    To try it without a download: pdmesh generate --engine sim "Hello"
+    """
 
 
 main.add_command(generate)

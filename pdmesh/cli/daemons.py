@@ -28,7 +28,7 @@ def up(config: Config, prefill: int | None, decode: int | None, both: int, ray: 
     """Run a whole mesh behind one OpenAI endpoint.
 
     Each node is a process, on free ports and with its share of the cores and GPUs. A node that dies is
-    restarted. Without a secret, the mesh makes its own.
+    restarted. Without a secret, the mesh makes its own. SIGTERM, unlike Ctrl-C, lets requests finish.
     """
     from pdmesh.launch import actors, process, secret
     from pdmesh.launch.local import local_mesh
@@ -63,7 +63,12 @@ def up(config: Config, prefill: int | None, decode: int | None, both: int, ray: 
 def serve(config: Config) -> None:
     """Run one daemon: a node on one device, or a router.
 
-    Daemons may start in any order: a node keeps trying to join its routers. SIGTERM drains it first.
+    Daemons may start in any order: a node keeps trying to join its routers. SIGTERM drains, then exits.
+
+    \b
+    pdmesh serve --role router --port 8000
+    pdmesh serve --role prefill --port 8100 --router http://127.0.0.1:8000
+    pdmesh serve --role decode --port 8200 --router http://127.0.0.1:8000
     """
     from pdmesh.launch import process
     from pdmesh.launch.embed import Node, Router

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@click.option("--peer", metavar="URL", help="Test the way to this daemon instead; or its control address.")
+@click.option("--peer", metavar="URL", help="Test the way to this daemon: its URL or control address.")
 @configured([TRANSPORT, SECRET_FILE])
 @as_json
 def doctor(config: Config, peer: str | None, as_json: bool) -> None:

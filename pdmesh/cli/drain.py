@@ -18,14 +18,16 @@ ROLES = click.Choice(typing.get_args(NodeRole), case_sensitive=False)
 
 @click.command()
 @click.argument("daemon")
-@click.option("--url", help=f"The router that knows DAEMON as a node's id.  [default: {DEFAULT_URL}]")
+@click.option("--url", metavar="URL", help=f"The router that looks up a node's id.  [default: {DEFAULT_URL}]")
 @click.option(
     "--timeout",
     type=click.FloatRange(0, 86400),
     metavar="SECONDS",
-    help="Then streams move to other nodes.  [default: the daemon's node.drain_seconds]",
+    help="How long to wait; then streams move to other nodes.  [default: node.drain_seconds]",
 )
-@click.option("--role", type=ROLES, help="Afterwards, return to service in this role.")
+@click.option(
+    "--role", type=ROLES, metavar="|".join(ROLES.choices), help="Afterwards, return to service in this role."
+)
 @click.option("--resume", is_flag=True, help="Do not drain: return to service now.")
 @configured([SECRET_FILE])
 @as_json
@@ -38,10 +40,15 @@ def drain(
     resume: bool,
     as_json: bool,
 ) -> None:
-    """Take a daemon out of service, and wait for its running requests.
+    """Take a daemon out of service, or change a node's role.
 
-    DAEMON is a URL, a control address or a node's id. The daemon keeps running, with its model and its cache.
-    This needs the mesh's secret, unless your own `pdmesh up` on this machine made it.
+    DAEMON is a URL, a control address or a node's id. It finishes its requests and keeps running, with its
+    model and its cache. This needs the mesh's secret, unless your own `pdmesh up` on this machine made it.
+
+    \b
+    pdmesh drain decode-0
+    pdmesh drain decode-0 --resume
+    pdmesh drain http://127.0.0.1:8200 --role prefill
     """
     from pdmesh.launch.dial import dialled
     from pdmesh.mesh.client import Client

@@ -25,37 +25,44 @@ class Flag(NamedTuple):
     metavar: str | None = None  # None: the key's choices
 
 
-TRANSPORT = Flag("transport", "transfer.transport", "auto is the best that both nodes have.")
+TRANSPORT = Flag("transport", "transfer.transport", "How KV moves.  [default: auto, the best that both have]")
 SHARED = (
-    Flag("model", "model.name", f"A hub name or a folder.  [default: {DEFAULT_MODEL}]", "NAME"),
-    Flag("engine", "model.engine", "sim needs no weights and no download.  [default: torch]"),
-    Flag("dtype", "model.dtype", "auto is what is fast on the device."),
-    Flag("device", "model.device", "auto, cpu, cuda or cuda:N.", "DEVICE"),
+    Flag("model", "model.name", f"A Hugging Face name or a folder.  [default: {DEFAULT_MODEL}]", "NAME"),
+    Flag("engine", "model.engine", "sim imitates a model, with no download.  [default: torch]"),
+    Flag("dtype", "model.dtype", "Of weights and KV.  [default: auto, what is fast on the device]"),
+    Flag("device", "model.device", "cpu, cuda or cuda:N.  [default: auto, a GPU if there is one]", "DEVICE"),
     TRANSPORT,
 )
 LISTENING = (
     Flag("host", "node.host", "The address to listen on.  [default: 127.0.0.1]", "HOST"),
     Flag("port", "node.port", "The HTTP port; 0 makes every port a free one.  [default: 8000]", "PORT"),
-    Flag("insecure", "node.insecure", "Allow an address other than loopback without a secret."),
+    Flag("insecure", "node.insecure", "Listen beyond loopback with no secret or key: trust the network."),
 )
 SECRET_FILE = Flag(
-    "secret-file", "security.secret_file", "Has the mesh's secret; or set PDMESH_SECRET.", "FILE"
+    "secret-file", "security.secret_file", "A file with the mesh's secret; or set PDMESH_SECRET.", "FILE"
 )
 CREDENTIALS = (
     SECRET_FILE,
-    Flag("api-key", "security.api_key", "The bearer token for HTTP; or set PDMESH_API_KEY.", "KEY"),
+    Flag(
+        "api-key", "security.api_key", "The key that HTTP requests need; better, set PDMESH_API_KEY.", "KEY"
+    ),
 )
 LOGGING = (
-    Flag("log-level", "log.level", "[default: info]"),
-    Flag("log-format", "log.format", "[default: text]"),
+    Flag("log-level", "log.level", "The least level that is logged.  [default: info]"),
+    Flag("log-format", "log.format", "json is one object a line.  [default: text]"),
 )
 DAEMON = (
-    Flag("role", "node.role", "[default: both]"),
+    Flag("role", "node.role", "A router chooses the nodes for each request.  [default: both]"),
     Flag("router", "node.routers", "A router to join: http://host:port, or its control address.", "ADDRESS"),
     Flag("node-id", "node.id", "The node's name in status and logs.", "NAME"),
     Flag("advertise", "node.advertise", "The host, or host and control port, that peers dial.", "HOST"),
-    Flag("control-port", "node.control_port", "[default: the HTTP port + 1]", "PORT"),
-    Flag("data-port", "node.data_port", "[default: the HTTP port + 2]", "PORT"),
+    Flag(
+        "control-port",
+        "node.control_port",
+        "For calls between daemons.  [default: the HTTP port + 1]",
+        "PORT",
+    ),
+    Flag("data-port", "node.data_port", "For KV over TCP.  [default: the HTTP port + 2]", "PORT"),
 )
 
 
@@ -87,7 +94,11 @@ def configured(flags: Sequence[Flag] = SHARED) -> Callable[[Command], Command]:
             *map(_option, flags),
             click.option("--config", "config_file", metavar="FILE.toml", help="Read settings from a file."),
             click.option(
-                "--set", "assignments", multiple=True, metavar="SECTION.KEY=VALUE", help="Set any key."
+                "--set",
+                "assignments",
+                multiple=True,
+                metavar="SECTION.KEY=VALUE",
+                help="Set any key of that file. Repeatable.",
             ),
         ]
         decorated: Command = run
