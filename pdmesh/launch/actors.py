@@ -27,7 +27,7 @@ from pdmesh.launch.embed import Node, Router, set_http_host
 from pdmesh.launch.logs import FORMATS, adopt_libraries
 from pdmesh.launch.secret import pinned
 from pdmesh.launch.share import node_configs
-from pdmesh.launch.supervisor import Progress, Report, supervised
+from pdmesh.launch.supervisor import Head, Progress, Report, supervised
 from pdmesh.tracing import exporting
 
 log = logging.getLogger(__name__)
@@ -110,7 +110,7 @@ async def ray_mesh(
     needs = needs_of(config, len(nodes), [each["Resources"] for each in machines if each["Alive"]])
     here = config.node.advertise or _own_host()
     anywhere = "::" if ":" in Address.parse(here, 0).host else "0.0.0.0"
-    router = Router(override(config, {"node.host": anywhere, "node.advertise": here}), nodes=len(nodes))
+    router = Head(override(config, {"node.host": anywhere, "node.advertise": here}), len(nodes), progress)
     set_http_host(router, config.node.host)
     async with router:
         listen = await Address.parse(config.node.host, 0).resolve()
@@ -120,7 +120,7 @@ async def ray_mesh(
             "model.threads": needs.cpus,
             "model.device": "cuda" if needs.gpus else "cpu",
         }
-        handles = [_Handle(override(node, shared), is_open, needs, progress) for node in nodes]
+        handles = [_Handle(override(node, shared), is_open, needs, router) for node in nodes]
         try:
             async with supervised(router, [handle.follow for handle in handles]):
                 yield router
@@ -140,12 +140,12 @@ def _own_host() -> str:
 class _Handle:
     """This end of an actor."""
 
-    def __init__(self, config: Config, open_http: bool, needs: Needs, progress: Progress) -> None:
+    def __init__(self, config: Config, open_http: bool, needs: Needs, head: Head) -> None:
         import ray
 
         self._name = str(config.node.id)
         self._needs = needs
-        self._progress = progress
+        self._head = head
         self._placed = self._failed = False
         kind: Any = ray.remote(NodeActor)
         kind = kind.options(
@@ -159,21 +159,19 @@ class _Handle:
 
         if self._failed:  # its actor has waited out the pause
             ray.kill(self.actor, no_restart=False)
-        self._progress(self._name, f"Asking Ray for {self._needs}")
+        self._head.progress(self._name, f"Asking Ray for {self._needs}")
         try:
             async with asyncio.timeout(None if self._placed else PLACE_SECONDS):
                 host = await self.actor.host.options(max_task_retries=-1).remote()
             self._placed, self._failed = True, False
-            self._progress(self._name, f"Ray placed it on {host}")
+            self._head.progress(self._name, f"Ray placed it on {host}")
             while True:
                 for said in await self.actor.said.remote():
                     if isinstance(said, str):
                         print(said, file=sys.stderr)
-                    elif said.code:
+                    elif failure := self._head.hear(self._name, said):
                         self._failed = True
-                        return said.error(self._name)  # type: ignore[no-any-return]
-                    else:
-                        self._progress(self._name, said.text)
+                        return failure
         except TimeoutError:
             return Unavailable(
                 f"Ray has not placed {self._name} in {PLACE_SECONDS:g} s: it takes {self._needs}, "
@@ -216,6 +214,7 @@ async def _serve(config: Config, open_http: bool, said: queue.Queue[Report | str
         with exporting(config.node.role):
             async with node:
                 adopt_libraries()
+                await asyncio.to_thread(said.put, Report.of(node))
                 await asyncio.Future()
     except Error as error:
         said.put(Report.of(error))

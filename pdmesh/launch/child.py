@@ -14,7 +14,7 @@ import msgspec
 
 from pdmesh.config import Config
 from pdmesh.errors import Error
-from pdmesh.launch.embed import Node
+from pdmesh.launch.embed import Daemon, Node
 from pdmesh.launch.process import serve, start_logging
 from pdmesh.launch.share import take_cores, take_memory
 from pdmesh.launch.supervisor import Report
@@ -40,7 +40,7 @@ def main() -> int:
     pipe = os.dup(1)
     os.dup2(2, 1)  # what libraries print is no report
 
-    def report(what: str | Error) -> None:
+    def report(what: str | Error | Daemon) -> None:
         with contextlib.suppress(BrokenPipeError):
             os.write(pipe, msgspec.json.encode(Report.of(what)) + b"\n")
 
@@ -49,7 +49,7 @@ def main() -> int:
         config = take_memory(config, order.index, order.count)
         if config.model.engine == "torch":
             _keep_only_download_bars()
-        serve(Node(config, progress=report))
+        serve(Node(config, progress=report), on_ready=report)
     except Error as error:
         report(error)
         return 1

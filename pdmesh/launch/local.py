@@ -16,7 +16,7 @@ from pdmesh.launch.child import Order
 from pdmesh.launch.embed import Router
 from pdmesh.launch.secret import pinned
 from pdmesh.launch.share import joining, node_configs
-from pdmesh.launch.supervisor import Progress, Report, supervised
+from pdmesh.launch.supervisor import Head, Progress, Report, supervised
 from pdmesh.tasks import to_the_end
 
 STOP_SECONDS = 5.0
@@ -29,13 +29,13 @@ async def local_mesh(
     """Yield the router once every node has joined it. From then on, a node that ends is started again."""
     config = pinned(config)
     nodes = node_configs(config, prefill=prefill, decode=decode, both=both)
-    async with Router(config, nodes=len(nodes)) as router:
+    async with Head(config, len(nodes), progress) as router:
         orders = [Order(joining(node, router), index, len(nodes)) for index, node in enumerate(nodes)]
-        async with supervised(router, [partial(_run, order, progress) for order in orders]):
+        async with supervised(router, [partial(_run, order, router) for order in orders]):
             yield router
 
 
-async def _run(order: Order, progress: Progress) -> Error:
+async def _run(order: Order, head: Head) -> Error:
     name, error = str(order.config.node.id), None
     try:
         process = await asyncio.create_subprocess_exec(
@@ -52,11 +52,7 @@ async def _run(order: Order, progress: Progress) -> Error:
     try:
         process.stdin.write(msgspec.json.encode(order) + b"\n")
         async for line in process.stdout:
-            report = msgspec.json.decode(line, type=Report)
-            if report.code:
-                error = report.error(name)
-            else:
-                progress(name, report.text)
+            error = head.hear(name, msgspec.json.decode(line, type=Report)) or error
         status = await process.wait()
     finally:
         await to_the_end(_stop(process))

@@ -8,14 +8,18 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 
 import msgspec
 
+from pdmesh.config import Config
+from pdmesh.config.secrets import secrets_of
 from pdmesh.errors import Error, error_class
-from pdmesh.launch.embed import Router
+from pdmesh.launch.embed import Daemon, Router
+from pdmesh.mesh.client import Client
 from pdmesh.tasks import Tasks, to_the_end
 
 log = logging.getLogger(__name__)
 
 FIRST_PAUSE_SECONDS, LAST_PAUSE_SECONDS = 0.5, 30.0
 STEADY_SECONDS = 60.0  # a node that lived so long starts again from the first pause
+ANSWER_SECONDS = 2.0  # how long past a drain's time-out a node may take to say so
 
 Progress = Callable[[str, str], None]  # gets a node's id and a line to show
 Life = Callable[[], Awaitable[Error]]  # runs a node once and says why it ended; cancelling it ends the node
@@ -26,14 +30,50 @@ class Report(msgspec.Struct):
 
     text: str
     code: str | None = None  # the class of the error that ends the node; else `text` is progress
+    address: str | None = None  # its control address, once it serves
 
     @classmethod
-    def of(cls, what: str | Error) -> "Report":
+    def of(cls, what: str | Error | Daemon) -> "Report":
+        if isinstance(what, Daemon):
+            return cls("", address=what.address)
         printable = str(what)[:4096].encode(errors="replace").decode()
         return cls(printable, type(what).__name__ if isinstance(what, Error) else None)
 
     def error(self, node: str) -> Error:
         return error_class(self.code or "")(f"{node} cannot start: {self.text}")
+
+
+class Head(Router):
+    """The router of `up`. Its drain also covers the nodes that `up` started, though no others that joined."""
+
+    def __init__(self, config: Config, nodes: int, progress: Progress) -> None:
+        super().__init__(config, nodes=nodes)
+        self.progress = progress
+        self._addresses: dict[str, str] = {}
+
+    def hear(self, node: str, report: Report) -> Error | None:
+        """Take a node's report, and return the error if it is one."""
+        if report.code:
+            return report.error(node)
+        if report.address:
+            self._addresses[node] = report.address
+        else:
+            self.progress(node, report.text)
+        return None
+
+    async def drain(self, *, timeout: float | None = None) -> int:
+        """The nodes come second, since the router's requests may yet need any of them."""
+        began = time.monotonic()
+        cut = await super().drain(timeout=timeout)
+        allowed = self.config.node.drain_seconds if timeout is None else timeout
+        left = max(0.0, allowed - (time.monotonic() - began))
+        return cut + sum(await asyncio.gather(*(self._drain(at, left) for at in self._addresses.values())))
+
+    async def _drain(self, address: str, seconds: float) -> int:
+        with contextlib.suppress(Error, TimeoutError):  # it is dead or stuck, and about to be stopped
+            async with asyncio.timeout(seconds + ANSWER_SECONDS):
+                return await Client(address, secret=secrets_of(self.config.security)).drain(timeout=seconds)
+        return 0
 
 
 @contextlib.asynccontextmanager

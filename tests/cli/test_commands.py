@@ -171,12 +171,17 @@ async def test_no_node_outlives_up(moment, number):
         await until(lambda: not (children | {up.pid}) & living())
 
 
-async def stream_survives_sigterm(process, client):
-    async with aclosing(client.generate("A private prompt", max_tokens=40, ignore_eos=True)) as chunks:
-        tokens = (await anext(chunks)).token_ids
-        process.terminate()
-        tokens += [token async for chunk in chunks for token in chunk.token_ids]
-    assert (len(tokens), await process.wait()) == (40, 0)
+async def streams_survive_sigterm(process, lengths):
+    """One of so many tokens from each client."""
+    streams = [
+        client.generate("A private prompt", max_tokens=n, ignore_eos=True) for client, n in lengths.items()
+    ]
+    for chunks in streams:
+        await anext(chunks)
+    process.terminate()
+    ends = [[chunk async for chunk in chunks][-1] for chunks in streams]
+    assert [end.usage.completion_tokens for end in ends] == list(lengths.values())
+    assert await process.wait() == 0
 
 
 async def test_up_keeps_its_secrets_restarts_a_node_and_drains(tmp_path, monkeypatch):
@@ -195,8 +200,9 @@ async def test_up_keeps_its_secrets_restarts_a_node_and_drains(tmp_path, monkeyp
 
         os.kill(first, signal.SIGKILL)
         await says(up, "both-0 was killed by signal 9; restarting", said)
-        await shows(client, "both-0", lambda node: node["pid"] != first and node["state"] == "ready")
-        await stream_survives_sigterm(up, client)
+        again = await shows(client, "both-0", lambda node: node["pid"] != first and node["state"] == "ready")
+        direct = pdmesh.Client(again["http"], api_key="the-api-key")
+        await streams_survive_sigterm(up, {client: 20, direct: 120})
         said += (await up.stderr.read()).decode().splitlines()
     assert not list(tmp_path.glob("*/*"))
     assert not [word for word in (*private, "A private prompt") if word in "".join(said)]
@@ -214,7 +220,7 @@ async def test_serve_ends_at_sigterm(moment):
         assert "[b]%s" in (await says(serve, moment)).string
         if moment == "is ready":
             await router.joined()
-            await stream_survives_sigterm(serve, router)
+            await streams_survive_sigterm(serve, {router: 40})
         else:
             serve.terminate()
         assert await serve.wait() == 0

@@ -10,11 +10,12 @@ import re
 import signal
 import subprocess
 import sys
+from contextlib import aclosing
 from pathlib import Path
 
 import pdmesh
 from tests.launch.processes import command, command_lines, finished, listening, living, says, secret_of
-from tests.mesh.meshes import ask, idle, nodes_of, until
+from tests.mesh.meshes import ask, idle, nodes_of, shows, until
 
 HEAD, WORKER = "10.77.0.1", "10.77.0.2"
 LOOPBACK = "0100007F"
@@ -34,7 +35,8 @@ ip -n worker link set lo up
 {RAY} --head --node-ip-address={HEAD} --temp-dir=/run/ray --disable-usage-stats --include-dashboard=false
 ip netns exec worker {RAY} --address={HEAD}:6379 --node-ip-address={WORKER} --num-gpus=1
 """
-UP = ("up", f"--ray={HEAD}:6379", "--port=0", "--engine=sim", "--set=cache.blocks=64")
+UP = ("up", f"--ray={HEAD}:6379", "--port=0", "--engine=sim", "--set=cache.blocks=256")
+PACED = "--set=sim.inter_token_latency=50"
 
 
 async def too_small_a_cluster_is_an_error():
@@ -48,7 +50,7 @@ async def a_node_that_cannot_start_is_an_error():
 
 
 async def a_mesh_serves_heals_and_ends():
-    async with command(*UP, "--transport=tcp", "--log-format=json") as up:
+    async with command(*UP, "--transport=tcp", "--log-format=json", PACED) as up:
         secret = await secret_of(up)
         url = (await says(up, r"is ready at (\S+)"))[1]
         client = pdmesh.Client(url)
@@ -80,7 +82,12 @@ async def a_mesh_serves_heals_and_ends():
         assert (after, after.handoff.outcome) == (before, "split")
         await idle(client)
 
-        up.kill()
+        direct = pdmesh.Client((await nodes_of(client))["decode-0"]["address"], secret=secret)
+        async with aclosing(direct.generate("Hello", max_tokens=2000, ignore_eos=True)) as chunks:
+            await anext(chunks)
+            up.terminate()
+            await shows(direct, "decode-0", lambda node: node["state"] == "draining")
+            up.kill()
         await until(lambda: not pids & living())
         said = [json.loads(line)["message"] for line in (await up.stderr.read()).splitlines()]
         assert any(re.match("the actor of decode-0 died", line) for line in said), said

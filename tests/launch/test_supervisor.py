@@ -7,8 +7,10 @@ from types import SimpleNamespace
 import pytest
 
 import pdmesh
+from pdmesh.config.sources import as_config
 from pdmesh.launch import supervisor
-from tests.mesh.meshes import until
+from tests.mesh.meshes import SIM, node, nodes_of, until
+from tests.relay import free_port
 
 
 async def test_the_pause_doubles_up_to_a_limit_until_a_node_stays_up(monkeypatch, caplog):
@@ -45,3 +47,17 @@ async def test_a_node_that_ends_before_the_mesh_is_whole_is_an_error_and_stops_t
         async with supervisor.supervised(SimpleNamespace(joined=asyncio.Event().wait), [steady, failing]):
             pass
     assert stopped
+
+
+async def test_the_drain_of_up_covers_its_own_nodes_and_outlasts_a_dead_one():
+    async with (
+        supervisor.Head(as_config(SIM), 2, print) as head,
+        node("prefill", router=head.address) as own,
+        node("decode", router=head.address),
+    ):
+        await head.joined()
+        head.hear("prefill", supervisor.Report.of(own))
+        head.hear("dead", supervisor.Report("", address=f"127.0.0.1:{free_port()}"))
+        assert await head.drain() == 0
+        states = {name: each["state"] for name, each in (await nodes_of(head)).items()}
+    assert states == {"prefill": "drained", "decode": "ready"}
