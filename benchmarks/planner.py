@@ -33,10 +33,10 @@ CACHES = {
     **{f"One of {blocks:,}": f"--set cache.blocks={blocks}" for blocks in (32_000, 30_000, 10_000, 1000)},
     **{
         f"8 of 4,000, `{policy}`": f"--both 8 --set cache.blocks=4000 --set routing.policy={policy}"
-        for policy in ("cache_aware", "least_load", "round_robin")
+        for policy in ("cache_aware", "round_robin")
     },
 }
-FLEET_LOAD = "--requests 400 --copies 150 --slo-ttft-ms 5000 --slo-gap-ms 100"
+FLEET_LOAD = "--requests 300 --copies 150 --slo-ttft-ms 5000 --slo-gap-ms 100"
 FLEETS = {
     "750 + 250": "--prefill 750 --decode 250",
     "500 + 500": "--prefill 500 --decode 500",
