@@ -54,6 +54,7 @@ class SchedulerConfig(Section, frozen=True):
     token_budget: Count = 2048
     max_running: Count = 256
     max_waiting: Count = 1024
+    stall_seconds: Seconds = 120.0
 
 
 class TransferConfig(Section, frozen=True):

@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import AsyncIterator, Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Self
 
@@ -26,6 +26,8 @@ from pdmesh.errors import InvalidRequest
 from pdmesh.request import Sampling, Sent
 from pdmesh.tasks import to_the_end
 
+LOOKS = 20  # at the model thread, in one `stall_seconds`
+
 
 class Engine:
     """`async with engine:` opens the tiers and runs the model thread.
@@ -43,6 +45,7 @@ class Engine:
         blocks, block_size = self.pool.blocks - 1, self.pool.layout.block_size
         self._capacity = blocks * block_size
         self._cache_config = config.cache
+        self._stall_seconds = config.scheduler.stall_seconds
         self._tiers: Tiers | None = None
         self._contents = TierContents(self._publish)
         self._scheduler = Scheduler(config.scheduler, blocks, block_size)
@@ -101,6 +104,22 @@ class Engine:
 
     def stats(self) -> Stats:
         return self._worker.stats()
+
+    async def stalls(self) -> AsyncIterator[bool]:
+        """Yield True when the model has been in one layer for `stall_seconds`, and False when it moves on.
+
+        Looks are counted, not read from a clock, so a process that was paused does not blame its model.
+        """
+        seen, looks = None, 0
+        while True:
+            await asyncio.sleep(self._stall_seconds / LOOKS)
+            if (progress := self._worker.progress) and progress is seen:
+                if (looks := looks + 1) == LOOKS:
+                    yield True
+            else:
+                if looks >= LOOKS:
+                    yield False
+                seen, looks = progress, 0
 
     def tier_stats(self) -> dict[str, TierStats]:
         return self._tiers.stats() if self._tiers else {}

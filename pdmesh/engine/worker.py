@@ -33,6 +33,7 @@ class Worker:
 
     def __init__(self, scheduler: Scheduler, runner: Runner, threads: int | None) -> None:
         self.after_step: Callable[[], None] | None = None
+        self.progress: object | None = None  # new at each layer, and None between steps
         self.lock = threading.Condition()
         self.loads: dict[Sequence, Load] = {}  # the tiers' copies that the scheduler has not seen end
         self._scheduler = scheduler
@@ -140,12 +141,13 @@ class Worker:
     def _take(self, step: Step) -> bool:
         """Compute a step and hand it back to the scheduler. True if any caller has news."""
         loads = {each: self.loads[each] for each in step.sequences if each.loading}
-        samples, failure = [], None
+        samples, failure, self.progress = [], None, object()
         try:
             samples = self._compute(step, list(loads.values()))
         except Exception as error:
             failure = error
         spoilt = [lost for load in loads.values() if (lost := load.done.exception())]  # waits for each
+        self.progress = None
         if spoilt:
             log.warning("a step is computed again: %s", spoilt[0])
         elif failure and not isinstance(failure, _Unwanted):
@@ -167,6 +169,7 @@ class Worker:
 
         def on_layer(layers: int) -> None:
             nonlocal announced
+            self.progress = object()
             if not any(sequence.runnable for sequence in step.sequences):
                 raise _Unwanted
             if watched and layers > announced:

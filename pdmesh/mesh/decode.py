@@ -46,7 +46,13 @@ class Decoder:
         self._peers = peers
         self._tickets = tickets
         self._seeds = random_stream(config, "sampling")
+        self._answers: set[Answer] = set()
         self._tasks = Tasks()
+
+    def give_up(self, error: Error) -> None:
+        """End every open answer now, though its blocks stay held for as long as a step touches them."""
+        for answer in self._answers:
+            answer.fail(error.at(self._connector.address, "decode"))
 
     async def close(self) -> None:
         await self._tasks.close()
@@ -60,6 +66,7 @@ class Decoder:
                     self._tickets.decline(request.ticket)
                 raise
             answer, task = work.answer, self._tasks.spawn(self._serve(request, prefills, work))
+            self._answers.add(answer)
             task.add_done_callback(lambda _: self._after(request, work))
             try:
                 async with aclosing(answer.batches()) as batches:
@@ -115,6 +122,7 @@ class Decoder:
 
     def _after(self, request: Generate, work: Work) -> None:
         """The task has ended, perhaps before it began."""
+        self._answers.remove(work.answer)
         work.answer.fail(Unavailable("the node is shutting down"))
         if request.ticket and work.summary.outcome == "local":
             self._tickets.decline(request.ticket)

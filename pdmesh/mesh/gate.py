@@ -10,20 +10,29 @@ from pdmesh.errors import Unavailable
 
 log = logging.getLogger(__name__)
 
-State = Literal["loading", "ready", "draining", "drained", "stopped"]
+State = Literal["loading", "ready", "stalled", "draining", "drained", "stopped"]
 
 
 class Gate:
     """Every request, prefill and loan passes it. A lease never outlasts the work that it belongs to."""
 
     def __init__(self, on_change: Callable[[], None]) -> None:
-        self.state: State = "loading"
+        self._state: State = "loading"
+        self._stalled = False
         self._on_change = on_change
         self._open: set[asyncio.Timeout] = set()
         self._drain: asyncio.Future[int | None] | None = None  # None as its result: it was called off
         self._timer: asyncio.TimerHandle | None = None
         self._deadline = 0.0
         self._cut = 0
+
+    @property
+    def state(self) -> State:
+        return "stalled" if self._stalled and self._state == "ready" else self._state
+
+    def set_stalled(self, stalled: bool) -> None:
+        self._stalled = stalled
+        self._on_change()
 
     def set(self, state: Literal["loading", "ready", "stopped"]) -> None:
         """It calls off a drain."""
@@ -62,7 +71,8 @@ class Gate:
             return 0
         loop = asyncio.get_running_loop()
         if not self._drain:
-            self.check()
+            if self.state != "stalled":
+                self.check()
             log.info("draining: %d requests and leases have %g s to end", len(self._open), seconds)
             self._enter("draining", None)
             self._drain, self._cut = loop.create_future(), 0
@@ -92,5 +102,5 @@ class Gate:
             self._drain.set_result(result)
         if self._timer:
             self._timer.cancel()
-        self.state, self._drain, self._timer = state, None, None
+        self._state, self._drain, self._timer = state, None, None
         self._on_change()

@@ -27,7 +27,7 @@ from pdmesh.mesh.placement import Load
 from pdmesh.mesh.presence import Presence, Report, routers_of
 from pdmesh.mesh.publisher import Publisher, subscriber_address
 from pdmesh.mesh.service import Ports, Service
-from pdmesh.tasks import to_the_end
+from pdmesh.tasks import Tasks, to_the_end
 
 if TYPE_CHECKING:
     from pdmesh.connector.connector import Connector
@@ -79,12 +79,15 @@ class NodeService(Service):
             self._presence, self.address = presence, Address.parse(self.connector.address)
             self._identity = replace(self._identity, address=self.connector.address)
             self._gate.set("ready")
+            watchdog = Tasks()
+            watchdog.spawn(self._watch_model())
             try:
                 yield
             finally:
                 self.address = None
                 self._gate.set("stopped")
                 try:
+                    await watchdog.close()
                     await self._decoder.close()
                 finally:
                     await self._tickets.close()
@@ -205,6 +208,17 @@ class NodeService(Service):
     def _check_running(self) -> None:
         if not self.address:
             raise Unavailable(f"the node is {self._gate.state}")
+
+    async def _watch_model(self) -> None:
+        """A hung device cannot be interrupted, and heartbeats go on, so the node gives its work away."""
+        stuck = f"the model made no progress for {self._config.scheduler.stall_seconds:g} s"
+        async for stalled in self.engine.stalls():
+            self._gate.set_stalled(stalled)
+            if stalled:
+                log.error("%s, so the node takes no work until it does", stuck)
+                self._decoder.give_up(Unavailable(stuck))
+            else:
+                log.warning("the model has moved on")
 
     def _announce(self) -> None:
         self._identity = replace(self._identity, state=self._gate.state)

@@ -123,6 +123,26 @@ async def test_a_router_fails(stage, fault):
         await splits(pdmesh.Client(router.address))
 
 
+async def test_a_node_whose_model_hangs_gives_its_work_away_until_it_moves_on():
+    async with routed(PATIENT | {"scheduler.stall_seconds": 0.3}, hung="both") as (router, hung):
+        reference = await ask(router, PROMPT)
+        request = await reach("decode", ask(router, PROMPT), hung, hung)
+        async with node("both", PATIENT, router.address):
+            assert await request == reference
+            await shows(router, "hung", lambda status: status["state"] == "stalled" and status["running"])
+            with pytest.raises(pdmesh.Unavailable, match="the node is stalled"):
+                await ask(pdmesh.Client(hung.address), PROMPT)
+        await hung.heal()
+        await serving(router, hung)
+        await idle(router)
+        assert await ask(router, PROMPT) == reference
+
+
+async def test_a_step_that_is_only_long_is_no_stall():
+    async with node("both", {"scheduler.stall_seconds": 0.3, "sim.time_to_first_token": 700}) as daemon:
+        await ask(daemon, PROMPT, max_tokens=1)
+
+
 async def test_requests_that_share_an_id_are_kept_apart():
     async with pair() as mesh:
         prompts = [prompt_of(2 * B, salt) for salt in range(8)]
