@@ -44,8 +44,8 @@ class KVLayout:
             raise ConfigError(f"dtype {self.dtype!r} is not one of {', '.join(ITEM_BYTES)}")
         for name in ("layers", "kv_heads", "head_dim", "block_size", "tp_size"):
             value = getattr(self, name)
-            if not isinstance(value, int) or value < 1:
-                raise ConfigError(f"{name} must be a positive integer, not {value!r}")
+            if not isinstance(value, int) or not 0 < value < 2**31:
+                raise ConfigError(f"{name} must be a positive integer below 2**31, not {value!r}")
         if self.tp_rank not in range(self.tp_size):
             raise ConfigError(f"tp_rank {self.tp_rank} is not a rank of tp_size {self.tp_size}")
         if self.kv_heads % self.tp_size and self.tp_size % self.kv_heads:

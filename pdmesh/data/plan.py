@@ -23,6 +23,7 @@ Order = tuple[Axis, Axis, Axis]  # a page's axes, outermost first
 HEAD: Axis = 0
 HALF: Axis = 1
 ROW: Axis = 2
+ADDRESSES = range(2**62)  # sums of two stay inside int64
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,16 @@ class Geometry:
     block_stride: int
     head_stride: int
     row_stride: int
+
+    @property
+    def flaw(self) -> str:
+        """Of a peer's: the part that numpy would choke on, if any."""
+        strides = self.block_stride, self.head_stride, self.row_stride
+        if min(self.shape) < 1 or not all(stride in ADDRESSES for stride in strides):
+            return "page shape"
+        if {len(halves) for halves in self.bases} != {self.shape[HALF]}:
+            return "list of layers"
+        return "" if all(base in ADDRESSES for halves in self.bases for base in halves) else "layer address"
 
     @cached_property
     def base_array(self) -> NDArray[np.int64]:

@@ -10,9 +10,9 @@ from typing import Self
 import numpy as np
 
 from pdmesh.data import iovec
-from pdmesh.data.plan import Geometry, paired_runs
+from pdmesh.data.plan import ADDRESSES, Geometry, paired_runs
 from pdmesh.data.transport import HangUp, Link, Read, Site, ThreadedLink, Transport
-from pdmesh.errors import Unavailable
+from pdmesh.errors import ProtocolError, Unavailable
 
 PROOF_BYTES = 16
 HOW_TO_ALLOW = (
@@ -58,6 +58,8 @@ class ShmTransport(Transport[ShmAsk, ShmAnswer]):
 
     async def connect(self, host: str, handshake: Callable[[ShmAsk], Awaitable[ShmAnswer]]) -> Link:
         answer = await handshake(ShmAsk(self._boot_id))
+        if answer.geometry.flaw or answer.pid not in range(2**31) or answer.proof_address not in ADDRESSES:
+            raise ProtocolError(f"the peer's shm handshake has a bad {answer.geometry.flaw or 'proof'}")
         try:
             found = _peek(answer.pid, answer.proof_address)
         except OSError as error:

@@ -11,7 +11,7 @@ from pdmesh.config.schema import TransferConfig
 from pdmesh.data.memory import Region
 from pdmesh.data.plan import Blocks, Geometry, Pages
 from pdmesh.data.workers import Workers, in_thread
-from pdmesh.errors import TransferError
+from pdmesh.errors import ProtocolError, TransferError
 from pdmesh.tasks import to_the_end
 
 SLICE_BYTES = 8 << 20  # the most that one read carries, unless a single page is larger
@@ -46,6 +46,13 @@ class Read(NamedTuple):
     into: Pages
 
     def source(self, geometry: Geometry) -> Pages:
+        """These pages at the owner. Were they of another shape, their pieces could overrun `into`."""
+        if (
+            self.layers.stop > len(geometry.bases)
+            or self.heads.stop > geometry.shape[0]
+            or geometry.shape[1:] != self.into.geometry.shape[1:]
+        ):
+            raise ProtocolError("the owner has no such pages")
         return Pages(geometry, self.layers, self.blocks, self.heads)
 
 

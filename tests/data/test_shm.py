@@ -4,10 +4,10 @@ import sys
 
 import pytest
 
-from pdmesh import KVPool, Unavailable
+from pdmesh import KVPool, ProtocolError, Unavailable
 from pdmesh.data.shm import ShmAsk, ShmTransport
 from tests.data.conformance import Conformance
-from tests.pools import LAYOUT, filled
+from tests.pools import LAYOUT, filled, untouched
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="process_vm_readv is Linux's")
 
@@ -19,6 +19,38 @@ class TestShm(Conformance):
         async with self.ends(filled(), KVPool(LAYOUT, 8), [1]) as ends:
             with pytest.raises(Unavailable, match="different hosts"):
                 ends.owner.accept(ShmAsk(boot_id="another"))
+
+    @pytest.mark.parametrize(
+        "change",
+        [
+            {"proof_address": 2**63},
+            {"pid": 2**32 + os.getpid()},
+            {"shape": (4, 2, 8, 0)},
+            {"shape": (4, 2, 1, 768), "head_stride": 4096},
+            {"bases": ()},
+            {"bases": ((2**64 - 1, 0),) * 3},
+            {"bases": ((0, 0),)},
+            {"block_stride": 2**63},
+        ],
+    )
+    async def test_an_answer_that_makes_no_sense_is_refused_and_moves_no_byte(self, change):
+        async with self.ends(filled(), KVPool(LAYOUT, 8), [1]) as ends:
+
+            async def handshake(ask):
+                answer, hang_up = ends.owner.accept(ask)
+                ends.stack.callback(hang_up)
+                if change.keys() <= vars(answer).keys():
+                    return dataclasses.replace(answer, **change)
+                return dataclasses.replace(answer, geometry=dataclasses.replace(answer.geometry, **change))
+
+            async def load():
+                link = await ends.reader.connect("127.0.0.1", handshake)
+                ends.stack.push_async_callback(link.close)
+                await link.read(ends.read([3]))
+
+            with pytest.raises(ProtocolError):
+                await load()
+        assert untouched(ends.destination)
 
     @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
     async def test_a_fork_with_the_same_addresses_is_not_taken_for_the_owner(self):

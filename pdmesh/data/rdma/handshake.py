@@ -7,7 +7,7 @@ import ipaddress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pdmesh.data.plan import Geometry
+from pdmesh.data.plan import ADDRESSES, Geometry
 from pdmesh.data.rdma.ports import LinkLayer
 from pdmesh.data.rdma.verbs import MTUS
 from pdmesh.errors import ProtocolError, Unavailable
@@ -15,7 +15,6 @@ from pdmesh.errors import ProtocolError, Unavailable
 TOKEN_BYTES = 16
 PROOF_BYTES = 2 * max(MTUS)  # full packets, so that a switch with a smaller MTU shows now and not in a load
 MAX_READS = 128  # of those outstanding on a queue pair; the field has 8 bits
-ADDRESSES = range(2**62)  # sums of two stay inside int64
 
 
 @dataclass(frozen=True)
@@ -94,11 +93,7 @@ def check(answer: RdmaAnswer) -> None:
     for window in (*answer.windows, answer.proof):
         places = window.address, window.length - 1, window.iova
         _require(all(place in ADDRESSES for place in places) and window.key in range(2**32), "memory window")
-    geometry = answer.geometry
-    strides = geometry.block_stride, geometry.head_stride, geometry.row_stride
-    _require(all(number in ADDRESSES for number in strides) and min(geometry.shape) > 0, "page shape")
-    _require({len(halves) for halves in geometry.bases} == {geometry.shape[1]}, "list of layers")
-    _require(all(base in ADDRESSES for halves in geometry.bases for base in halves), "layer address")
+    _require(not answer.geometry.flaw, answer.geometry.flaw)
 
 
 def _require(holds: object, what: str) -> None:

@@ -44,14 +44,7 @@ class Planner:
         self._longest = min(max_message, BATCH_BYTES)
 
     def requests(self, read: Read) -> Requests:
-        source = self._source
-        if (
-            read.layers.stop > len(source.bases)
-            or read.heads.stop > source.shape[0]
-            or source.shape[1:] != read.into.geometry.shape[1:]
-        ):
-            raise ProtocolError("the owner has no such pages")
-        theirs, ours = paired_runs(read.source(source), read.into)
+        theirs, ours = paired_runs(read.source(self._source), read.into)
         requests = np.array([*self._theirs.find(theirs), *self._ours.find(ours), ours[:, 1]])
         return requests if ours[:, 1].max() <= self._longest else _cut(requests, self._longest)
 
