@@ -1,4 +1,4 @@
-"""Taking secrets out of this process's command line, which every user of the machine can read."""
+"""Taking secrets and prompts out of this process's command line, which every user of the machine can read."""
 
 import ctypes
 import os

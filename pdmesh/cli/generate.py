@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from pdmesh.cli.cmdline import hide
 from pdmesh.cli.settings import CREDENTIALS, SHARED, configured
 from pdmesh.cli.terminal import Notes, duration, printable, size
 from pdmesh.config import Config
@@ -50,6 +51,8 @@ def generate(
     The answer goes to standard output, and a summary of the hand-off to standard error. A PROMPT of - is read
     from standard input.
     """
+    hide(filter(None, (prompt, system)))
+
     from pdmesh.launch import process
     from pdmesh.launch.local import local_mesh
     from pdmesh.launch.secret import pinned, with_own_secret

@@ -15,12 +15,15 @@ from pdmesh.address import Address
 from pdmesh.config import Config
 from pdmesh.config.schema import SecurityConfig
 from pdmesh.config.secrets import secrets_of
+from pdmesh.control.keys import Keys
 from pdmesh.errors import ConfigError
 
 
 def pinned(config: Config) -> Config:
     """With the secret file read, once: it may be a pipe, change later, or not exist on another machine."""
-    first, second, *_ = *secrets_of(config.security), None, None
+    given = secrets_of(config.security)
+    Keys(given)  # a bad one should not wait for a model to load
+    first, second, *_ = *given, None, None
     return replace(
         config, security=replace(config.security, secret=first, second_secret=second, secret_file=None)
     )

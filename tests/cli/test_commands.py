@@ -72,6 +72,7 @@ def test_flags_beat_variables_which_beat_the_file(tmp_path):
         ("serve --set cache.bloks=1", "--set: unknown key 'cache.bloks'; did you mean 'cache.blocks'?"),
         ("serve --set cache.blocks", "write section.key=value"),
         ("serve --router nowhere", "'nowhere' has no port"),
+        ("serve --set security.secret=short", "the secret has under 8 characters"),
         ("generate Hi --top-p 2", "top_p is not valid"),
     ],
 )
@@ -120,6 +121,15 @@ async def test_generate_mentions_reuse():
         await ask(daemon, prompt, cache_salt="mine")
         _, _, err = await finished("generate", prompt, "--raw", "--url", daemon.url, "--cache-salt=mine")
     assert "39 in (32 reused from the prefix cache), 256 out" in err
+
+
+async def test_generate_takes_its_prompt_out_of_the_process_list():
+    async with (
+        node("both", {"sim.inter_token_latency": FOREVER}) as daemon,
+        command("generate", "My private words", "--system=Its private words", "--url", daemon.url) as process,
+    ):
+        await shows(daemon, "both", lambda node: node["running"])
+        assert "private words" not in command_lines([process.pid])
 
 
 async def test_a_daemon_that_cannot_start_ends_the_command_with_its_error():
@@ -206,7 +216,9 @@ async def test_up_keeps_its_secrets_restarts_a_node_and_drains(tmp_path, monkeyp
         said += (await up.stderr.read()).decode().splitlines()
     assert not list(tmp_path.glob("*/*"))
     assert not [word for word in (*private, "A private prompt") if word in "".join(said)]
-    assert "both-0" in {record["node"] for record in map(json.loads, said) if "request_id" in record}
+    ids = {(record["node"], record.get("request_id")) for record in map(json.loads, said)}
+    [routed] = [request for name, request in ids if name == "router" and request]
+    assert ("both-0", routed) in ids
 
 
 @pytest.mark.parametrize("moment", ["Importing torch", "is ready"])
