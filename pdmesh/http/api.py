@@ -29,6 +29,7 @@ from pdmesh.mesh.service import Service
 from pdmesh.request import TokenId
 
 CHAT_PATH = "/v1/chat/completions"
+INLINE_CHUNKS = 1024  # a longer reply is put together on a thread, or its logprobs would hold up streams
 
 
 class Api:
@@ -70,7 +71,8 @@ class Api:
                 events = _events(batches, reply, call.include_usage)
                 return await send_stream(request, "text/event-stream", events)
             chunks = [chunk async for batch in batches for chunk in batch]
-        whole = reply.whole(chunks)
+        is_short = len(chunks) <= INLINE_CHUNKS
+        whole = reply.whole(chunks) if is_short else await asyncio.to_thread(reply.whole, chunks)
         return json_response(leg.ended(whole, chunks[-1].ticket) if leg.is_first else whole)
 
     async def _prepare(self, request: web.Request, body: Body, leg: Leg) -> tuple[Call, Reply]:

@@ -37,7 +37,7 @@ class Metrics:
         self.prompt_tokens = 0
         self.generation_tokens = 0
         self.finished = dict.fromkeys((*typing.get_args(FinishReason), "abort"), 0)
-        self.errors = dict.fromkeys((kind.__name__ for kind in (Error, *Error.__subclasses__())), 0)
+        self.errors = dict.fromkeys(("Error", *(kind.__name__ for kind in Error.__subclasses__())), 0)
         self.first_token = Histogram()
         self.inter_token = Histogram()
         self.end_to_end = Histogram()

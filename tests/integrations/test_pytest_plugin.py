@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 import urllib.request
+from contextlib import asynccontextmanager
 
 import pytest
 
@@ -27,6 +28,15 @@ def pools():
 @pytest.fixture(params=["tcp", "auto"])
 def options(request):
     return {"transport": request.param, **NO_LAPSE}
+
+
+@asynccontextmanager
+async def mid_read(pair):
+    lease = await pair.prefill.offer([7, 3])
+    with pair.stall() as stall:
+        load = asyncio.create_task(pair.decode.load(lease.manifest, into=[0, 1]))
+        await stall.wait()
+        yield lease, load
 
 
 def pytest_in(folder, *arguments):
@@ -102,10 +112,7 @@ async def test_a_stall_holds_a_read_and_then_lets_it_finish(pdmesh_pair, pools, 
 
 async def test_a_lease_that_lapses_in_mid_read_fails_the_load(pdmesh_pair, pools, options):
     async with pdmesh_pair(*pools, **options) as pair:
-        lease = await pair.prefill.offer([7, 3])
-        with pair.stall() as stall:
-            load = asyncio.create_task(pair.decode.load(lease.manifest, into=[0, 1]))
-            await stall.wait()
+        async with mid_read(pair) as (lease, load):
             pair.lapse(lease)
         with pytest.raises(pdmesh.LeaseLost):
             await load
@@ -114,22 +121,15 @@ async def test_a_lease_that_lapses_in_mid_read_fails_the_load(pdmesh_pair, pools
 
 
 async def test_dropping_the_owner_fails_the_load(pdmesh_pair, pools, options):
-    async with pdmesh_pair(*pools, **options) as pair:
-        lease = await pair.prefill.offer([7, 3])
-        with pair.stall() as stall:
-            load = asyncio.create_task(pair.decode.load(lease.manifest, into=[0, 1]))
-            await stall.wait()
-            await pair.drop(pair.prefill)
-            with pytest.raises(pdmesh.Unavailable):
-                await load
+    async with pdmesh_pair(*pools, **options) as pair, mid_read(pair) as (_, load):
+        await pair.drop(pair.prefill)
+        with pytest.raises(pdmesh.Unavailable):
+            await load
 
 
 async def test_a_dropped_reader_releases_nothing(pdmesh_pair, pools):
     async with pdmesh_pair(*pools, **NO_LAPSE) as pair:
-        lease = await pair.prefill.offer([7, 3])
-        with pair.stall() as stall:
-            load = asyncio.create_task(pair.decode.load(lease.manifest, into=[0, 1]))
-            await stall.wait()
+        async with mid_read(pair) as (lease, load):
             await pair.drop(pair.decode)
         with pytest.raises(pdmesh.Error):
             await load
