@@ -4,18 +4,18 @@ import asyncio
 import logging
 import typing
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from functools import partial
 
 from msgspec.structs import replace
 
 from pdmesh.address import Address
 from pdmesh.config import Config
-from pdmesh.connector.connector import Connector
+from pdmesh.connector.connector import Connector, endpoint_of
 from pdmesh.engine.engine import Engine
 from pdmesh.engine.latency import random_stream
 from pdmesh.engine.tokenizer import tokenize
-from pdmesh.errors import ConfigError, Error, InvalidRequest, Unavailable
+from pdmesh.errors import ConfigError, Error, InvalidRequest, Timeout, Unavailable
 from pdmesh.mesh.answer import Answer
 from pdmesh.mesh.gate import Gate
 from pdmesh.mesh.messages import Chunk, Generate, Outcome
@@ -29,6 +29,8 @@ from pdmesh.tasks import Tasks
 from pdmesh.tracing import Trace
 
 log = logging.getLogger(__name__)
+
+REDIALS = 30  # of a silent prefill node. After so many it may be gone for good, and is forgotten
 
 
 class Decoder:
@@ -47,6 +49,7 @@ class Decoder:
         self._tickets = tickets
         self._seeds = random_stream(config, "sampling")
         self._answers: set[Answer] = set()
+        self._silent: set[Address] = set()  # prefill nodes that are passed over
         self._tasks = Tasks()
 
     def give_up(self, error: Error) -> None:
@@ -152,6 +155,8 @@ class Decoder:
             ask = replace(ask, have=job.cached, caller=self._connector.address)
         trace.stage("handoff")
         for prefill in prefills:
+            if prefill in self._silent:
+                continue
             if reason := work.summary.reason:
                 self.spare_prefills += 1
                 log.warning("a hand-off failed, so %s is asked: %r", prefill, reason, extra=trace.extra)
@@ -162,6 +167,20 @@ class Decoder:
                 await pull.close()
             if not work.summary.reason:
                 return
+            if pull.timed_out and prefill not in self._silent:
+                self._silent.add(prefill)
+                self._tasks.spawn(self._listen_for(prefill))
+
+    async def _listen_for(self, prefill: Address) -> None:
+        """A router that reaches both nodes keeps pairing them, so requests must not each wait it out."""
+        try:
+            with suppress(Error):
+                for _ in range(REDIALS):
+                    with suppress(Timeout):
+                        await endpoint_of(self._connector).connect(prefill)
+                        return
+        finally:
+            self._silent.remove(prefill)
 
     async def _decode(self, request: Generate, work: Work) -> None:
         job, answer, trace = work.job, work.answer, work.trace

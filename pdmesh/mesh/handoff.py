@@ -40,7 +40,7 @@ class HandOff:
         self._load: tuple[str | None, int, float] = (None, 0, 0.0)
         self._waited = 0.0
         self._cached_tokens = 0
-        self._error: Error | None = None
+        self.error: Error | None = None
 
     @property
     def settled(self) -> bool:
@@ -86,11 +86,11 @@ class HandOff:
 
     def on_failure(self, error: Error) -> None:
         if not self.settled:
-            self.state, self._error = State.FAILED, error
+            self.state, self.error = State.FAILED, error
 
     def summary(self) -> Summary:
-        if self._error:
-            return Summary.recomputed(self._error)
+        if self.error:
+            return Summary.recomputed(self.error)
         return Summary("split", *self._load, self._waited)
 
     def _step(self, event: str) -> bool:

@@ -12,7 +12,7 @@ from pdmesh.connector.connector import Connector, endpoint_of
 from pdmesh.connector.manifest import Manifest
 from pdmesh.connector.reader import Loaded
 from pdmesh.engine.simulation import Simulation
-from pdmesh.errors import Error, ProtocolError
+from pdmesh.errors import Error, ProtocolError, Timeout
 from pdmesh.mesh.handoff import HandOff
 from pdmesh.mesh.prefill import PREFILL, First, Offer, Prefill
 from pdmesh.mesh.work import Work
@@ -44,6 +44,10 @@ class Pull:
         self._work = work
         self._events: asyncio.Queue[Offer | First | Loaded | Error] = asyncio.Queue()
         self._tasks = Tasks()
+
+    @property
+    def timed_out(self) -> bool:
+        return isinstance(self._handoff.error, Timeout)
 
     async def settle(self) -> None:
         """Run the hand-off, and leave what came of it in the Work. A finished answer is closed at once."""

@@ -176,6 +176,23 @@ async def test_a_stopped_prefill_node_holds_up_only_its_own_requests():
         assert (await stuck, stuck.result().handoff.outcome) == (reference, "split")  # by the spare
 
 
+async def test_a_prefill_node_that_fell_silent_is_passed_over_until_it_answers():
+    async def outcome(**fields):
+        return (await asked(decode, PROMPT, prefill=prefill.address, **fields)).handoff.outcome
+
+    async def split():
+        return await outcome() == "split"
+
+    async with Process("prefill", ALERT) as prefill, node("decode", ALERT) as decode, node("both") as spare:
+        await until(split)
+        await prefill.black_hole()
+        assert [await outcome(), await outcome()] == ["recomputed", "local"]
+        assert await outcome(spare_prefill=spare.address) == "split"
+        assert decode._service.counts() == {"spare_prefills": 0}
+        await prefill.heal()
+        await until(split)
+
+
 async def test_a_client_that_stops_reading_holds_up_no_other_on_its_connection():
     async with pair(PATIENT, PATIENT) as mesh, pdmesh.Client(mesh.router.address) as client:
         reference = await ask(mesh.decode, PROMPT)
