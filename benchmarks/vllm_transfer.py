@@ -9,24 +9,32 @@ import contextlib
 import os
 import signal
 import statistics
+import sys
 import tempfile
 from pathlib import Path
 
 import psutil
 
 from tests.models import tiny_model
-from tests.vllm.servers import Server, free_port, pdmesh_config, until
+from tests.vllm.servers import BLOCK, Server, free_port, pdmesh_config, until
 
 SHAPE = {"num_hidden_layers": 32, "num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128}
 TOKEN_BYTES = 32 * 8 * 128 * 2 * 2
 NIXL = {"kv_connector": "NixlConnector", "kv_role": "kv_both"}
+NO_POOL = {"kv_connector_extra_config": {"num_threads": 0}}
 UCX = {"UCX_NET_DEVICES": "lo", "UCX_TLS": "tcp"}
 SEGMENTS = {"UCX_TCP_TX_SEG_SIZE": "256k", "UCX_TCP_RX_SEG_SIZE": "256k"}
-# By name: the connector, its environment, and the histogram in which it times its own transfers.
+# By name: the connector and its environment.
 CONTENDERS = {
-    "pdmesh": (pdmesh_config(transport="tcp"), {}, "pdmesh_load_seconds"),
-    "NIXL, default": (NIXL, UCX, "nixl_xfer_time_seconds"),
-    "NIXL, tuned": (NIXL, UCX | SEGMENTS, "nixl_xfer_time_seconds"),
+    "pdmesh": (pdmesh_config(transport="tcp"), {}),
+    "NIXL, default": (NIXL, UCX),
+    "NIXL, tuned": (NIXL, UCX | SEGMENTS),
+    "NIXL, tuned, no thread pool": (NIXL | NO_POOL, UCX | SEGMENTS),
+}
+# The metrics in which a connector times its own transfers, and counts their bytes.
+FIGURES = {
+    "PdmeshConnector": ("pdmesh_load_seconds", "pdmesh_loaded_bytes_total"),
+    "NixlConnector": ("nixl_xfer_time_seconds", "nixl_bytes_transferred_sum"),
 }
 # From a request's arrival in decode's scheduler until it may run. No connector has a hand in this clock.
 WAIT = "request_queue_time_seconds"
@@ -34,7 +42,8 @@ WAIT = "request_queue_time_seconds"
 
 class Pair:
     def __init__(self, stack: contextlib.ExitStack, name: str, model: str, folder: Path, tokens: int) -> None:
-        config, environment, self.own_clock = CONTENDERS[name]
+        config, environment = CONTENDERS[name]
+        self.own_clock, self.moved = FIGURES[config["kv_connector"]]
         flags = ("--dtype", "bfloat16", "--max-model-len", tokens + 32)
         flags += ("--kv-cache-memory-bytes", (2 * tokens + 512) * TOKEN_BYTES)
 
@@ -67,15 +76,23 @@ class Pair:
 
     def transfer(self, tokens: int) -> tuple[float, float]:
         """Seconds, by vLLM's clock and by the connector's own."""
-        body = {"prompt": [2 + number % 300 for number in range(tokens)], "max_tokens": 1}
-        before = self.decode.metrics()
+        # Two tokens in the last block: both connectors move all of it, and prefill computes next to nothing.
+        length = tokens - BLOCK + 2
+        body = {"prompt": [2 + number % 300 for number in range(length)], "max_tokens": 1}
+        before = after = self.decode.metrics()
         self.decode.post({**body, "kv_transfer_params": self.prefill.prefill(body)})
 
         def rise(name: str, **labels: str) -> float:
-            return self.decode.metrics()(name, **labels) - before(name, **labels)
+            return after(name, **labels) - before(name, **labels)
 
-        until(lambda: rise(f"{WAIT}_count") and rise(f"{self.own_clock}_count"), "decode's figures")
-        assert rise("prompt_tokens_by_source_total", source="external_kv_transfer") >= tokens - 1
+        def reported() -> bool:
+            nonlocal after
+            after = self.decode.metrics()
+            return bool(rise(f"{WAIT}_count") and rise(f"{self.own_clock}_count"))
+
+        until(reported, "decode's figures")
+        assert rise("prompt_tokens_by_source_total", source="external_kv_transfer") >= length - 1
+        assert rise(self.moved) == tokens * TOKEN_BYTES
         return rise(f"{WAIT}_sum"), rise(f"{self.own_clock}_sum")
 
 
@@ -85,6 +102,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args()
+    if any(tokens < BLOCK or tokens % BLOCK for tokens in arguments.tokens):
+        parser.error(f"--tokens must be multiples of {BLOCK}")
     samples = {name: {tokens: [] for tokens in arguments.tokens} for name in CONTENDERS}
 
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
@@ -96,6 +115,7 @@ def main() -> None:
             pair.share_all_cores()
             pair.transfer(max(arguments.tokens))
             pair.signal(signal.SIGSTOP)  # an idle pair may spin
+            print(f"{name} is up", file=sys.stderr)
         for _ in range(arguments.rounds):
             for name, pair in pairs.items():
                 pair.signal(signal.SIGCONT)

@@ -74,6 +74,7 @@ class Engine(contextlib.AbstractContextManager):
             max_num_batched_tokens=48,  # so that prompts are computed in chunks
             max_num_seqs=8,
             enable_chunked_prefill=True,
+            async_scheduling=False,
             block_size=block_size,
             num_gpu_blocks_override=blocks,
             tensor_parallel_size=ranks,

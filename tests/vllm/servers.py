@@ -19,10 +19,12 @@ ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "HF_HUB_OFFLINE": "1",
     "OMP_NUM_THREADS": "1",
+    "TORCHDYNAMO_DISABLE": "1",  # even an eager vLLM compiles a few functions, which takes a C++ compiler
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
 }
+BLOCK = 32  # tokens
 START_SECONDS = 900  # for several at once on two busy cores
 
 _http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -104,7 +106,7 @@ class Server(Program):
     def __init__(self, model, transfer, log, *flags, environment=None):
         command = [
             *(BIN / "vllm", "serve", model, "--served-model-name", "model", "--enforce-eager"),
-            *("--block-size", 32, "--max-num-seqs", 8, "--gpu-memory-utilization", 0.1),
+            *("--block-size", BLOCK, "--max-num-seqs", 8, "--gpu-memory-utilization", 0.1),
             *("--kv-transfer-config", json.dumps(transfer), *flags),
         ]
         super().__init__(command, log, environment)
