@@ -24,7 +24,7 @@ PDMESH = [sys.executable, "-m", "pdmesh"]
 LARGE_BLOCKS = ("--set", "cache.block_size=512")
 
 LOADS = (0.3, 0.5, 0.7)  # the share of the time that the prefill node is busy
-REQUESTS = 24
+REQUESTS = 48
 SCALE = ("--input-scale", "0.125")  # a hash id then stands for 64 tokens
 TARGET = 0.2
 

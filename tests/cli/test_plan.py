@@ -126,7 +126,8 @@ def test_a_profile_of_the_sim_engine_is_no_quicker_than_its_settings(path, tmp_p
     assert report(path, "--profile", output, "--input-scale", 0.05)["failed"] == 0
 
 
-async def test_each_point_times_the_step_that_it_names():
+@pytest.mark.parametrize("seconds", [1000, 1], ids=["with time to spare", "on a slow machine"])
+async def test_each_point_times_the_step_that_it_names(seconds):
     limits = {"scheduler.token_budget": 24, "scheduler.max_running": 3, "cache.prefix_caching": False}
     config = as_config({"model.engine": "sim", "cache.blocks": 40, **limits})
     async with Engine.load(config) as engine:
@@ -139,7 +140,7 @@ async def test_each_point_times_the_step_that_it_names():
         engine._runner.forward = watched
         steps = Steps(engine, config, lambda line: None)
         steps.now = iter(range(10**6)).__next__
-        prefill, decode = await steps.measure(1000)
+        prefill, decode = await steps.measure(seconds)
         assert engine.stats().held == 0
     assert [point[:2] for point in map(msgspec.structs.astuple, prefill)] == [
         *((tokens, 0) for tokens in (8, 16, 24)),

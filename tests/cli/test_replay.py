@@ -12,7 +12,7 @@ from aiohttp.test_utils import TestServer
 
 from pdmesh.cli.bench.driver import Call, driver
 from pdmesh.planner.traces import read_trace
-from tests.launch.processes import command, finished, invoked
+from tests.launch.processes import command, command_lines, finished, invoked
 from tests.mesh.meshes import sim_mesh
 from tests.planner.fleets import conversations, planned, trace, write
 from tests.waiting import until
@@ -99,10 +99,11 @@ async def test_a_bad_row_in_a_file_stops_it_before_any_request(tmp_path):
 
 @pytest.mark.parametrize("end", ["a bad row", "a signal"])
 async def test_a_stream_is_played_as_it_comes_and_reported_however_it_ends(end):
-    options = ("--json", "--concurrency", 1)
+    options = ("--json", "--concurrency", 1, "--api-key", "the-key")
     async with endpoint() as (url, bodies), command("replay", "-", "--url", url, *options) as replay:
         replay.stdin.write((AZURE + row(0) + row(0)).encode())
         await until(lambda: len(bodies) == 2)  # so the first has ended
+        assert "the-key" not in command_lines([replay.pid])
         if end == "a signal":
             replay.send_signal(signal.SIGINT)
         else:

@@ -14,6 +14,7 @@ from rich.text import Text
 
 from pdmesh.cli.bench.options import COUNT, slo_options, together
 from pdmesh.cli.bench.progress import progress_bar
+from pdmesh.cli.cmdline import hide
 from pdmesh.cli.terminal import Notes, printable
 from pdmesh.errors import Unavailable
 
@@ -27,7 +28,7 @@ WORDS = "the of and to in is that it for on with as was by at from this be or an
 load_options = together(
     click.option("--url", default="http://127.0.0.1:8000", help="Any OpenAI endpoint."),
     click.option("--model", help="[default: the first that the endpoint lists]"),
-    click.option("--api-key", envvar="PDMESH_API_KEY", show_envvar=True, help="Others can see a flag."),
+    click.option("--api-key", envvar="PDMESH_API_KEY", show_envvar=True, help="The bearer token."),
     click.option("--concurrency", type=COUNT, help="The most requests in flight.  [default: no limit]"),
     slo_options,
     click.option("--chat", is_flag=True, help="Send words to the chat route, not token ids to completions."),
@@ -52,6 +53,8 @@ def run_load(
     as_json: bool,
 ) -> None:
     """However the run ends, by a signal or a bad row too, it reports the requests that have ended."""
+    hide(filter(None, [api_key]))
+
     from pdmesh.cli.bench.driver import driver
     from pdmesh.cli.bench.report import LATE_MS, Tally
     from pdmesh.launch import process

@@ -14,10 +14,10 @@ if TYPE_CHECKING:
 
 
 @click.command(context_settings={"show_default": True})
-@click.option("--requests", type=COUNT, default=32)
+@click.option("--requests", type=COUNT, default=32, help="How many to send.")
 @click.option("--rate", type=POSITIVE, help="Poisson arrivals a second.  [default: all at once]")
-@click.option("--prompt-tokens", type=COUNT, default=128)
-@click.option("--output-tokens", type=COUNT, default=64)
+@click.option("--prompt-tokens", type=COUNT, default=128, help="In each prompt.")
+@click.option("--output-tokens", type=COUNT, default=64, help="In each answer.")
 @load_options
 def serve(
     requests: int,

@@ -22,6 +22,7 @@ SHORT = 8  # tokens: the smallest chunk, and a stream's shortest context
 ANSWER = 24  # a stream has room for so many tokens
 STEPS = 3  # of decodes, timed together
 TRIALS = 48  # one takes at most about the time budget over this
+MIN_SIZES = 3  # however slow the machine: fewer cannot tell a step's fixed cost from that of its tokens
 MAX_ROUNDS = 9
 
 Trial = Callable[[int, int], Awaitable[float]]
@@ -66,13 +67,14 @@ class Steps:
         for tokens in _doubling(SHORT, min(limits.token_budget, self._engine.max_length - 1)):
             if self._fits(1, tokens + 1):
                 chunks.append(tokens)
-                if await self._time(self._prefill, tokens, 0) > longest:
+                if await self._time(self._prefill, tokens, 0) > longest and len(chunks) >= MIN_SIZES:
                     break
         self._progress("Timing batches of streams")
         for batch in _doubling(1, min(limits.max_running, limits.max_waiting, limits.token_budget)):
             if self._fits(batch, SHORT + ANSWER):
                 batches.append(batch)
-                if await self._time(self._decode, batch, SHORT) * (STEPS + 2) > longest:
+                trial = await self._time(self._decode, batch, SHORT) * (STEPS + 2)
+                if trial > longest and len(batches) >= MIN_SIZES:
                     break
         self._progress("Timing long contexts")
         tokens, batch = chunks[len(chunks) * 2 // 3], batches[len(batches) // 2]
