@@ -82,14 +82,14 @@ class Reading:
         )
         self._ring = range(0)
         self._tasks: set[asyncio.Task[None]] = set()
-        self._reads = 0
+        self._reads: set[asyncio.Task[None]] = set()  # those of the tasks that move bytes
         self._failure: BaseException | None = None
         self._changed = asyncio.Event()
 
     async def over(self, peer: Peer, route: Route) -> None:
         """Read what is left. However this ends, nothing writes to the pool afterwards."""
         self.schedule.rewind()
-        self._failure, self._reads = None, 0
+        self._failure = None
         renewal = asyncio.get_running_loop().call_later(
             min(FIRST_RENEWAL_SECONDS, self._manifest.seconds / 16),
             lambda: self._spawn(keep_alive(peer, self._manifest, self._wanted.deadline)),
@@ -109,6 +109,7 @@ class Reading:
     async def _post(self, peer: Peer, route: Route) -> None:
         page_bytes = len(self._our_heads) * head_bytes(self._target.layout)
         most_pages = max(1, route.slice_bytes // page_bytes)
+        most_reads = 2 * self._target.config.streams  # so that each stream has its next slice waiting
         reported = self.schedule.consumed
         while not self.schedule.finished:
             if self._failure:
@@ -117,10 +118,8 @@ class Reading:
                 reported = self.schedule.consumed
                 consumed = protocol.Consumed(self._manifest.lease, self.id, reported)
                 self._spawn(peer.call(protocol.CONSUMED, consumed))
-            # Twice the streams, so that each always has its next slice waiting.
-            while self._reads < 2 * self._target.config.streams and (taken := self.schedule.take(most_pages)):
-                self._reads += 1
-                self._spawn(self._read(route, taken))
+            while len(self._reads) < most_reads and (taken := self.schedule.take(most_pages)):
+                self._reads.add(self._spawn(self._read(route, taken)))
             self._changed.clear()
             await self._changed.wait()
 
@@ -139,7 +138,6 @@ class Reading:
         self._target.bytes_read[route.name] += into.nbytes
         self.schedule.arrived(taken)
         self.slices_arrived += 1
-        self._reads -= 1
 
     async def _follow(self, peer: Peer, *, staged: bool) -> None:
         follow = protocol.Follow(self._manifest.lease, self.id, staged, self.schedule.consumed)
@@ -165,13 +163,15 @@ class Reading:
                 f"checksum mismatch: {ours:08x} here, {theirs:08x} at the owner", stage="verify"
             )
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._reap)
+        return task
 
     def _reap(self, task: asyncio.Task[None]) -> None:
         self._tasks.remove(task)
+        self._reads.discard(task)
         failure = None if task.cancelled() else task.exception()
         self._failure = self._failure or failure
         self._changed.set()
@@ -182,7 +182,12 @@ class Reading:
             return
         for task in self._tasks:
             task.cancel()
-        overdue = asyncio.get_running_loop().call_later(GRACE_SECONDS, route.link.abort)
+
+        def hurry() -> None:
+            if not all(read.done() for read in self._reads):  # or it is only the loop that is late
+                route.link.abort()
+
+        overdue = asyncio.get_running_loop().call_later(GRACE_SECONDS, hurry)
         try:
             await to_the_end(asyncio.wait(list(self._tasks)))
         finally:

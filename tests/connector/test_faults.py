@@ -10,7 +10,7 @@ import pytest
 
 from pdmesh import Connector, KVLayout, KVPool, LeaseLost, Manifest, Timeout, TransferError, Unavailable
 from pdmesh.connector import reading
-from pdmesh.data import iovec
+from pdmesh.data import iovec, tcp
 from pdmesh.data.transport import SMALL_BYTES
 from tests.connector.conformance import connected
 from tests.pools import LAYOUT, filled, refill, same, until, untouched
@@ -70,6 +70,17 @@ async def test_a_cancelled_load_awaits_what_is_posted_and_keeps_the_connection(m
         assert same(prefill.pool, [7, 3], decode.pool, [1, 2])
         await decode.load((await prefill.offer([9])).manifest, [3])
     assert "reading from" not in caplog.text
+
+
+async def test_a_load_with_no_read_posted_breaks_no_connection_however_late_it_stops(monkeypatch):
+    monkeypatch.setattr(reading, "GRACE_SECONDS", 0)
+    async with connected(reader={"transport": "tcp"}) as (prefill, decode):
+        lease, aborted = await prefill.offer([7, 3], ready=False), []
+        lease.mark_ready(blocks=1)  # so the load is still following when it is done
+        with monkeypatch.context() as patch:
+            patch.setattr(tcp._TcpLink, "abort", lambda link: aborted.append(link))
+            await decode.load(lease.manifest, [1])
+    assert not aborted
 
 
 async def test_bytes_read_while_the_owner_reused_the_blocks_are_refused(monkeypatch):
