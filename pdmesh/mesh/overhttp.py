@@ -1,6 +1,7 @@
 """A Client's calls over the HTTP port, which needs no secret, and the route that only it uses."""
 
 import io
+import os
 import re
 import struct
 from asyncio import IncompleteReadError
@@ -163,7 +164,9 @@ class HttpPort:
         except (aiohttp.ClientError, IncompleteReadError) as error:
             if begun:
                 raise Unavailable("the connection broke in mid-answer").at(self._url, stage) from None
-            raise Unavailable(f"cannot reach {self._url}: {str(error) or 'no answer'}") from None
+            number = error.errno if isinstance(error, OSError) else None  # negative if the look-up failed
+            cause = os.strerror(number) if number and number > 0 else str(error) or "no answer"
+            raise Unavailable(f"cannot reach {self._url}: {cause}") from None
 
     async def _parsed(self, response: aiohttp.ClientResponse, kind: type[T]) -> T:
         try:

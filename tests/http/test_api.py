@@ -335,10 +335,11 @@ async def test_an_api_key_guards_every_route_but_the_probes():
         gets = dict.fromkeys(("/status", "/metrics", "/v1/models", "/v1/models/sim"))
         posts = dict.fromkeys((TEXT, TALK, "/tokenize", "/detokenize", "/pdmesh/v1/generate"))
         body = A | {"messages": CHAT, "tokens": [1], "max_tokens": 1}
+        native = A | {"sampling": {"max_tokens": 1}}
         for daemon in (mesh, *bare):
             assert [(await fetch(daemon, path))[0] for path in ("/live", "/health")] == [200, 200]
             for path in gets | posts:
-                sent = None if path in gets else A if "generate" in path else body
+                sent = None if path in gets else native if "generate" in path else body
                 for wrong in ("", "Bearer open-sesam", "Basic open-sesame", "Bearer é"):
                     status, reply = await fetch(daemon, path, sent, {"Authorization": wrong})
                     assert (status, reply["error"]["code"]) == (401, "invalid_api_key")

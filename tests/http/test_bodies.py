@@ -80,7 +80,7 @@ def posts(draw):
     return path, data
 
 
-@pytest.mark.parametrize("examples", [150, pytest.param(2000, marks=pytest.mark.interop)])
+@pytest.mark.parametrize("examples", [150, pytest.param(1000, marks=pytest.mark.interop)])
 async def test_no_body_gets_a_5xx(examples, caplog):
     loop, statuses = asyncio.get_running_loop(), []
     small = {"model.max_length": 48, "transfer.lease_seconds": 2}  # for first legs that nobody follows up

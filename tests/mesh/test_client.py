@@ -136,7 +136,7 @@ async def test_an_address_that_leads_to_no_daemon():
     for address in ("https://127.0.0.1:1", "localhost", "http://"):
         with pytest.raises(pdmesh.ConfigError):
             pdmesh.Client(address)
-    with pytest.raises(pdmesh.Unavailable, match="cannot reach"):
+    with pytest.raises(pdmesh.Unavailable, match=r"cannot reach \S+: Connection refused$"):
         await pdmesh.Client(f"http://127.0.0.1:{free_port()}").status()
     async with Server(web.Application()) as other:
         with pytest.raises(pdmesh.Unavailable, match="is not a pdmesh daemon"):
