@@ -92,6 +92,8 @@ def plan(
     costs = SimCosts(config) if profile is None else ProfileCosts(read_profile(profile))
     costs.link_gbit = link_gbit or costs.link_gbit
     config = planning.sized(config, costs, ROOM_FOR_EVERYTHING if cache_only else POOL_TOKENS)
+    if profile is not None and config.sim != Config().sim:
+        notes.say("The profile gives the costs, so --model and the sim.* keys are ignored.", "yellow")
     if config.cache.host_blocks or config.cache.disk_path or config.cache.store_url:
         notes.say("A plan has no host, disk or store tier, so it understates the hits.", "yellow")
     entries = itertools.islice(read_trace(trace), requests)

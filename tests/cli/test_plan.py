@@ -92,7 +92,10 @@ def test_a_profile_s_words_stay_text_and_refusals_are_shown(path, tmp_path):
         assert text in shown
 
 
-def test_tiers_are_not_ignored_silently(path):
+def test_no_setting_is_ignored_silently(path, tmp_path):
+    (tmp_path / "p.json").write_text(json.dumps(PROFILE))
+    assert "ignored" not in run(path, "--profile", tmp_path / "p.json").stderr
+    assert "ignored" in run(path, "--profile", tmp_path / "p.json", "--model", "./other").stderr
     assert "no host, disk or store tier" in run(path, "--set", "cache.host_blocks=9").stderr
 
 
