@@ -1,17 +1,17 @@
 """`pdmesh up --ray` on two Ray nodes. test_ray.py runs this in network, mount and pid namespaces of its own.
 
-Ray listens on every interface and probes outside addresses, and here there are none.
+Ray listens on every interface, and here none leads out.
 """
 
 import asyncio
+import ctypes
 import json
 import os
-import re
 import signal
 import subprocess
-import sys
 from contextlib import aclosing
-from pathlib import Path
+
+from ray.cluster_utils import Cluster
 
 import pdmesh
 from tests.launch.processes import command, command_lines, finished, listening, living, says, secret_of
@@ -19,11 +19,12 @@ from tests.mesh.meshes import ask, idle, nodes_of, shows, until
 
 HEAD, WORKER = "10.77.0.1", "10.77.0.2"
 LOOPBACK = "0100007F"
-RAY = f"{Path(sys.executable).parent}/ray start --num-cpus=1 --object-store-memory=80000000"
 SETUP = f"""
 mount -t tmpfs tmpfs /run
 mount -t tmpfs tmpfs /dev/shm
-mkdir /run/ray
+mount --bind /dev/null /etc/resolv.conf
+# Without this file, Ray asks the clouds' metadata servers where it is, even with its usage reports off.
+echo {{}} > /run/ray_bootstrap_config.yaml
 ip link set lo up
 ip netns add worker
 ip link add head type veth peer name worker netns worker
@@ -32,15 +33,32 @@ ip link set head up
 ip -n worker address add {WORKER}/24 dev worker
 ip -n worker link set worker up
 ip -n worker link set lo up
-{RAY} --head --node-ip-address={HEAD} --temp-dir=/run/ray --disable-usage-stats --include-dashboard=false
-ip netns exec worker {RAY} --address={HEAD}:6379 --node-ip-address={WORKER} --num-gpus=1
 """
 UP = ("up", f"--ray={HEAD}:6379", "--port=0", "--engine=sim", "--set=cache.blocks=256")
 PACED = "--set=sim.inter_token_latency=50"
 
 
+def start_cluster():
+    """A node's processes stay in the network namespace that this thread is in as it starts them."""
+
+    def enter(namespace):
+        assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+
+    subprocess.run(["sh", "-ec", SETUP], check=True)
+    cluster = Cluster(shutdown_at_exit=False)  # they end with this pid namespace
+    each = {"num_cpus": 1, "object_store_memory": 80_000_000, "include_log_monitor": False}
+    cluster.add_node(
+        node_ip_address=HEAD, gcs_server_port=6379, include_dashboard=False, no_monitor=True, **each
+    )
+    with open("/proc/self/ns/net") as head, open("/run/netns/worker") as worker:
+        enter(worker)
+        cluster.add_node(node_ip_address=WORKER, num_gpus=1, **each)
+        enter(head)
+    return cluster
+
+
 async def too_small_a_cluster_is_an_error():
-    status, _, err = await finished(*UP, "--decode=2")
+    status, _, err = await finished(*UP, "--ray=auto", "--decode=2")
     assert (status, "room for 2 of 3 nodes: each takes 1 CPU" in err) == (1, True), err
 
 
@@ -58,6 +76,7 @@ async def a_mesh_serves_heals_and_ends():
         assert {node["address"].partition(":")[0] for node in nodes.values()} == {HEAD, WORKER}
         pids = {node["pid"] for node in nodes.values()}
         assert command_lines(pids).count("ray::NodeActor") == 2
+        assert len({os.readlink(f"/proc/{pid}/ns/net") for pid in pids}) == 2
         assert secret not in command_lines(living())
         for pid, address in [(up.pid, url), *((node["pid"], node["http"]) for node in nodes.values())]:
             assert (LOOPBACK, int(address.rpartition(":")[2])) in listening(pid), (
@@ -72,25 +91,23 @@ async def a_mesh_serves_heals_and_ends():
         assert (status, json.loads(out)["transports"]["tcp"]["ok"]) == (0, True), out
 
         os.kill(nodes["decode-0"]["pid"], signal.SIGKILL)
-
-        async def healed():
-            node = (await nodes_of(client)).get("decode-0")
-            return node and node["state"] == "ready" and node["pid"] not in pids and node["pid"]
-
-        pids.add(await until(healed))
+        await says(up, "the actor of decode-0 died")
+        await says(up, r'"node": "router".*decode-0.* joined')
+        again = await shows(client, "decode-0", lambda node: node["state"] == "ready")
+        assert again["pid"] not in pids
+        pids.add(again["pid"])
         after = await ask(client, "Hello")
         assert (after, after.handoff.outcome) == (before, "split")
         await idle(client)
 
-        direct = pdmesh.Client((await nodes_of(client))["decode-0"]["address"], secret=secret)
+        direct = pdmesh.Client(again["address"], secret=secret)
         async with aclosing(direct.generate("Hello", max_tokens=2000, ignore_eos=True)) as chunks:
             await anext(chunks)
             up.terminate()
             await shows(direct, "decode-0", lambda node: node["state"] == "draining")
             up.kill()
         await until(lambda: not pids & living())
-        said = [json.loads(line)["message"] for line in (await up.stderr.read()).splitlines()]
-        assert any(re.match("the actor of decode-0 died", line) for line in said), said
+        assert all(json.loads(line)["message"] for line in (await up.stderr.read()).splitlines())
 
 
 async def main():
@@ -101,5 +118,5 @@ async def main():
 
 if __name__ == "__main__":
     assert os.getpid() == 1, "this must have namespaces of its own"
-    subprocess.run(["sh", "-ec", SETUP], check=True, stdout=subprocess.DEVNULL)
+    cluster = start_cluster()
     asyncio.run(main())

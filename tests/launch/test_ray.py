@@ -61,8 +61,9 @@ def test_a_mesh_on_a_cluster_of_two():
     variables = {
         "PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin",
         "PYTHONPATH": str(ROOT),
-        "XDG_RUNTIME_DIR": "/run",
+        **dict.fromkeys(("HOME", "XDG_RUNTIME_DIR", "RAY_TMPDIR"), "/run"),
         "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or Ray looks up its route to a public DNS server
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
     }
     command = [*unshare, sys.executable, "-m", "tests.launch.ray_cluster"]
