@@ -38,7 +38,7 @@ from pdmesh.mesh.presence import Heartbeat, Report
 
 BLOCK, NODES, STREAMS = 16, 1000, 1000
 STREAM_TOKENS, STREAM_GAP_MS = 100, 200
-CLIENTS = 64
+CLIENTS = 32
 SHARED = {
     "model.engine": "sim",
     "model.threads": 1,
