@@ -1,6 +1,7 @@
 # PYTHON       a Python of 3.11 or later
 # TORCH_INDEX  where to get torch, such as https://download.pytorch.org/whl/cpu
 # ENGINE       torch, or sim, which fetches no model
+# TRACE        for bench, Mooncake's conversation_trace.jsonl: see docs/planner.md
 PYTHON ?= python3
 ENGINE ?= torch
 PROMPT ?= Explain in two sentences why the sky is blue.
@@ -11,7 +12,7 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check --constraint con
 export HF_HUB_DISABLE_TELEMETRY := 1
 export PROMPT
 
-.PHONY: run test test-system test-interop test-vllm test-rdma chaos lint bench bench-transfer clean
+.PHONY: run test test-system test-interop test-vllm test-rdma chaos lint bench bench-transfer bench-vllm clean
 
 run: $(VENV)/.run
 	@[ "$(ENGINE)" = sim ] || echo "The first run downloads SmolLM2-135M-Instruct (270 MB) from Hugging Face."
@@ -21,7 +22,7 @@ test: $(VENV)/.dev
 	@echo "The first run downloads SmolLM2-135M-Instruct (270 MB) from Hugging Face."
 	$(BIN)/pytest -q -n 2
 
-# Needs root, for network namespaces, and git, iperf3, iproute2 and redis-server or valkey-server.
+# Needs root, for namespaces, and git, iperf3, iproute2, systemd, and redis-server or valkey-server.
 test-system: $(VENV)/.system
 	$(BIN)/pytest -q -m system
 
@@ -29,8 +30,7 @@ test-interop: $(VENV)/.dev
 	tests/interop/setup $(BIN)/python
 	$(BIN)/pytest -q -m interop
 
-test-vllm:
-	PYTHON=$(PYTHON) TORCH_INDEX=$(TORCH_INDEX) tests/vllm/setup .venv-vllm
+test-vllm: .venv-vllm/.ready
 	.venv-vllm/bin/python -m pytest -q -m vllm tests/vllm
 
 # 10,000 requests under 100 faults. Needs root and iproute2.
@@ -47,17 +47,24 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Every figure in docs/. It takes a quiet Linux machine with 16 GB free, and about 20 minutes.
-bench: bench-transfer
+# Every figure in docs/. It takes a quiet Linux machine with 16 GB free, and about an hour.
+bench: bench-transfer bench-vllm $(VENV)/.dev
 	benchmarks/isolated $(BIN)/python -m benchmarks.handoff
 	$(BIN)/python -m benchmarks.rdma_post
 	$(BIN)/python -m benchmarks.split
 	$(BIN)/python -m benchmarks.engine
 	$(BIN)/python -m benchmarks.cache
 	$(BIN)/python -m benchmarks.disk_tier
+	$(BIN)/python -m benchmarks.router
+	$(BIN)/python -m benchmarks.sim
+	$(BIN)/python -m benchmarks.planner accuracy
+	$(if $(TRACE),for part in hits speed fleet; do $(BIN)/python -m benchmarks.planner $$part "$(TRACE)" || exit; done)
 
 bench-transfer: $(VENV)/.peers
 	PYTHONPATH=$(VENV)/peers benchmarks/isolated $(BIN)/python -m benchmarks.transfer --chart $(VENV)/transfer.svg
+
+bench-vllm: .venv-vllm/.ready
+	benchmarks/isolated .venv-vllm/bin/python -m benchmarks.vllm_transfer
 
 clean:
 	rm -rf $(VENV) .venv-interop .venv-vllm dist
@@ -93,4 +100,8 @@ $(VENV)/.system: tests/requirements.txt $(VENV)/.dev
 $(VENV)/.peers: benchmarks/requirements.txt $(VENV)/.run
 	@echo "Downloading NIXL and Mooncake, 400 MB once unpacked."
 	$(PIP) --quiet --no-deps --upgrade --target $(VENV)/peers --requirement $<
+	@touch $@
+
+.venv-vllm/.ready: constraints.txt tests/vllm/requirements.txt
+	PYTHON=$(PYTHON) TORCH_INDEX=$(TORCH_INDEX) tests/vllm/setup .venv-vllm
 	@touch $@
