@@ -7,6 +7,7 @@ import time
 import pytest
 
 import pdmesh
+from tests.vllm.servers import free_port
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(600)]
 
@@ -45,6 +46,16 @@ def test_unequal_tensor_parallelism(engine, rig, layers, theirs, ours):
     assert decode.decode(PROMPT, prefill.prefill(PROMPT)) == 1
     rig.settle(prefill, decode)
     assert prefill.seen["ended"] == ["released"] * theirs
+
+
+@pytest.mark.parametrize("mode", ["async", "non_blocking", "sync"])
+@pytest.mark.parametrize("staging_mib", [1, 0.01], ids=["roomy", "a ring"])
+@pytest.mark.parametrize(("theirs", "ours"), [(1, 2), (2, 1)])
+def test_through_staging_as_on_a_gpu(engine, mode, staging_mib, theirs, ours):
+    staged = {"force_staging": True, "staging": mode, "staging_mib": staging_mib}
+    prefill, decode = engine(ranks=theirs, order="BLNHC", **staged), engine(ranks=ours, **staged)
+    decode.decode(PROMPT[:40], None)
+    assert decode.decode(PROMPT * 2, prefill.prefill(PROMPT * 2)) == 1
 
 
 def test_blocks_that_the_kernel_splits(engine):
@@ -174,6 +185,42 @@ def test_an_unlike_peer_is_refused_by_field(engine, caplog, unlike, field):
     prefill, decode = engine(lease_seconds=600), engine(**unlike)
     assert decode.decode(PROMPT, prefill.prefill(PROMPT)) == 100
     assert f"Mismatch: {field} differs" in caplog.text
+
+
+def test_other_weights_at_the_same_path_are_refused(rig, tmp_path, caplog):
+    from tests.models import tiny_model
+
+    with contextlib.ExitStack() as stack:
+        prefill, decode = (
+            stack.enter_context(rig.Engine(tiny_model(tmp_path, seed=seed, hidden_size=128)))
+            for seed in (1, 2)
+        )
+        assert decode.decode(PROMPT, prefill.prefill(PROMPT)) == 100
+        rig.settle(prefill, decode)
+    assert "Mismatch: model_id differs" in caplog.text
+
+
+def test_a_load_that_vllm_shortens(engine, monkeypatch):
+    prefill, decode = engine(), engine()
+    matched = decode.scheduler.connector.get_num_new_matched_tokens
+
+    def whole_blocks(request, cached):  # as vLLM does for a model that replays its last window
+        tokens, _ = matched(request, cached)
+        return tokens - tokens % 32, tokens >= 32
+
+    monkeypatch.setattr(decode.scheduler.connector, "get_num_new_matched_tokens", whole_blocks)
+    decode.decode(PROMPT[:40], None)
+    assert decode.decode(PROMPT, prefill.prefill(PROMPT)) == 4
+
+
+def test_the_options_in_the_docs_are_taken(engine, tmp_path):
+    (tmp_path / "secret").write_text("a secret for both")
+    port, options = free_port(), {"secret_file": str(tmp_path / "secret"), "model_id": "mine"}
+    prefill = engine(listen=f"127.0.0.1:{port}", advertise="localhost", data_port=free_port(), **options)
+    decode, params = engine(transport="tcp", **options), prefill.prefill(PROMPT)
+    assert (params["remote_host"], params["remote_port"]) == ("localhost", port)
+    assert decode.decode(PROMPT, params) == 1
+    assert [transport for transport, _, _ in decode.seen["loaded"]] == ["tcp"]
 
 
 def test_samples_share_one_lease_and_one_load(engine, rig):

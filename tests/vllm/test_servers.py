@@ -31,14 +31,8 @@ def fleet(model, tmp_path_factory):
     with contextlib.ExitStack() as stack:
 
         def server(name, *flags, **options):
-            flags += (
-                "--dtype",
-                "float32",
-                "--kv-cache-memory-bytes",
-                16 << 20,
-                "--max-num-batched-tokens",
-                64,
-            )
+            flags += ("--dtype", "float32", "--kv-cache-memory-bytes", 16 << 20)
+            flags += ("--max-num-batched-tokens", 64, "--async-scheduling")
             config = pdmesh_config(**{"lease_seconds": 600, "silence_seconds": 120, **options})
             started = Server(model, config, logs / name, *flags, environment={"PDMESH_SECRET": SECRET})
             return stack.enter_context(started)
