@@ -137,7 +137,7 @@ def main() -> None:
     ]
     rows = [["ms", *titles], ["---"] * (1 + len(columns))]
     rows += [[name, *(f"{figure:.1f}" for figure in figures)] for name, figures in medians.items()]
-    rows.append(["The better NIXL ÷ pdmesh", *(f"{lead:.2f}" for lead in leads)])
+    rows.append(["The best NIXL ÷ pdmesh", *(f"{lead:.2f}" for lead in leads)])
     print("\n".join(f"| {' | '.join(row)} |" for row in rows))
 
 

@@ -16,8 +16,20 @@ pytestmark = pytest.mark.vllm
 ROOT = Path(__file__).parents[2]
 
 
+def test_the_environment_has_versions_that_vllm_asks_for():
+    """Otherwise the next test would show nothing about vLLM's own."""
+    installed = {canonicalize_name(each.name): each.version for each in metadata.distributions()}
+    del installed["torch"]  # a CPU build stands in for it
+    needs = [
+        need
+        for need in map(Requirement, metadata.requires("vllm"))
+        if not need.marker or need.marker.evaluate()
+    ]
+    versions = [(need, installed.get(canonicalize_name(need.name))) for need in needs]
+    assert [(need, has) for need, has in versions if has and has not in need.specifier] == []
+
+
 def test_pip_would_install_nothing_but_pdmesh():
-    """The environment's other packages were resolved from vLLM's requirements, without pdmesh's."""
     command = [sys.executable, "-m", "pip", "install", "--dry-run", "--quiet", "--report", "-", ROOT]
     report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     assert [item["metadata"]["name"] for item in report["install"]] == ["pdmesh"]
