@@ -7,13 +7,14 @@ import asyncio
 import multiprocessing
 import os
 import signal
+import socket
 import time
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 
 import pdmesh
 from pdmesh.launch.process import serve, start_logging
 from tests.mesh.meshes import SIM, ask, shows
-from tests.relay import RELAY_HOST, Relay, free_port
+from tests.relay import RELAY_HOST, Relay
 from tests.waiting import until
 
 FORKS = multiprocessing.get_context("forkserver")
@@ -62,7 +63,7 @@ class Process:
     def __init__(self, role, settings=None, *, name=None, router=None):
         self.name, self.steps = name or role, Steps()
         self._relays = ExitStack()
-        self.control, self.data = (self._relays.enter_context(Relay(free_port())) for _ in range(2))
+        self.control, self.data = self._relay(), self._relay()
         self.address = f"{RELAY_HOST}:{self.control.port}"
         self._settings = SIM | {
             "model.threads": 1,
@@ -75,6 +76,13 @@ class Process:
             "transfer.transport": "tcp",
             **(settings or {}),
         }
+
+    def _relay(self):
+        """A socket that never listens keeps the port from others, and lets the daemon bind it."""
+        keeper = self._relays.enter_context(socket.socket())
+        keeper.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        keeper.bind(("127.0.0.1", 0))
+        return self._relays.enter_context(Relay(keeper.getsockname()[1]))
 
     async def __aenter__(self):
         await self.start()
