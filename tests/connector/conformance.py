@@ -81,11 +81,11 @@ class Conformance:
         assert same(prefill.pool, range(63, -1, -1), decode.pool, range(64))
 
     async def test_a_load_of_several_slices_is_whole(self):
-        layout = KVLayout(layers=2, kv_heads=8, head_dim=128)
-        blocks = [(block * 37) % 150 for block in range(150)]
-        async with self.pair(filled(layout, 150), verify=True) as (prefill, decode):
-            await decode.load((await prefill.offer(blocks)).manifest, range(150))
-        assert same(prefill.pool, blocks, decode.pool, range(150))
+        layout = KVLayout(layers=2, kv_heads=8, head_dim=128, block_size=128)  # a slice holds 16 pages
+        blocks = [(block * 7) % 19 for block in range(19)]
+        async with self.pair(filled(layout, 19), verify=True) as (prefill, decode):
+            await decode.load((await prefill.offer(blocks)).manifest, range(19))
+        assert same(prefill.pool, blocks, decode.pool, range(19))
 
     async def test_wrapped_pools_with_unlike_strides_exchange_the_right_bytes(self):
         source = rearranged(filled(), ["kv", "block", "token", "head", "dim"])
