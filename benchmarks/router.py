@@ -207,7 +207,7 @@ async def ttft(_):
                     prompt, began = secrets.token_hex(length // 2), time.perf_counter()
                     _, times = await complete(http, daemon, prompt, 2)
                     seconds[name].append(times[0] - began)
-                    await asyncio.sleep(0.002)
+                    await asyncio.sleep(0.005)  # so that nothing of it overlaps the next
             direct, routed = seconds["both"][50:], seconds["router"][50:]
             added = median(routed) - median(direct)
             print(
