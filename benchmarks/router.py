@@ -255,12 +255,13 @@ async def growth(arguments):
     async with mesh(prefill={}, decode={}) as (http, daemons):
         router, samples = daemons["router"], {name: [] for name in daemons}
         tenth, began = arguments.requests // 10, time.perf_counter()
-        for _ in range(10):
+        for part in range(1, 11):
             numbers = iter(range(tenth))
             await asyncio.gather(*(client(numbers) for _ in range(CLIENTS)))
             nodes = await settled(router, 2)
             for name, daemon in daemons.items():
                 samples[name].append(await daemon.vitals())
+            print(f"{part * tenth:,} requests after {time.perf_counter() - began:.0f} s", file=sys.stderr)
     split, rate = sum(node["requests"]["split"] for node in nodes), 10 * tenth / (time.perf_counter() - began)
     print(f"{10 * tenth:,} requests, {split:,} split, {rate:.0f} a second; after 10%, 50% and 100% of them:")
     met = True
