@@ -37,7 +37,12 @@ bounded = pytest.mark.parametrize("name", ["host", "disk"])
 
 
 @pytest.mark.parametrize(
-    "changes", [{}, {"layers": 9, "dtype": "float32"}, {"layers": 1, "page_bytes": 52, "dtype": "uint8"}]
+    "changes",
+    [
+        {},
+        {"layers": 9, "dtype": "float32"},
+        {"layers": 1, "page_bytes": 52, "page_format": "packed", "dtype": "uint8"},
+    ],
 )
 def test_what_is_saved_comes_back(make, name, changes):
     rig = make(layout=dataclasses.replace(LAYOUT, **changes))
