@@ -33,7 +33,7 @@ _ROW = np.dtype(
         ("until", np.float64),  # when it stops being ready
         ("turn", np.float64),  # when it was last chosen
         ("max_length", np.float64),
-        ("room", np.float64),  # free tokens, at its last report
+        ("room", np.float64),  # free tokens at its last report, less those sent there since
         ("routers", np.float64),
         ("own", np.float64),  # the cost of what this object placed there, and has not seen end
         ("load", np.float64),  # the estimate of everyone's
@@ -127,7 +127,9 @@ class Placement(Generic[Node]):
         """A heartbeat. `routers` send the node work; without another report, it gets none after `until`."""
         row = self._table[self._seats[node].row]
         row["until"], row["routers"] = until, max(routers, 1)
-        row["room"] = math.inf if load.free_blocks is None else load.free_blocks * self._block_size
+        # Admission is in order of arrival, so blocks that are free while others wait are not for a newcomer.
+        free = math.inf if load.free_blocks is None else 0 if load.waiting else load.free_blocks
+        row["room"] = free * self._block_size
         row["load"] = max(row["own"], load.prompt_tokens + REQUEST * (load.running + load.waiting))
 
     def stored(self, node: Node, medium: str, hashes: Iterable[Hashable]) -> None:
@@ -175,6 +177,7 @@ class Placement(Generic[Node]):
         decode = worker = self._least(cost, answering)
         choice, have = Choice(self._nodes[decode]), self._index.depth(decode, hashes)
         self._take(decode, choice._charges[1])
+        table["room"][decode] -= table["routers"][decode] * missing[decode]
 
         prefilling &= self._partners(decode)
         wants_help = table["splits"][decode] and tokens - size * have >= self._routing.min_split_tokens

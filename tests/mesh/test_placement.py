@@ -133,6 +133,21 @@ def test_a_node_that_has_room_and_length_for_the_prompt_comes_first():
     assert peek(placement, avoid={"full", "busy"}).decode == "short"
 
 
+def test_a_node_with_a_queue_has_no_room():
+    placement = placement_of("least_load", blocked="decode", busy="decode")
+    placement.report("blocked", Load(waiting=1, free_blocks=1000))
+    placement.report("busy", Load(running=5, free_blocks=1000))
+    assert peek(placement).decode == "busy"
+
+
+def test_a_burst_between_heartbeats_uses_up_the_room():
+    placement = placement_of(p="prefill", roomy="decode", full="decode")
+    placement.report("roomy", Load(free_blocks=101))
+    placement.report("full", Load(free_blocks=0))
+    chosen = [placement.place(TOKENS, HASHES, 0).decode for _ in range(11)]
+    assert (chosen[0], chosen.count("roomy")) == ("roomy", 6)
+
+
 def test_own_work_counts_at_once_and_only_once():
     placement = placement_of(d="decode", p="prefill")
     choice = placement.place(TOKENS, HASHES, 0)
