@@ -121,7 +121,10 @@ def accuracy(flags: Sequence[str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         trace, profile = Path(folder, "trace.jsonl"), Path(folder, "profile.json")
         span = write_trace(trace)
-        pdmesh("bench", "profile", "-o", profile, "--seconds", 45, f"--set=model.threads={threads}", *flags)
+        measure = ["bench", "profile", "--seconds", 75, f"--set=model.threads={threads}", *flags]
+        with ThreadPoolExecutor(2) as pool:  # one for each node, since neighbours slow each other
+            first, _ = pool.map(lambda _: pdmesh(*measure), range(2))
+        profile.write_text(json.dumps(first))
         print(profile.read_text(), file=sys.stderr)
         plan = ["plan", trace, *SCALE, "--profile", profile]
         whole = pdmesh(*plan)

@@ -30,7 +30,8 @@ if TYPE_CHECKING:
 def profile(config: Config, output: Path | None, seconds: float, as_json: bool) -> None:
     """Measure a model on this machine, for `pdmesh plan --profile`.
 
-    Give it a node's settings. For nodes that will share this machine's cores, set model.threads.
+    Give it a node's settings. For nodes that will share this machine's cores, set model.threads, and run as
+    many profiles at once as there will be nodes.
     """
     from pdmesh.launch import process
 
