@@ -252,3 +252,16 @@ def test_sleep_revokes_leases_and_waking_keeps_the_address(engine):
     prefill.workers[0].restore_kv_caches()
     assert decode.decode(PROMPT, prefill.prefill(PROMPT)) == 1
     assert prefill.seen["ended"][0] == "cancelled"
+
+
+def test_a_worker_rests_only_in_a_step_that_computes_nothing(engine, monkeypatch):
+    prefill, decode = engine(), engine()
+    params, rests = prefill.prefill(PROMPT), []
+    monkeypatch.setattr("pdmesh.integrations.vllm.worker.wait", lambda loads, *_: rests.append(len(loads)))
+    running, loading = decode.add([7] * 8, max_tokens=20), decode.add(PROMPT, params)
+    decode.run(running)
+    assert rests == []
+    decode.run(loading)
+    other = PROMPT[::-1]
+    assert decode.decode(other, prefill.prefill(other)) == 1
+    assert set(rests) == {1}

@@ -36,6 +36,7 @@ RAN_TO_THE_END = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_S
 @dataclass
 class Step(KVConnectorMetadata):  # type: ignore[misc]
     plan: Plan
+    idle: bool  # no forward pass
 
 
 @dataclass
@@ -96,7 +97,7 @@ class PdmeshConnector(KVConnectorBase_V1):  # type: ignore[misc]
         self._ledger.allocated(request, table, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> Step:
-        return Step(self._ledger.take_plan())
+        return Step(self._ledger.take_plan(), idle=not scheduler_output.total_num_scheduled_tokens)
 
     def update_connector_output(self, connector_output: Any) -> None:
         self._ledger.received(connector_output.finished_recving or ())
@@ -158,7 +159,10 @@ class PdmeshConnector(KVConnectorBase_V1):  # type: ignore[misc]
         self._registered().before_forward(connector_metadata.plan)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        self._registered().start_loads(self._get_connector_metadata().plan)
+        step = self._get_connector_metadata()
+        self._registered().start_loads(step.plan)
+        if step.idle:
+            self._registered().rest()
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request runs only once its whole load has ended."""

@@ -1,7 +1,7 @@
-"""A worker's half: it carries out the scheduler's plans on one rank's pool, and never waits for a peer."""
+"""A worker's half: it carries out the scheduler's plans on one rank's pool, and holds up no forward pass."""
 
 import logging
-from concurrent.futures import Future
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any, NamedTuple
 
 from pdmesh import Error, KVPool, Lease, SyncConnector
@@ -13,6 +13,7 @@ log = logging.getLogger(__name__)
 
 # Prefill answers one step before its workers make the offer. A ticket that finds none by then is stale.
 OFFER_SECONDS = 5.0
+REST_SECONDS = 0.005  # and so the most that a rest delays a request which arrives during it
 
 
 class Ended(NamedTuple):
@@ -83,6 +84,11 @@ class Worker:
         for request in plan.cancels:
             if load := self._loads.get(request):
                 load.cancel()
+
+    def rest(self) -> None:
+        """For a step with nothing to compute. vLLM would poll instead, and take the GIL from the loads."""
+        if self._loads:
+            wait(self._loads.values(), REST_SECONDS, FIRST_COMPLETED)
 
     def ended(self) -> Ended:
         """The leases and loads that have ended since the last call. Nothing uses their blocks any more."""
