@@ -1,7 +1,5 @@
 """Every failure that pdmesh reports. A class's name is also its code on the wire."""
 
-from typing import Self
-
 
 class Error(Exception):
     """A failure, with the peer that it concerns and the stage that it stopped, where those are known."""
@@ -11,10 +9,6 @@ class Error(Exception):
         self.message = message
         self.peer = peer
         self.stage = stage
-
-    def at(self, peer: object, stage: str) -> Self:
-        """A copy that names a peer and a stage. Those already named are nearer the cause, and stay."""
-        return type(self)(self.message, peer=self.peer or str(peer), stage=self.stage or stage)
 
     def __str__(self) -> str:
         known = (("stage", self.stage), ("peer", self.peer))
@@ -68,6 +62,11 @@ class TransferError(Error):
 
 class EngineError(Error):
     """The model failed to compute a step."""
+
+
+def located(error: Error, peer: object, stage: str) -> Error:
+    """A copy that names a peer and a stage. Those already named are nearer the cause, and stay."""
+    return type(error)(error.message, peer=error.peer or str(peer), stage=error.stage or stage)
 
 
 def error_class(code: str) -> type[Error]:

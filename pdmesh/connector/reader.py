@@ -17,7 +17,7 @@ from pdmesh.connector.reading import GRACE_SECONDS, Target, Wanted
 from pdmesh.connector.schedule import assign_heads
 from pdmesh.data.staging.copier import Fence
 from pdmesh.data.workers import in_thread
-from pdmesh.errors import Error, InvalidRequest, Timeout, TransferError, Unavailable
+from pdmesh.errors import Error, InvalidRequest, Timeout, TransferError, Unavailable, located
 from pdmesh.layout import KVLayout
 from pdmesh.tasks import Tasks, to_the_end
 
@@ -82,7 +82,7 @@ class Reader:
                 if self._closing
                 else Timeout(f"not done in {timeout:g} s")
             )
-            raise why.at(late.address, late.stage) from None
+            raise located(why, late.address, late.stage) from None
         finally:
             self._let_go(fetches)
             self._loads.pop(budget).set_result(None)
@@ -191,4 +191,4 @@ def _blaming(fetch: Fetch) -> Iterator[None]:
     try:
         yield
     except Error as error:
-        raise error.at(fetch.address, fetch.stage) from error.__cause__
+        raise located(error, fetch.address, fetch.stage) from error.__cause__

@@ -17,7 +17,7 @@ from pdmesh.control.messages import Hello, decode, encode
 from pdmesh.control.peer import Peer
 from pdmesh.data.staging.inbox import Inbox
 from pdmesh.data.transport import SLICE_BYTES, Link
-from pdmesh.errors import Error, Unavailable
+from pdmesh.errors import Error, Unavailable, located
 from pdmesh.tasks import Tasks
 
 log = logging.getLogger(__name__)
@@ -163,7 +163,7 @@ class Routes:
                 raise
         if peer.failure:
             self._closing.spawn(link.close())
-            raise peer.failure.at(peer.address, "link")
+            raise located(peer.failure, peer.address, "link")
         inbox = self._transports.inbox if name in self._transports.staged else None
         way.route, way.why_not = Route(name, link, staged=staged, inbox=inbox), ""
         return way.route

@@ -13,7 +13,7 @@ from pdmesh.control.messages import Hello
 from pdmesh.control.peer import Peer
 from pdmesh.control.server import Server
 from pdmesh.control.wire import Socket
-from pdmesh.errors import Unavailable
+from pdmesh.errors import Unavailable, located
 from pdmesh.tasks import to_the_end
 
 MAX_SOCKETS = 32768  # a connection takes three: its own, and the two ends of its monitor
@@ -47,7 +47,7 @@ class Endpoint:
         await peer.greeted.wait()
         if peer.failure:
             cause = await self._curve.one_sided(peer.numeric) if peer.snubbed else None
-            raise (cause or peer.failure).at(address, "hello")
+            raise located(cause or peer.failure, address, "hello")
         return peer
 
     def _live(self, address: Address) -> Peer | None:
@@ -56,11 +56,11 @@ class Endpoint:
 
     def _dial(self, address: Address, numeric: Address) -> Peer:
         if self._closing:
-            raise Unavailable("this end is shutting down").at(address, "hello")
+            raise located(Unavailable("this end is shutting down"), address, "hello")
         try:
             peer = self._peers[address] = Peer(self._context, self._curve, self.hello, address, numeric)
         except zmq.ZMQError as error:
-            raise Unavailable(f"cannot connect: {error}").at(address, "hello") from None
+            raise located(Unavailable(f"cannot connect: {error}"), address, "hello") from None
 
         def forget(_: object) -> None:
             if self._peers.get(address) is peer:

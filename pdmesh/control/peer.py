@@ -28,7 +28,7 @@ from pdmesh.control.messages import (
     encode,
 )
 from pdmesh.control.wire import Monitor, Pulse, Socket, Wire, new_socket
-from pdmesh.errors import Error, Overloaded, ProtocolError, Timeout, Unauthorized, Unavailable
+from pdmesh.errors import Error, Overloaded, ProtocolError, Timeout, Unauthorized, Unavailable, located
 
 MAX_UNREAD = 1 << 18  # replies to one call
 NEVER_MS = 1 << 29  # turning reconnection off would also drop the last replies of a peer that closes
@@ -70,14 +70,16 @@ class Replies(Generic[Response]):
         if self._unread:
             return decode(self._method.response, self._unread.popleft())
         if self._error:
-            raise self._error.at(self._peer.address, self._method.name)
+            raise located(self._error, self._peer.address, self._method.name)
         raise StopAsyncIteration
 
     async def one(self) -> Response:
         """The next reply, which must come."""
         async for response in self:
             return response
-        raise ProtocolError("the call ended without its reply").at(self._peer.address, self._method.name)
+        raise located(
+            ProtocolError("the call ended without its reply"), self._peer.address, self._method.name
+        )
 
     def deliver(self, body: msgspec.Raw) -> None:
         if len(self._unread) < MAX_UNREAD:
@@ -141,7 +143,7 @@ class Peer:
     ) -> Replies[Response]:
         """Start a call. Both ends give it up after `timeout`, or when the other falls silent."""
         if self.failure:
-            raise self.failure.at(self.address, method.name)
+            raise located(self.failure, self.address, method.name)
         if timeout is not None:
             timeout = min(max(timeout, 0.0), 1e9)
         call = Call(next(self._numbers), method.name, timeout, msgspec.Raw(encode(request)))

@@ -58,7 +58,7 @@ class Client(Caller):
                 return await port.models()
             return await (await connections.control()).call(MODELS, Nothing(), ASK_SECONDS)
 
-    async def drain(self, timeout: float | None = None) -> int:
+    async def drain(self, *, timeout: float | None = None) -> int:
         """Have the daemon take no new work, and wait for its requests and leases to end.
 
         Returns how many were still open after `timeout` seconds, by default its `node.drain_seconds`.

@@ -15,7 +15,7 @@ from pdmesh.connector.connector import Connector, endpoint_of
 from pdmesh.engine.engine import Engine
 from pdmesh.engine.latency import random_stream
 from pdmesh.engine.tokenizer import tokenize
-from pdmesh.errors import ConfigError, Error, InvalidRequest, Timeout, Unavailable
+from pdmesh.errors import ConfigError, Error, InvalidRequest, Timeout, Unavailable, located
 from pdmesh.mesh.answer import Answer
 from pdmesh.mesh.gate import Gate
 from pdmesh.mesh.messages import Chunk, Generate, Outcome
@@ -55,7 +55,7 @@ class Decoder:
     def give_up(self, error: Error) -> None:
         """End every open answer now, though its blocks stay held for as long as a step touches them."""
         for answer in self._answers:
-            answer.fail(error.at(self._connector.address, "decode"))
+            answer.fail(located(error, self._connector.address, "decode"))
 
     async def close(self) -> None:
         await self._tasks.close()

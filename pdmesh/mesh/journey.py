@@ -21,6 +21,7 @@ from pdmesh.errors import (
     Timeout,
     Unauthorized,
     Unavailable,
+    located,
 )
 from pdmesh.mesh import membership
 from pdmesh.mesh.membership import Cohort, Identity, Member, Members
@@ -98,7 +99,7 @@ class Journey:
                     async for batch in self._replies:
                         cohort.placement.first_token(choice)
                         yield self._record(batch, cohort)
-                raise ProtocolError("the answer ended early").at(choice.decode.address, GENERATE.name)
+                raise located(ProtocolError("the answer ended early"), choice.decode.address, GENERATE.name)
             except Error as error:
                 if self._ended:
                     return

@@ -23,6 +23,7 @@ from pdmesh.errors import (
     Timeout,
     Unauthorized,
     Unavailable,
+    located,
 )
 from pdmesh.mesh.messages import Chunk, Generate, Model, Name, NodeStatus
 from pdmesh.mesh.target import ASK_SECONDS, Live
@@ -134,7 +135,7 @@ class HttpPort:
                     raise self._stranger()
                 frame = decode(self._frames, await response.content.readexactly(length))
                 if frame.failure:
-                    raise frame.failure.error().at(self._url, "generate")
+                    raise located(frame.failure.error(), self._url, "generate")
                 if frame.chunks:
                     yield frame.chunks
                     if frame.chunks[-1].usage:
@@ -157,13 +158,13 @@ class HttpPort:
                 if response.status != 200:
                     kinds = {status: kind for kind, status in STATUSES.items()} | {413: InvalidRequest}
                     message = (await self._parsed(response, _Refusal)).error.message
-                    raise kinds.get(response.status, Error)(message).at(self._url, stage)
+                    raise located(kinds.get(response.status, Error)(message), self._url, stage)
                 yield response
         except aiohttp.SocketTimeoutError:
-            raise Timeout(f"it was silent for {SILENCE_SECONDS:g} s").at(self._url, stage) from None
+            raise located(Timeout(f"it was silent for {SILENCE_SECONDS:g} s"), self._url, stage) from None
         except (aiohttp.ClientError, IncompleteReadError) as error:
             if begun:
-                raise Unavailable("the connection broke in mid-answer").at(self._url, stage) from None
+                raise located(Unavailable("the connection broke in mid-answer"), self._url, stage) from None
             number = error.errno if isinstance(error, OSError) else None  # negative if the look-up failed
             cause = os.strerror(number) if number and number > 0 else str(error) or "no answer"
             raise Unavailable(f"cannot reach {self._url}: {cause}") from None

@@ -12,7 +12,7 @@ from pdmesh.connector.connector import Connector, endpoint_of
 from pdmesh.connector.manifest import Manifest
 from pdmesh.connector.reader import Loaded
 from pdmesh.engine.simulation import Simulation
-from pdmesh.errors import Error, ProtocolError, Timeout
+from pdmesh.errors import Error, ProtocolError, Timeout, located
 from pdmesh.mesh.handoff import HandOff
 from pdmesh.mesh.prefill import PREFILL, First, Offer, Prefill
 from pdmesh.mesh.work import Work
@@ -70,7 +70,7 @@ class Pull:
                 case Loaded():
                     handoff.on_load(self._now(), event.transport, event.nbytes, event.seconds)
                 case Error():
-                    handoff.on_failure(event.at(self._prefill, "prefill"))
+                    handoff.on_failure(located(event, self._prefill, "prefill"))
         work.summary, work.loaded, work.cached_there = (
             handoff.summary(),
             handoff.loaded,

@@ -67,7 +67,7 @@ async def test_a_drain_and_a_new_role():
         await client.set_role("both")
         assert (await status_of(client))["role"] == "both"
         assert len((await ask(client, "Hello")).tokens) == 8
-        for bad in (client.drain(-1), client.set_role("router")):
+        for bad in (client.drain(timeout=-1), client.set_role("router")):
             with pytest.raises(pdmesh.InvalidRequest):
                 await bad
 
