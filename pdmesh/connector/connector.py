@@ -222,8 +222,3 @@ def stats_of(connector: Connector) -> Stats:
         {"control": connector._endpoint.server.rejected, "data": data},
         connector._reader.running,
     )
-
-
-async def no_leases(connector: Connector) -> None:
-    """For a node's drain: wait until no lease is open."""
-    await connector._owner.idle()

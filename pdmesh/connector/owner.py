@@ -29,7 +29,6 @@ class Owner:
         self._loop = asyncio.get_running_loop()
         self._offers: dict[str, tuple[Offer, Lease]] = {}
         self._early: dict[str, set[asyncio.Event]] = {}  # loads that wait for the offer of a key
-        self._emptied = asyncio.Event()
         server.stream(protocol.FIND, self._find)
         server.stream(protocol.FOLLOW, self._follow)
         server.answer(protocol.CONSUMED, self._consumed)
@@ -64,11 +63,6 @@ class Owner:
         self.table.end(term, outcome, self._loop.time())
         self._settle(term)
 
-    async def idle(self) -> None:
-        while self._offers:
-            self._emptied.clear()
-            await self._emptied.wait()
-
     def close(self) -> None:
         for term in list(self.table.open.values()):
             self.end(term, "cancelled")
@@ -87,8 +81,6 @@ class Owner:
         """Close the offer if its term has ended, and say whether it has."""
         if term.outcome and (made := self._offers.pop(term.id, None)):
             made[0].close(term.outcome)
-            if not self._offers:
-                self._emptied.set()
         return term.outcome is not None
 
     async def _find(self, session: Session, key: str) -> AsyncGenerator[Manifest, None]:

@@ -38,9 +38,8 @@ log.addFilter(_is_our_fault)
 
 
 @asynccontextmanager
-async def serving(service: Service, listen: Address, config: Config | None = None) -> AsyncIterator[Address]:
+async def serving(service: Service, listen: Address, config: Config) -> AsyncIterator[Address]:
     """Serve on a numeric address that is already checked, and yield it with the port that it got."""
-    config = config or Config()
     app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_errors_as_json])
     if config.security.api_key is not None:
         app.middlewares.append(_guard(service, checked_key(config.security.api_key)))

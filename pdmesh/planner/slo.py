@@ -2,8 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -27,10 +26,6 @@ class Spread:
     p50: float
     p99: float
     max: float
-
-    @classmethod
-    def of(cls, values: Iterable[float]) -> "Spread | None":
-        return cls.of_counts(Counter(values))
 
     @classmethod
     def of_counts(cls, counts: Mapping[float, int]) -> "Spread | None":

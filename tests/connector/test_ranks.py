@@ -7,7 +7,7 @@ import dataclasses
 import pytest
 
 from pdmesh import Connector, KVPool, LeaseLost, Manifest, Timeout
-from pdmesh.connector.connector import no_leases, stats_of
+from pdmesh.connector.connector import stats_of
 from tests.connector.conformance import connected
 from tests.pools import LAYOUT, contents, filled, until
 
@@ -68,10 +68,9 @@ async def test_a_lease_for_every_rank_ends_with_the_last_of_them(options):
         lease = await prefill.offer(range(32), readers=None)
         first = asyncio.create_task(readers[0].load(lease.manifest, range(32)))
         await until(lambda: first.done() or (options and any(readers[0].bytes_read.values())))
-        draining = asyncio.create_task(no_leases(prefill))
         await readers[1].release((await prefill.offer([], ready=False)).manifest)
-        assert not draining.done()
-        await asyncio.gather(first, readers[1].load(lease.manifest, range(32)), draining)
+        assert lease.outcome is None
+        await asyncio.gather(first, readers[1].load(lease.manifest, range(32)))
         assert stats_of(prefill).leases_ended == {"released": 2, "expired": 0, "cancelled": 0}
     assert contents(readers[1].pool).equal(contents(prefill.pool)[:, :, 2:])
 

@@ -14,6 +14,7 @@ from aiohttp.http import HttpProcessingError
 
 from pdmesh.errors import ConfigError, Error, Unavailable
 
+SILENCE_SECONDS = 600
 LOOKAHEAD = 64  # calls that are made ready before their time
 
 
@@ -203,12 +204,7 @@ async def _follow(response: aiohttp.ClientResponse, record: Record) -> None:
 
 @contextlib.asynccontextmanager
 async def driver(
-    url: str,
-    *,
-    model: str | None = None,
-    api_key: str | None = None,
-    ignore_eos: bool = True,
-    silence: float = 600,
+    url: str, *, model: str | None = None, api_key: str | None = None, ignore_eos: bool = True
 ) -> AsyncIterator[Driver]:
     """`url` may end in /v1 or not. Without a `model`, it takes the first that the endpoint lists."""
     base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1") + "/v1"
@@ -217,7 +213,7 @@ async def driver(
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
         headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
-        timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=silence),
+        timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=SILENCE_SECONDS),
     ) as session:
         if model is None:
             try:
