@@ -45,6 +45,12 @@ class Address(NamedTuple):
     def family(self) -> socket.AddressFamily:
         return socket.AF_INET6 if ":" in self.host else socket.AF_INET
 
+    @property
+    def is_loopback(self) -> bool:
+        """No name is looked up: a name may be a client's, and a look-up would reach its owner's server."""
+        ip = _as_ip(self.host)
+        return ip.is_loopback if ip else self.host == "localhost"
+
     async def resolve(self) -> "Address":
         """The same address with a numeric host. IPv4 comes first, so that both ends of a name pick alike."""
         if _as_ip(self.host):
@@ -59,7 +65,7 @@ class Address(NamedTuple):
     async def for_listening(self, *, insecure: bool) -> "Address":
         """Resolve an address to bind, and refuse one that other machines could reach unasked."""
         numeric = await self.resolve()
-        if not insecure and not ipaddress.ip_address(numeric.host).is_loopback:
+        if not insecure and not numeric.is_loopback:
             raise ConfigError(
                 f"{self.host} is not a loopback address, and anyone who can reach it could read the KV "
                 "cache: set a secret (PDMESH_SECRET, or secret= in Python), or, if the network is trusted, "

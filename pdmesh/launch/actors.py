@@ -5,7 +5,6 @@ Ray places the actors, restarts them, and ends them with this process. Requests 
 
 import asyncio
 import contextlib
-import ipaddress
 import logging
 import queue
 import socket
@@ -114,7 +113,7 @@ async def ray_mesh(
     set_http_host(router, config.node.host)
     async with router:
         listen = await Address.parse(config.node.host, 0).resolve()
-        is_open = not ipaddress.ip_address(listen.host).is_loopback
+        is_open = not listen.is_loopback
         shared = {
             "node.routers": [router.address, *config.node.routers],
             "model.threads": needs.cpus,

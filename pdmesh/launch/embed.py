@@ -1,6 +1,5 @@
 """One daemon inside a program of your own: its HTTP, control and data ports, on your event loop."""
 
-import ipaddress
 import logging
 from collections.abc import AsyncGenerator
 from contextlib import AsyncExitStack
@@ -40,7 +39,7 @@ class Daemon(Caller):
             raise ConfigError(f"node.host {self._http_host!r} has a port: give that as node.port")
         listen = listen._replace(port=Ports.of(node).http)
         listen = await listen.for_listening(insecure=node.insecure or bool(security.secret))
-        is_open = not ipaddress.ip_address(listen.host).is_loopback
+        is_open = not listen.is_loopback
         if is_open and not security.api_key:
             log.warning("anyone who can reach %s can use its HTTP port: set PDMESH_API_KEY", listen.host)
         advertise = node.advertise if is_open or self._http_host == node.host else None

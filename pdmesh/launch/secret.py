@@ -1,7 +1,6 @@
 """The secret that `pdmesh up` makes for itself, and the file by which its user's other commands find it."""
 
 import contextlib
-import ipaddress
 import os
 import secrets
 import stat
@@ -33,7 +32,7 @@ async def with_own_secret(config: Config) -> Config:
     """Add a new secret. It does nothing for HTTP, so it is no reason to open that port to other machines."""
     node = config.node
     listen = await Address.parse(node.host, 0).resolve()
-    if not (ipaddress.ip_address(listen.host).is_loopback or node.insecure or config.security.api_key):
+    if not (listen.is_loopback or node.insecure or config.security.api_key):
         raise ConfigError(
             f"{node.host} is not a loopback address, and anyone who can reach it could use the model: set "
             "PDMESH_API_KEY or --api-key, or pass --insecure if the network is trusted"

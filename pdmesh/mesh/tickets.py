@@ -5,7 +5,6 @@ sign where there is no secret, so the owner also checks that the lease is for th
 """
 
 import asyncio
-import ipaddress
 import logging
 from contextlib import suppress
 from hashlib import sha256
@@ -113,9 +112,10 @@ class Tickets:
             raise Unauthorized(
                 "the ticket's signature is wrong: it was altered, or made under another secret"
             )
-        if not (keys or _is_loopback(ticket.host)):
+        owner = Address(ticket.host, ticket.port)
+        if not (keys or owner.is_loopback):
             raise Unauthorized("the ticket's host is not loopback, and no other is dialled without a secret")
-        return Address(ticket.host, ticket.port)
+        return owner
 
     async def _reserve(self, work: Work) -> list[int]:
         """The request holds blocks at the owner, so it waits only so long for blocks here."""
@@ -150,11 +150,3 @@ def _text(ticket: Ticket) -> bytes:
     """What a signature covers."""
     fields = ticket.host, str(ticket.port), ticket.epoch, ticket.lease, ticket.prompt_hash
     return msgpack.encode([field.encode(errors="replace") for field in fields])
-
-
-def _is_loopback(host: str) -> bool:
-    """No name is looked up, since that too would send a client's words to another machine."""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

@@ -1,6 +1,5 @@
 """The adapter's settings, from `kv_connector_extra_config` and the environment."""
 
-import ipaddress
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -54,7 +53,7 @@ class Options:
         name = node.advertise or (environment.get("VLLM_HOST_IP") if everywhere else None)
         advertise = Address.parse(name, default_port=0) if name else None
         for address in (listen, advertise):
-            if address and not secrets and not is_loopback(address):
+            if address and not secrets and not address.is_loopback:
                 raise ConfigError(
                     f"{address.host} is not a loopback address: "
                     "give every server the same secret, in PDMESH_SECRET or in secret_file"
@@ -79,11 +78,3 @@ class Options:
             "secret": self.secrets,
             **msgspec.structs.asdict(self.transfer),
         }
-
-
-def is_loopback(address: Address) -> bool:
-    """It resolves nothing: even a look-up would reach a server of the name's owner."""
-    try:
-        return ipaddress.ip_address(address.host).is_loopback
-    except ValueError:
-        return address.host == "localhost"

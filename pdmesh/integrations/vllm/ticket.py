@@ -12,7 +12,6 @@ from msgspec import Meta, Struct
 from pdmesh import Manifest, ProtocolError, Unauthorized
 from pdmesh.address import Address
 from pdmesh.control.keys import Keys
-from pdmesh.integrations.vllm.options import is_loopback
 
 PURPOSE = "vllm ticket"
 MAX_CHARACTERS = 1 << 16
@@ -53,7 +52,7 @@ class Ticket(Struct, frozen=True, kw_only=True):
             addresses = [Address.parse(address) for address in ticket.addresses]
         except (ValueError, msgspec.DecodeError, RecursionError):
             raise ProtocolError("the ticket is malformed, or of a later version") from None
-        if not keys and not all(map(is_loopback, addresses)):
+        if not keys and not all(address.is_loopback for address in addresses):
             raise Unauthorized("the ticket names another host, and this server has no secret")
         return ticket
 
