@@ -96,7 +96,7 @@ def read_text(path: str | os.PathLike[str], kind: str) -> str:
     if len(data) > MAX_FILE_BYTES:
         raise ConfigError(f"{source}: a {kind} may hold at most {MAX_FILE_BYTES:,} bytes")
     try:
-        return _text(data)
+        return data.decode(encoding_of(data)).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         raise ConfigError(f"{source}: byte {error.start} of the {kind} is not UTF-8 or UTF-16") from None
 
@@ -127,14 +127,13 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     return f"; did you mean {nearest[0]!r}?" if nearest else ""
 
 
-def _text(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif 0 in data[:2]:
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
-    else:
-        encoding = "utf-8-sig"
-    return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+def encoding_of(start: bytes) -> str:
+    """Of a text file, by its first two bytes."""
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if 0 in start[:2]:
+        return "utf-16-le" if start[0] else "utf-16-be"
+    return "utf-8-sig"
 
 
 def _folded(key: object) -> str:

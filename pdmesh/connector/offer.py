@@ -14,6 +14,7 @@ from pdmesh.control.messages import Hello
 from pdmesh.data.plan import Blocks
 from pdmesh.data.staging.copier import Copier
 from pdmesh.data.staging.outbox import Outbox, Parcel
+from pdmesh.data.workers import promise
 from pdmesh.errors import Error, LeaseLost, ProtocolError
 from pdmesh.layout import KVLayout
 
@@ -45,8 +46,7 @@ class Offer:
         self.revoke = revoke
         self.loop = asyncio.get_running_loop()
         self.timer: asyncio.TimerHandle | None = None
-        self.freed: Future[Outcome] = Future()
-        self.freed.set_running_or_notify_cancel()  # so that no waiter can cancel it for the others
+        self.freed: Future[Outcome] = promise()
 
         # Other threads read these lists, so they are replaced and never changed.
         self._ready = self._staged = [0] * source.layout.layers

@@ -22,6 +22,13 @@ async def in_thread(work: Callable[[], T]) -> T:
     return await to_the_end(running)
 
 
+def promise() -> Future[Any]:
+    """A future that any thread may wait for, and that no waiter can cancel for the others."""
+    future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()
+    return future
+
+
 class Workers:
     """Up to `most` threads, started as they are needed. Jobs begin in the order given."""
 

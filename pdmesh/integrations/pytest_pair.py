@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import InvalidStateError
 from typing import Any, Generic, TypeVar
 
 import pytest
@@ -15,6 +15,7 @@ from pdmesh.connector.future import LoopFuture, on_loop
 from pdmesh.connector.lease import Lease
 from pdmesh.connector.sync import SyncConnector
 from pdmesh.data.pool import KVPool
+from pdmesh.data.workers import promise
 from pdmesh.errors import InvalidRequest, Timeout
 
 C = TypeVar("C", Connector, SyncConnector)
@@ -25,7 +26,7 @@ class Stall:
     """`wait` and `wait_sync` return once a read is being held."""
 
     def __init__(self) -> None:
-        self._reached, self._over = _signal(), _signal()
+        self._reached, self._over = promise(), promise()
 
     async def wait(self, timeout: float = 60) -> None:
         with _bounded(timeout):
@@ -164,13 +165,6 @@ class Pair:
         async with self._aclose:
             for seconds in () if failure else self._async._check(self._leak_seconds):
                 await asyncio.sleep(seconds)
-
-
-def _signal() -> Future[None]:
-    """A future that any thread may wait for, and that a cancelled waiter does not cancel."""
-    future: Future[None] = Future()
-    future.set_running_or_notify_cancel()
-    return future
 
 
 @contextlib.contextmanager

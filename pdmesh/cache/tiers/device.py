@@ -4,16 +4,17 @@ import contextlib
 import ctypes
 import threading
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 
 import numpy as np
 import torch
 
 from pdmesh.cache.tiers.arena import Arena
-from pdmesh.cache.tiers.lane import promise
 from pdmesh.data.memory import allocate
 from pdmesh.data.plan import Blocks
 from pdmesh.data.pool import KVPool, memory_of
 from pdmesh.data.staging.copier import Copier
+from pdmesh.data.workers import promise
 from pdmesh.errors import TransferError
 
 BUFFER_BYTES = 32 << 20
@@ -79,7 +80,7 @@ class Load:
     """
 
     def __init__(self, channel: Channel, arena: Arena, slots: list[int], blocks: list[int]) -> None:
-        self.done = promise()
+        self.done: Future[None] = promise()
         self._channel = channel
         self._arena = arena
         self._slots = slots

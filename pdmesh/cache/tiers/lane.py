@@ -6,7 +6,6 @@ import queue
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 
 log = logging.getLogger(__name__)
 
@@ -48,10 +47,3 @@ class Lane:
             except Exception:
                 log.exception("a job of %s failed", self._thread.name)
             self._began = math.inf
-
-
-def promise() -> Future[None]:
-    """A future that cannot be cancelled: it says when memory is no longer touched."""
-    future: Future[None] = Future()
-    future.set_running_or_notify_cancel()
-    return future

@@ -4,13 +4,15 @@ import contextlib
 import threading
 import time
 from collections.abc import Sequence
+from concurrent.futures import Future
 from functools import partial
 
 from pdmesh.cache.tiers.arena import Arena
 from pdmesh.cache.tiers.device import Channel, Load
 from pdmesh.cache.tiers.host import HostTier
-from pdmesh.cache.tiers.lane import Lane, promise
+from pdmesh.cache.tiers.lane import Lane
 from pdmesh.cache.tiers.tier import Move, Tier
+from pdmesh.data.workers import promise
 from pdmesh.errors import InvalidRequest
 
 Source = tuple[Tier, Lane | None]  # a tier that can block is read on its own thread
@@ -30,7 +32,7 @@ class Prefetch:
         arena: Arena,
         channel: Channel,
     ) -> None:
-        self.done = promise()
+        self.done: Future[None] = promise()
         self._hashes = list(hashes)
         self._sources = sources
         self._host = host

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 
 from pdmesh.cache.tiers.device import Load
-from pdmesh.cache.tiers.lane import promise
 from pdmesh.cache.tiers.prefetch import Prefetch
+from pdmesh.data.workers import promise
 
 
 class RankedPrefetch:
@@ -17,7 +17,7 @@ class RankedPrefetch:
     """
 
     def __init__(self, ranks: Sequence[Prefetch]) -> None:
-        self.done = promise()
+        self.done: Future[None] = promise()
         self._ranks = ranks
         self._running = len(ranks)
         self._lock = threading.Lock()

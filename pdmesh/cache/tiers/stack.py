@@ -12,12 +12,13 @@ from pdmesh.cache.tiers.arena import Arena
 from pdmesh.cache.tiers.device import Channel
 from pdmesh.cache.tiers.disk import DiskTier
 from pdmesh.cache.tiers.host import HostTier
-from pdmesh.cache.tiers.lane import Lane, promise
+from pdmesh.cache.tiers.lane import Lane
 from pdmesh.cache.tiers.prefetch import Deadlines, Prefetch, Source
 from pdmesh.cache.tiers.store import StoreTier
 from pdmesh.cache.tiers.tier import Move, OnEvent, Tier, TierStats
 from pdmesh.config.schema import CacheConfig
 from pdmesh.data.pool import KVPool
+from pdmesh.data.workers import promise
 
 CLOSE_SECONDS = 3.0
 

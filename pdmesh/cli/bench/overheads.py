@@ -5,6 +5,7 @@ import time
 from statistics import median
 
 import torch
+from msgspec.structs import asdict
 
 from pdmesh.cli.bench.driver import Call, driver
 from pdmesh.config import Config
@@ -51,8 +52,7 @@ async def request_and_handoff_ms(config: Config, layers: int) -> tuple[float, fl
 async def link_gbit(config: Config, layout: KVLayout, device: torch.device) -> float:
     """Between two pools on this machine, over the transport that two local nodes would use."""
     count = max(1, LINK_BYTES // layout.block_bytes)
-    blocks, transfer = list(range(count)), config.transfer
-    options = {name: getattr(transfer, name) for name in transfer.__struct_fields__}
+    blocks, options = list(range(count)), asdict(config.transfer)
     seconds = []
     async with (
         Connector(KVPool(layout, count, device), **options) as owner,

@@ -1,6 +1,5 @@
 """Mooncake's JSON lines and Azure's CSV, read a line at a time, however they were saved."""
 
-import codecs
 import contextlib
 import csv
 import gzip
@@ -16,6 +15,7 @@ from typing import Any, TextIO, cast
 
 import msgspec
 
+from pdmesh.config.sources import encoding_of
 from pdmesh.errors import ConfigError
 from pdmesh.planner.traces.cells import Clock, Numbers
 from pdmesh.planner.traces.entry import MAX_TOKENS, RUN, Entry
@@ -65,14 +65,8 @@ def _opened(path: str | os.PathLike[str]) -> Iterator[TextIO]:
         head = data.peek(4)[:4]
         if head in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
             raise OSError("it is a workbook or an archive; save it as CSV")
-        if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            encoding = "utf-16"
-        elif 0 in head[:2]:
-            encoding = "utf-16-le" if head[0] else "utf-16-be"
-        else:
-            encoding = "utf-8-sig"
         # The cells that matter are ASCII, so another code page in the others does no harm.
-        text = io.TextIOWrapper(data, encoding, errors="replace")
+        text = io.TextIOWrapper(data, encoding_of(head), errors="replace")
         stack.callback(text.detach)
         yield text
 
