@@ -1,6 +1,5 @@
 """Pools with known contents, and ways to compare them."""
 
-import asyncio
 import os
 
 import numpy as np
@@ -53,9 +52,3 @@ def rearranged(pool, dims):
 
 def open_descriptors():
     return len(os.listdir("/dev/fd"))
-
-
-async def until(condition, seconds=60):
-    async with asyncio.timeout(seconds):
-        while not condition():  # noqa: ASYNC110
-            await asyncio.sleep(0.002)

@@ -28,9 +28,10 @@ from tests.launch.processes import (
     says,
     secret_of,
 )
-from tests.mesh.meshes import FOREVER, SIM, ask, idle, node, nodes_of, shows, until
+from tests.mesh.meshes import FOREVER, SIM, ask, idle, node, nodes_of, shows
 from tests.models import tiny_model
 from tests.relay import free_port
+from tests.waiting import until
 
 PACED = "--set=sim.inter_token_latency=20"
 

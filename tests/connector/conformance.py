@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from pdmesh import Connector, KVLayout, KVPool, LeaseLost, Manifest, Timeout
-from tests.pools import LAYOUT, contents, filled, rearranged, refill, same, until, untouched
+from tests.pools import LAYOUT, contents, filled, rearranged, refill, same, untouched
+from tests.waiting import until
 
 MLA = KVLayout(layers=2, kv_heads=1, head_dim=72, block_size=8, page_bytes=8 * 72 * 2, page_format="mla")
 

@@ -23,8 +23,9 @@ from pdmesh.address import Address
 from pdmesh.connector import offer, protocol
 from pdmesh.connector.connector import endpoint_of
 from tests.connector.conformance import connected
-from tests.pools import LAYOUT, filled, open_descriptors, same, until, untouched
+from tests.pools import LAYOUT, filled, open_descriptors, same, untouched
 from tests.relay import free_port
+from tests.waiting import until
 
 
 @pytest.mark.parametrize(

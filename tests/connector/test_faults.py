@@ -13,8 +13,9 @@ from pdmesh.connector import reading
 from pdmesh.data import iovec, tcp
 from pdmesh.data.transport import SMALL_BYTES
 from tests.connector.conformance import connected
-from tests.pools import LAYOUT, filled, refill, same, until, untouched
+from tests.pools import LAYOUT, filled, refill, same, untouched
 from tests.relay import RELAY_HOST, Relay, free_port
+from tests.waiting import until
 
 LARGE = KVLayout(layers=2, kv_heads=8, head_dim=128)  # 128 KiB a block
 

@@ -9,7 +9,8 @@ import pytest
 from pdmesh import Connector, KVPool, LeaseLost, Manifest, Timeout
 from pdmesh.connector.connector import stats_of
 from tests.connector.conformance import connected
-from tests.pools import LAYOUT, contents, filled, until
+from tests.pools import LAYOUT, contents, filled
+from tests.waiting import until
 
 
 @contextlib.asynccontextmanager

@@ -10,7 +10,8 @@ from pdmesh.connector import connector
 from pdmesh.data.memory import Memory
 from pdmesh.data.staging import copier
 from tests.connector.conformance import connected
-from tests.pools import LAYOUT, filled, same, until, untouched
+from tests.pools import LAYOUT, filled, same, untouched
+from tests.waiting import until
 
 STAGED = {"force_staging": True}
 TIGHT = {**STAGED, "staging_mib": 12 * LAYOUT.block_bytes / 2**20}  # 6 blocks out, after 16 pages in

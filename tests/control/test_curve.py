@@ -12,8 +12,9 @@ from pdmesh.control import curve, messages, wire
 from pdmesh.control.endpoint import Endpoint
 from pdmesh.control.keys import Keys
 from tests.control.test_endpoint import ECHO, serving
-from tests.pools import open_descriptors, until
+from tests.pools import open_descriptors
 from tests.relay import RELAY_HOST, Relay
+from tests.waiting import until
 
 OLD, NEW = "the old secret", "the new secret"
 STAGES = [[OLD], [OLD, NEW], [NEW, OLD], [NEW]]

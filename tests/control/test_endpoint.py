@@ -20,8 +20,9 @@ from pdmesh.address import Address
 from pdmesh.control import messages
 from pdmesh.control.endpoint import Endpoint
 from pdmesh.control.messages import Method
-from tests.pools import open_descriptors, until
+from tests.pools import open_descriptors
 from tests.relay import RELAY_HOST, Relay, free_port
+from tests.waiting import until
 
 ECHO = Method("echo", bytes, bytes)
 COUNT = Method("count", int, int)

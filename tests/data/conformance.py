@@ -15,7 +15,8 @@ from pdmesh.config.schema import TransferConfig
 from pdmesh.data.plan import Pages
 from pdmesh.data.pool import memory_of
 from pdmesh.data.transport import Read, Site
-from tests.pools import LAYOUT, contents, filled, open_descriptors, rearranged, same, until, untouched
+from tests.pools import LAYOUT, contents, filled, open_descriptors, rearranged, same, untouched
+from tests.waiting import until
 
 LEASE = "0" * 32
 LARGE = KVLayout(layers=2, kv_heads=4, head_dim=128, dtype="float16")  # 64 KiB a block

@@ -10,7 +10,8 @@ import pytest
 from pdmesh import KVPool, TransferError
 from pdmesh.data import iovec, tcp
 from tests.data.conformance import Conformance
-from tests.pools import LAYOUT, filled, same, until
+from tests.pools import LAYOUT, filled, same
+from tests.waiting import until
 
 
 def refuse(*arguments):

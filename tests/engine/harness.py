@@ -1,6 +1,5 @@
 """Ways to start an engine, and to ask one engine or a pair."""
 
-import asyncio
 from contextlib import asynccontextmanager
 
 import msgspec
@@ -86,8 +85,3 @@ async def split_answer(prefill, decode, prompt, sampling, spoil=None):
         if spoil:
             spoil(into)
         return by_choice(first + [token async for token in job.run(first, loaded=True)])
-
-
-async def until(condition):
-    while not condition():  # noqa: ASYNC110 (the model thread sets no event for this)
-        await asyncio.sleep(0.001)

@@ -13,7 +13,8 @@ from pdmesh.cache.tiers.disk import DiskTier
 from pdmesh.engine.engine import Engine
 from pdmesh.errors import ConfigError, Unavailable
 from pdmesh.request import Sampling
-from tests.engine.harness import BLOCK, answer, greedily, prompt_of, serving, settings, split_answer, until
+from tests.engine.harness import BLOCK, answer, greedily, prompt_of, serving, settings, split_answer
+from tests.waiting import until
 
 HOST = {"host_blocks": 64}
 PROMPT = prompt_of(3 * BLOCK + 5)

@@ -22,8 +22,8 @@ from tests.engine.harness import (
     serving,
     settings,
     split_answer,
-    until,
 )
+from tests.waiting import until
 
 FOREVER = {"prefill_time_per_token": 3_600_000}
 

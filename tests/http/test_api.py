@@ -15,19 +15,9 @@ from pdmesh.http.unsupported import UNSUPPORTED
 from pdmesh.mesh.caller import OPTIONS
 from pdmesh.mesh.messages import Chunk
 from tests.http.calls import CHAT, client_of, events_of, exchange, fetch
-from tests.mesh.meshes import (
-    BLOCK_BYTES,
-    FOREVER,
-    SIM,
-    ask,
-    idle,
-    node,
-    nodes_of,
-    pair,
-    sim_mesh,
-    until,
-)
+from tests.mesh.meshes import BLOCK_BYTES, FOREVER, SIM, ask, idle, node, nodes_of, pair, sim_mesh
 from tests.models import tiny_model
+from tests.waiting import until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
 

@@ -15,7 +15,8 @@ from ray.cluster_utils import Cluster
 
 import pdmesh
 from tests.launch.processes import command, command_lines, finished, listening, living, says, secret_of
-from tests.mesh.meshes import ask, idle, nodes_of, shows, until
+from tests.mesh.meshes import ask, idle, nodes_of, shows
+from tests.waiting import until
 
 HEAD, WORKER = "10.77.0.1", "10.77.0.2"
 LOOPBACK = "0100007F"

@@ -14,7 +14,8 @@ import pdmesh
 from pdmesh.config.schema import NodeConfig
 from pdmesh.config.sources import as_config, override
 from pdmesh.mesh.service import Ports
-from tests.mesh.meshes import SIM, ask, checked, idle, node, nodes_of, until
+from tests.mesh.meshes import SIM, ask, checked, idle, node, nodes_of
+from tests.waiting import until
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 

@@ -9,8 +9,9 @@ import pytest
 import pdmesh
 from pdmesh.config.sources import as_config
 from pdmesh.launch import supervisor
-from tests.mesh.meshes import SIM, node, nodes_of, until
+from tests.mesh.meshes import SIM, node, nodes_of
 from tests.relay import free_port
+from tests.waiting import until
 
 
 async def test_the_pause_doubles_up_to_a_limit_until_a_node_stays_up(monkeypatch, caplog):

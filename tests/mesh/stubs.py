@@ -18,7 +18,7 @@ from pdmesh.mesh.events import Feed
 from pdmesh.mesh.messages import GENERATE, STATUS, Blocks, Chunk, Model, NodeStatus, Summary, Usage
 from pdmesh.mesh.placement import Load
 from pdmesh.mesh.presence import Presence, Report
-from tests.mesh.meshes import until
+from tests.waiting import until
 
 LAYOUT = pdmesh.KVLayout(layers=2, kv_heads=2, head_dim=8)
 TCP = {"shm": "it is switched off", "tcp": ""}

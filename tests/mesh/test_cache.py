@@ -22,10 +22,10 @@ from tests.mesh.meshes import (
     prompt_of,
     shows,
     status_of,
-    until,
     warm,
 )
 from tests.models import greedy, reference_model, tiny_model
+from tests.waiting import until
 
 PROMPT = prompt_of(4 * B + 1)
 

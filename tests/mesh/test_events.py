@@ -15,8 +15,9 @@ from pdmesh.cache.hashes import block_hashes, root_hash
 from pdmesh.control.endpoint import Endpoint
 from pdmesh.engine.engine import Engine
 from pdmesh.mesh import events
-from tests.mesh.meshes import SIM, B, ask, idle, node, prompt_of, until, warm
+from tests.mesh.meshes import SIM, B, ask, idle, node, prompt_of, warm
 from tests.relay import free_port
+from tests.waiting import until
 
 PROMPT = prompt_of(3 * B + 1)
 

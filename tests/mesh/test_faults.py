@@ -32,10 +32,10 @@ from tests.mesh.meshes import (
     result_of,
     shows,
     sim_mesh,
-    until,
 )
 from tests.models import tiny_model
 from tests.relay import RELAY_HOST
+from tests.waiting import until
 
 PROMPT = prompt_of(4 * B)
 

@@ -16,9 +16,10 @@ from pdmesh.mesh.membership import MAX_REFUSED, Members
 from pdmesh.mesh.messages import Model, NodeStatus
 from pdmesh.mesh.placement import Load
 from pdmesh.mesh.presence import HEARTBEAT, Heartbeat, Report
-from tests.mesh.meshes import ask, batches_of, chunks_of, nodes_of, until, warm
+from tests.mesh.meshes import ask, batches_of, chunks_of, nodes_of, warm
 from tests.mesh.stubs import LAYOUT, TCP, Stub, joined, member_of, members_of, stub_mesh
 from tests.relay import RELAY_HOST, Relay, free_port
+from tests.waiting import until
 
 PROMPT = list(range(200)) * 2
 QUICK = {"routing.heartbeat_seconds": 0.02}

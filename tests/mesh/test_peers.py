@@ -22,10 +22,10 @@ from tests.mesh.meshes import (
     pair,
     prompt_of,
     status_of,
-    until,
     warm,
 )
 from tests.relay import free_port
+from tests.waiting import until
 
 PROMPT = prompt_of(4 * B + 1)
 NONE = {"hits": 0, "misses": 0, "errors": 0, "blocks": 0}

@@ -10,8 +10,9 @@ from pdmesh.address import Address
 from pdmesh.control.endpoint import Endpoint
 from pdmesh.mesh import membership, presence
 from pdmesh.mesh.messages import SET_ROLE, Sent, SetRole, Ticket
-from tests.mesh.meshes import ask, chunks_of, until
+from tests.mesh.meshes import ask, chunks_of
 from tests.mesh.stubs import Stub, joined, members_of, stub_mesh
+from tests.waiting import until
 
 WHOLE = list(range(8))
 

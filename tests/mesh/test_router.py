@@ -8,20 +8,9 @@ import pytest
 
 import pdmesh
 from pdmesh.mesh import membership
-from tests.mesh.meshes import (
-    BLOCK_BYTES,
-    FOREVER,
-    SIM,
-    ask,
-    idle,
-    node,
-    nodes_of,
-    pair,
-    shows,
-    sim_mesh,
-    until,
-)
+from tests.mesh.meshes import BLOCK_BYTES, FOREVER, SIM, ask, idle, node, nodes_of, pair, shows, sim_mesh
 from tests.relay import free_port
+from tests.waiting import until
 
 
 @pytest.fixture(autouse=True)

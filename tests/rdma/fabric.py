@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 from pdmesh import KVLayout
-from tests.pools import until
+from tests.waiting import until
 
 OWNER, READER = {"rdma_device": "rxe1"}, {"rdma_device": "rxe0"}
 WIDE = KVLayout(layers=1, kv_heads=8, head_dim=128, dtype="float16")  # 64 KiB a block

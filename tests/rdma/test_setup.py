@@ -17,8 +17,8 @@ from pdmesh.config.schema import TransferConfig
 from pdmesh.data.rdma import RdmaTransport, describe, perftest, verbs
 from pdmesh.data.rdma.ports import pick
 from tests.data.conformance import Ends
-from tests.pools import until
 from tests.rdma.fabric import OWNER, READER, WIDE, link_set, run
+from tests.waiting import until
 
 pytestmark = pytest.mark.rdma
 

@@ -7,9 +7,9 @@ import multiprocessing
 import pytest
 
 from pdmesh.cli import main
-from tests.pools import until
 from tests.rdma.ahead import PROMPTS
 from tests.rdma.fabric import run
+from tests.waiting import until
 
 pytestmark = pytest.mark.rdma
 
