@@ -21,7 +21,7 @@ COUNT = click.IntRange(min=0)
 @click.command()
 @click.option("--prefill", type=COUNT, metavar="N", help="Prefill nodes.  [default: 1, or 0 with --both]")
 @click.option("--decode", type=COUNT, metavar="N", help="Decode nodes.  [default: 1, or 0 with --both]")
-@click.option("--both", type=COUNT, metavar="N", default=0, help="Nodes that do both, and so move no KV.")
+@click.option("--both", type=COUNT, metavar="N", default=0, help="Nodes that do both, with no hand-off.")
 @click.option("--ray", metavar="ADDRESS", help="Run the nodes on this Ray cluster: host:port, or auto.")
 @configured([*LISTENING, *SHARED, *CREDENTIALS, *LOGGING])
 def up(config: Config, prefill: int | None, decode: int | None, both: int, ray: str | None) -> None:

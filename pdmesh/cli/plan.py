@@ -25,7 +25,7 @@ MOST = 10_000
 NODES = click.IntRange(0, MOST)
 FLAGS = (
     Flag("model", "sim.model_config", "For its KV's size: a hub name, a folder or a config.json.", "NAME"),
-    Flag("dtype", "model.dtype", "Of the KV. auto is the model's."),
+    Flag("dtype", "model.dtype", "The KV's dtype. auto is the model's."),
     Flag("engine", "model.engine", "It changes nothing: a plan runs no engine."),
 )
 
@@ -34,13 +34,17 @@ FLAGS = (
 @click.option("--prefill", type=NODES, metavar="N", help="Prefill nodes.  [default: 1, or 0 with --both]")
 @click.option("--decode", type=NODES, metavar="N", help="Decode nodes.  [default: 1, or 0 with --both]")
 @click.option("--both", type=NODES, metavar="N", help="Nodes that do both.")
-@click.option("--devices", type=click.IntRange(1, MOST), metavar="N", help="Find the best split of so many.")
+@click.option("--devices", type=click.IntRange(1, MOST), metavar="N", help="Find the best split of N nodes.")
 @click.option("--cache-only", is_flag=True, help="Take requests one at a time, and report hits alone.")
 @click.option("--profile", metavar="FILE", help="From `pdmesh bench profile`.  [default: the sim.* keys]")
-@click.option("--link-gbit", type=FACTOR, help="Each node's, each way.  [default: the profile's, or 100]")
+@click.option(
+    "--link-gbit", type=FACTOR, help="Each node's link, in Gbit/s.  [default: the profile's, or 100]"
+)
 @slo_options
 @trace_options
-@click.option("--copies", type=click.IntRange(1, MOST), default=1, help="Overlay the trace so many times.")
+@click.option(
+    "--copies", type=click.IntRange(1, MOST), default=1, metavar="N", help="Overlay N copies of the trace."
+)
 @click.option("--chart", type=OUTPUT, metavar="FILE.svg", help="With --devices: goodput against the split.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @configured(FLAGS)

@@ -29,7 +29,7 @@ TRANSPORT = Flag("transport", "transfer.transport", "How KV moves.  [default: au
 SHARED = (
     Flag("model", "model.name", f"A Hugging Face name or a folder.  [default: {DEFAULT_MODEL}]", "NAME"),
     Flag("engine", "model.engine", "sim imitates a model, with no download.  [default: torch]"),
-    Flag("dtype", "model.dtype", "Of weights and KV.  [default: auto, what is fast on the device]"),
+    Flag("dtype", "model.dtype", "The dtype of weights and KV.  [default: auto, by the device]"),
     Flag("device", "model.device", "cpu, cuda or cuda:N.  [default: auto, a GPU if there is one]", "DEVICE"),
     TRANSPORT,
 )
@@ -98,7 +98,7 @@ def configured(flags: Sequence[Flag] = SHARED) -> Callable[[Command], Command]:
                 "assignments",
                 multiple=True,
                 metavar="SECTION.KEY=VALUE",
-                help="Set any key of that file. Repeatable.",
+                help="Set any key of docs/configuration.md. Repeatable.",
             ),
         ]
         decorated: Command = run

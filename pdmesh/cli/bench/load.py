@@ -26,10 +26,16 @@ if TYPE_CHECKING:
 WORDS = "the of and to in is that it for on with as was by at from this be or an are not but had".split()  # noqa: SIM905
 
 load_options = together(
-    click.option("--url", default="http://127.0.0.1:8000", help="Any OpenAI endpoint."),
-    click.option("--model", help="[default: the first that the endpoint lists]"),
-    click.option("--api-key", envvar="PDMESH_API_KEY", show_envvar=True, help="The bearer token."),
-    click.option("--concurrency", type=COUNT, help="The most requests in flight.  [default: no limit]"),
+    click.option("--url", default="http://127.0.0.1:8000", metavar="URL", help="Any OpenAI endpoint."),
+    click.option(
+        "--model", metavar="NAME", help="The model to ask for.  [default: the first that the endpoint lists]"
+    ),
+    click.option(
+        "--api-key", envvar="PDMESH_API_KEY", show_envvar=True, metavar="KEY", help="The endpoint's API key."
+    ),
+    click.option(
+        "--concurrency", type=COUNT, metavar="N", help="The most requests in flight.  [default: no limit]"
+    ),
     slo_options,
     click.option("--chat", is_flag=True, help="Send words to the chat route, not token ids to completions."),
     click.option("--allow-eos", is_flag=True, help="Send no ignore_eos, which some endpoints refuse."),

@@ -33,13 +33,20 @@ def together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
 
 
 slo_options = together(
-    click.option("--slo-ttft-ms", type=POSITIVE, default=2000.0, help="For the first token."),
-    click.option("--slo-gap-ms", type=POSITIVE, default=200.0, help="For the p99 of a request's own gaps."),
+    click.option("--slo-ttft-ms", type=POSITIVE, default=2000.0, help="Goodput's limit on the first token."),
+    click.option(
+        "--slo-gap-ms",
+        type=POSITIVE,
+        default=200.0,
+        help="Goodput's limit on a request's p99 gap between tokens.",
+    ),
 )
 trace_options = together(
     click.argument("trace"),
     click.option("--speed", type=FACTOR, default=1.0, help="Requests arrive this many times as fast."),
     click.option("--input-scale", type=FACTOR, default=1.0, help="Multiplies the prompts' lengths."),
     click.option("--output-scale", type=FACTOR, default=1.0, help="Multiplies the answers' lengths."),
-    click.option("--requests", type=COUNT, help="Take only the first so many.  [default: all]"),
+    click.option(
+        "--requests", type=COUNT, metavar="N", help="Take only the trace's first N.  [default: all]"
+    ),
 )

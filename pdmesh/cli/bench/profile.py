@@ -23,8 +23,16 @@ if TYPE_CHECKING:
 
 
 @click.command(context_settings={"show_default": True})
-@click.option("--output", "-o", type=OUTPUT, help="[default: profile.json, or none with --json]")
-@click.option("--seconds", type=POSITIVE, default=60.0, help="For timing steps. More reaches larger ones.")
+@click.option(
+    "--output", "-o", type=OUTPUT, help="Where to save it.  [default: profile.json, or none with --json]"
+)
+@click.option(
+    "--seconds",
+    type=POSITIVE,
+    default=60.0,
+    show_default=True,
+    help="How long to time steps. A longer run reaches larger ones.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print the profile.")
 @configured()
 def profile(config: Config, output: Path | None, seconds: float, as_json: bool) -> None:

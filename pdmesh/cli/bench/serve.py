@@ -14,10 +14,10 @@ if TYPE_CHECKING:
 
 
 @click.command(context_settings={"show_default": True})
-@click.option("--requests", type=COUNT, default=32, help="How many to send.")
+@click.option("--requests", type=COUNT, default=32, metavar="N", help="How many requests to send.")
 @click.option("--rate", type=POSITIVE, help="Poisson arrivals a second.  [default: all at once]")
-@click.option("--prompt-tokens", type=COUNT, default=128, help="In each prompt.")
-@click.option("--output-tokens", type=COUNT, default=64, help="In each answer.")
+@click.option("--prompt-tokens", type=COUNT, default=128, metavar="N", help="The length of each prompt.")
+@click.option("--output-tokens", type=COUNT, default=64, metavar="N", help="The length of each answer.")
 @load_options
 def serve(
     requests: int,

@@ -28,10 +28,29 @@ FLAGS = [flag for flag in SHARED + LISTENING if flag.name in ("transport", "inse
 
 @click.command()
 @click.option(
-    "--size-mib", type=click.IntRange(1, 16384), default=256, show_default=True, help="Of one load."
+    "--size-mib",
+    type=click.IntRange(1, 16384),
+    default=256,
+    show_default=True,
+    metavar="N",
+    help="The size of a transfer.",
 )
-@click.option("--piece-kib", type=click.IntRange(1, 32768), default=32, show_default=True)
-@click.option("--rounds", type=click.IntRange(min=1), default=5, show_default=True)
+@click.option(
+    "--piece-kib",
+    type=click.IntRange(1, 32768),
+    default=32,
+    show_default=True,
+    metavar="N",
+    help="The size of its scattered pieces.",
+)
+@click.option(
+    "--rounds",
+    type=click.IntRange(min=1),
+    default=5,
+    show_default=True,
+    metavar="N",
+    help="How many transfers to time.",
+)
 @click.option(
     "--listen", metavar="HOST[:PORT]", help=f"Be the far end, on this port ({PORT}) and the next three."
 )
