@@ -74,7 +74,7 @@ groups:
         annotations:
           summary: "The {{ $labels.tier }} tier of the node {{ $labels.node_id }} keeps failing."
 
-      - alert: PdmeshStrangers
+      - alert: PdmeshConnectionsRejected
         expr: |
           max by (model_name, node_id, address) (rate(pdmesh_rejected_total[5m])) > 0.1
             or max by (model_name, node_id, instance) (rate(pdmesh_router_rejected_total[5m])) > 0.1

@@ -32,9 +32,10 @@ def up(config: Config, prefill: int | None, decode: int | None, both: int, ray: 
     """
     from pdmesh.launch import actors, process, secret
     from pdmesh.launch.local import local_mesh
+    from pdmesh.launch.share import pair_counts
 
-    notes, usual = Notes(logged=config.log.format == "json"), 0 if both else 1
-    prefill, decode = (usual if count is None else count for count in (prefill, decode))
+    notes = Notes(logged=config.log.format == "json")
+    prefill, decode = pair_counts(prefill, decode, both)
     config = secret.pinned(config)
     if makes_secret := not config.security.secret:
         config = asyncio.run(secret.with_own_secret(config))

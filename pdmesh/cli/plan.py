@@ -26,7 +26,6 @@ NODES = click.IntRange(0, MOST)
 FLAGS = (
     Flag("model", "sim.model_config", "For its KV's size: a hub name, a folder or a config.json.", "NAME"),
     Flag("dtype", "model.dtype", "The KV's dtype. auto is the model's."),
-    Flag("engine", "model.engine", "It changes nothing: a plan runs no engine."),
 )
 
 

@@ -33,10 +33,13 @@ SHARED = (
     Flag("device", "model.device", "cpu, cuda or cuda:N.  [default: auto, a GPU if there is one]", "DEVICE"),
     TRANSPORT,
 )
+INSECURE = Flag(
+    "insecure", "node.insecure", "Listen beyond loopback with no secret or key: trust the network."
+)
 LISTENING = (
     Flag("host", "node.host", "The address to listen on.  [default: 127.0.0.1]", "HOST"),
     Flag("port", "node.port", "The HTTP port; 0 makes every port a free one.  [default: 8000]", "PORT"),
-    Flag("insecure", "node.insecure", "Listen beyond loopback with no secret or key: trust the network."),
+    INSECURE,
 )
 SECRET_FILE = Flag(
     "secret-file", "security.secret_file", "A file with the mesh's secret; or set PDMESH_SECRET.", "FILE"

@@ -156,9 +156,11 @@ def _checked(setting: Setting) -> object:
     kind, value = KEYS[setting.key], setting.value
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
-    # An empty key is not "no key", or a shell variable that was left unset would open the port.
-    if isinstance(value, str) and (value.strip() or setting.key != "security.api_key"):
+    if isinstance(value, str):
         value = _spelled(value.strip(), kind)
+        # Not "no key" but one that is refused, or a variable that was left unset would open the port.
+        if value is None and setting.key == "security.api_key":
+            value = ""
     try:
         checked = msgspec.convert(value, kind, strict=False)
         msgspec.json.encode(checked)  # a variable or a flag may hold bytes that are not text

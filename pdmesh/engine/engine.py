@@ -165,6 +165,8 @@ class Engine:
         stop_ids = frozenset(sampling.stop_token_ids)
         if not sampling.ignore_eos:
             stop_ids |= self._runner.eos_ids
+        if sampling.min_tokens and len(stop_ids) >= self._runner.vocab_size:
+            raise InvalidRequest("min_tokens cannot be met, since stop_token_ids has every token")
         request = Request(
             prompt,
             sampling,

@@ -36,6 +36,7 @@ REREAD_BYTES = 4 * 2**20
 PIECE_BYTES = 2**19  # KV is made and read in pieces that stay in the processor's cache
 NAP_SECONDS = 0.05  # how soon a long step notices that nobody wants it
 BETWEEN_SECONDS = 0.005  # up to this much of the engine's own work between decode steps is part of the gap
+OPEN_ENDED_TOKENS = 64  # an answer with no max_tokens has at least so many, and twice that on average
 SURE = 60.0  # a logit this far from the others decides, unless a logit_bias overrules it
 
 
@@ -126,6 +127,10 @@ class SimRunner:
         logits = self._prior[tokens[lasts]] - np.log(exponentials(kv, self.vocab_size))
         if self.simulation.settings.mode == "echo":
             logits[range(len(sequences)), list(map(self._echo, sequences))] = np.where(wrong, -SURE, SURE)
+        else:
+            for row in np.flatnonzero(kv % OPEN_ENDED_TOKENS == 0):
+                if _may_end(sequences[row]):
+                    logits[row, ByteTokenizer.EOS] = SURE
         return torch.from_numpy(logits)
 
     def _echo(self, sequence: Sequence) -> int:
@@ -169,6 +174,11 @@ class SimRunner:
         for at in range(0, len(reads), piece):
             words = memory.take(reads[at : at + piece]).view(self._word)
             found[at : at + piece] += np.einsum("tw,w->t", words, self._weights[layer])
+
+
+def _may_end(sequence: Sequence) -> bool:
+    sampling = sequence.request.sampling
+    return not (sampling.max_tokens or sampling.ignore_eos) and sequence.generated >= OPEN_ENDED_TOKENS
 
 
 def _echoed(sequence: Sequence) -> range:

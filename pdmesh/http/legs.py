@@ -9,15 +9,9 @@ from pdmesh.mesh.caller import invalid
 from pdmesh.mesh.messages import Generate, Ticket
 
 FIELD = "kv_transfer_params"
-KEYS = {  # by the Ticket's field. Routers pass on keys that they do not know.
-    "host": "remote_host",
-    "port": "remote_port",
-    "epoch": "remote_engine_id",
-    "blocks": "remote_block_ids",
-    "lease": "pdmesh_lease",
-    "prompt_hash": "pdmesh_prompt_hash",
-    "signature": "pdmesh_signature",
-}
+KEYS = ("remote_host", "remote_port", "remote_engine_id", "remote_block_ids")
+# These go in `remote_engine_id`, since a router of the older spelling copies only the keys that it knows.
+PACKED = ("epoch", "lease", "prompt_hash", "signature")
 # Stands for a ticket that cannot be read. The node refuses it like any other bad one, and counts a recompute.
 UNREADABLE = Ticket(host="", port=0, epoch="", lease="", blocks=[], signature="")
 
@@ -47,14 +41,20 @@ class Leg:
         params = {
             "do_remote_decode": False,
             "do_remote_prefill": ticket is not None,
-            **{key: getattr(ticket, field, None) for field, key in KEYS.items()},
+            **(_params(ticket) if ticket else dict.fromkeys(KEYS)),
         }
         return {**reply, "choices": choices, FIELD: params, **({} if self._is_nested else params)}
 
 
+def _params(ticket: Ticket) -> dict[str, Any]:
+    packed = ".".join(getattr(ticket, field) for field in PACKED)
+    return dict(zip(KEYS, (ticket.host, ticket.port, packed, ticket.blocks), strict=True))
+
+
 def _ticket(params: dict[str, Any]) -> Ticket:
-    fields = {field: params.get(key) for field, key in KEYS.items()}
-    fields["blocks"] = []  # they are only for show
+    host, port, packed, _ = map(params.get, KEYS)  # the blocks are only for show
+    parts = packed.split(".", len(PACKED) - 1) if isinstance(packed, str) else []
+    fields = {"host": host, "port": port, "blocks": [], **dict(zip(PACKED, parts, strict=False))}
     try:
         return msgspec.convert(fields, Ticket, strict=False)  # a router may turn the port into a float
     except msgspec.ValidationError:

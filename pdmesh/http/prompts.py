@@ -6,6 +6,7 @@ from contextlib import aclosing
 
 from msgspec.structs import astuple, replace
 
+from pdmesh.errors import Error
 from pdmesh.mesh.messages import Chunk, Generate, Usage
 from pdmesh.mesh.service import Service
 from pdmesh.tasks import Tasks
@@ -28,9 +29,15 @@ async def serve_all(service: Service, requests: list[Generate]) -> AsyncGenerato
         except Exception as error:
             await results.put(error)
 
+    async def lead() -> None:
+        try:
+            async with service.admitted():
+                await asyncio.wait([tasks.spawn(work()) for _ in range(min(AT_ONCE, len(requests)))])
+        except Error as error:
+            await results.put(error)
+
     tasks, left, total = Tasks(), len(requests), Usage(0, 0)
-    for _ in range(min(AT_ONCE, left)):
-        tasks.spawn(work())
+    tasks.spawn(lead())
     try:
         while left:
             batch = await results.get()

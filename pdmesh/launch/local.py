@@ -52,7 +52,10 @@ async def _run(order: Order, head: Head) -> Error:
     try:
         process.stdin.write(msgspec.json.encode(order) + b"\n")
         async for line in process.stdout:
-            error = head.hear(name, msgspec.json.decode(line, type=Report)) or error
+            try:
+                error = head.hear(name, msgspec.json.decode(line, type=Report)) or error
+            except ValueError:  # printed by an import, before the child had the pipe to itself
+                head.progress(name, line.decode(errors="replace").rstrip())
         status = await process.wait()
     finally:
         await to_the_end(_stop(process))

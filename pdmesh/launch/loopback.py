@@ -9,7 +9,7 @@ from pdmesh.config.sources import ConfigLike, as_config, override
 from pdmesh.errors import Timeout
 from pdmesh.launch.embed import Node, Router
 from pdmesh.launch.secret import pinned
-from pdmesh.launch.share import joining, node_configs, take_memory
+from pdmesh.launch.share import joining, node_configs, pair_counts, take_memory
 
 JOIN_SECONDS = 30.0
 
@@ -18,8 +18,8 @@ JOIN_SECONDS = 30.0
 async def loopback(
     model: str | os.PathLike[str] | None = None,
     *,
-    prefill: int = 1,
-    decode: int = 1,
+    prefill: int | None = None,
+    decode: int | None = None,
     both: int = 0,
     engine: str | None = None,
     dtype: str | None = None,
@@ -30,6 +30,7 @@ async def loopback(
 ) -> AsyncIterator[Router]:
     """Start so many nodes of each role and a router, all on free ports, and yield the router.
 
+    `prefill` and `decode` default to 1, or to 0 with `both`.
     The named arguments beat `settings`, such as {"cache.blocks": 8}, which beat `config`.
     """
     named = {
@@ -43,6 +44,7 @@ async def loopback(
     shared = override(shared, settings or {})
     shared = override(shared, {key: value for key, value in named.items() if value is not None})
     shared = pinned(shared)
+    prefill, decode = pair_counts(prefill, decode, both)
     nodes = node_configs(shared, prefill=prefill, decode=decode, both=both)
     async with Router(shared, nodes=len(nodes)) as router, AsyncExitStack() as stack:
         for index, node in enumerate(nodes):

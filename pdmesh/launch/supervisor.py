@@ -91,7 +91,11 @@ async def supervised(router: Router, lives: Sequence[Life]) -> AsyncIterator[Non
         pause = FIRST_PAUSE_SECONDS
         while True:
             began = time.monotonic()
-            error = await life()
+            try:
+                error = await life()
+            except Exception as cause:
+                log.exception("watching a node failed")
+                error = Error(f"internal error ({type(cause).__name__}): see the log")
             if not started.done():
                 started.set_result(error)
             if started.cancelled() or started.result():

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from contextvars import ContextVar
 from typing import Literal
 
 from pdmesh.errors import Unavailable
@@ -11,6 +12,9 @@ from pdmesh.errors import Unavailable
 log = logging.getLogger(__name__)
 
 State = Literal["loading", "ready", "stalled", "draining", "drained", "stopped"]
+
+# The work that this task is a part of. What that work starts is not new, so a drain lets it in.
+PART_OF: ContextVar[object] = ContextVar("part_of", default=None)
 
 
 class Gate:
@@ -39,7 +43,8 @@ class Gate:
         self._enter(state, None)
 
     def check(self) -> None:
-        if self.state != "ready":
+        goes_on = self.state == "draining" and not self._cut and PART_OF.get() in self._open
+        if self.state != "ready" and not goes_on:
             raise Unavailable(f"the node is {self.state}")
 
     @asynccontextmanager
@@ -53,6 +58,7 @@ class Gate:
         try:
             async with scope:
                 self._open.add(scope)
+                PART_OF.set(scope)
                 yield
         except TimeoutError:
             if not scope.expired():

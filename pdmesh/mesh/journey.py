@@ -151,12 +151,15 @@ class Journey:
     async def _place(self, failure: Error | None) -> tuple[Cohort, Prompt, Choice[Member]]:
         members = self._members
         deadline = members.now + membership.JOIN_SECONDS if failure else members.hope
+        answer = self._request.sampling.max_tokens or max(2, *(len(ids) + 1 for ids in self._sent))
         while not self._cut:
             if cohort := members.choose(self._cohorts(), self._tried):
                 if not (prompt := self._prompts.get(cohort.identity)):
                     prompt = self._prompts[cohort.identity] = await self._read(cohort)
                 if not self._cut and (
-                    choice := cohort.placement.place(prompt.tokens, prompt.hashes, members.now, self._tried)
+                    choice := cohort.placement.place(
+                        prompt.tokens, prompt.hashes, members.now, self._tried, answer
+                    )
                 ):
                     return cohort, prompt, choice
             elif failure and not self._may_pass(failure):

@@ -119,7 +119,9 @@ class Members:
         cohort.max_length = max(cohort.max_length, model.max_length)
         kind = Kind(hello.versions, tuple(sorted(name for name, why in hello.transports.items() if not why)))
         member = self._members[hello.epoch] = Member(address, hello, kind, cohort, model, heartbeat)
-        cohort.placement.add(member, node.role, kind=kind, max_length=model.max_length)
+        # The last token needs no KV.
+        longest = min(model.max_length, (heartbeat.report.pool_tokens or model.max_length) + 1)
+        cohort.placement.add(member, node.role, kind=kind, max_length=longest)
         self._models = None
         self.heard(member, heartbeat)
         return member

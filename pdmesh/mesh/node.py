@@ -8,7 +8,7 @@ import logging
 import os
 import typing
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, asynccontextmanager
 from importlib import import_module, metadata
 from typing import TYPE_CHECKING
 
@@ -147,6 +147,9 @@ class NodeService(Service):
     def check_ready(self) -> None:
         self._gate.check()
 
+    def admitted(self) -> AbstractAsyncContextManager[None]:
+        return self._gate.work()
+
     async def stream(self, request: Generate) -> AsyncGenerator[list[Chunk], None]:
         self._check_running()
         async with aclosing(self._decoder.stream(request)) as batches:
@@ -228,7 +231,7 @@ class NodeService(Service):
     def _report(self) -> Report:
         stats = self.engine.stats()
         load = Load(stats.running, stats.waiting, stats.pending_tokens, stats.free + stats.cached)
-        return Report(self._identity, self._model, load)
+        return Report(self._identity, self._model, load, stats.total * self.engine.pool.layout.block_size)
 
     def _load(self) -> None:
         """On a thread, imports included: torch alone would hold up the loop, and so `/live`, for seconds."""

@@ -86,7 +86,9 @@ class _Refusal(Struct):
 def checked_key(api_key: str) -> str:
     """An empty key is refused, lest a variable that was left unset open the port to all."""
     if not re.fullmatch(r"[!-~]{1,4096}", api_key := api_key.strip()):
-        raise ConfigError("an API key is 1 to 4,096 printable ASCII characters, with no spaces")
+        raise ConfigError(
+            "an API key is 1 to 4,096 printable ASCII characters, with no spaces, and not 'none'"
+        )
     return api_key
 
 

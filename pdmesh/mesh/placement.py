@@ -149,10 +149,16 @@ class Placement(Generic[Node]):
         return float(self._table["load"] @ answering / count) if count else None
 
     def place(
-        self, tokens: int, hashes: Sequence[Hashable], now: float, avoid: Collection[Node] = ()
+        self,
+        tokens: int,
+        hashes: Sequence[Hashable],
+        now: float,
+        avoid: Collection[Node] = (),
+        answer: int = 1,
     ) -> Choice[Node] | None:
         """Choose for a prompt of `tokens`, whose full blocks have `hashes`. None if no node can answer.
 
+        A node needs room for the prompt and `answer` more tokens.
         The choice counts as load until `first_token` and `finish` are told of it.
         """
         table, size = self._table, self._block_size
@@ -160,15 +166,15 @@ class Placement(Generic[Node]):
         answering = ready & table["answers"]
         if not answering.any():
             return None
-        fits = table["max_length"] > tokens
-        if (answering & fits).any():  # else any node will say that the prompt is too long
-            answering &= fits
+        roomy = answering & (table["max_length"] >= tokens + answer)
+        if roomy.any():  # else any node will say that the request is too long
+            answering = roomy
         # A hit leaves a token to compute.
         hashes = hashes[: max(tokens - 1, 0) // size] if self._routing.policy == "cache_aware" else ()
         missing = tokens - size * self._index.depths(len(table), hashes)
         computing, reading = self._costs(missing)
 
-        prefilling, cost = ready & table["prefills"] & fits, computing
+        prefilling, cost = ready & table["prefills"] & (table["max_length"] > tokens), computing
         if prefilling.any():
             has_partner = np.asarray(self._pairs[:, table["kind"][prefilling]].any(axis=1))  # by kind
             helped = has_partner[table["kind"]] & table["splits"]

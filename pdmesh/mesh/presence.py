@@ -34,6 +34,7 @@ class Report(Struct, frozen=True):
     node: NodeStatus  # with its `address`; only the state "ready" gets work
     model: Model
     load: Load
+    pool_tokens: Annotated[int, Meta(ge=0)] | None = None
 
 
 class Heartbeat(Struct, frozen=True):

@@ -14,6 +14,7 @@ from pdmesh.control.server import Session
 from pdmesh.engine.latency import random_stream
 from pdmesh.engine.tokenizer import Tokenizer
 from pdmesh.errors import Error, InvalidRequest, Unavailable
+from pdmesh.mesh.gate import PART_OF
 from pdmesh.mesh.journey import CLIENT_ERRORS, POLL_SECONDS, Journey
 from pdmesh.mesh.membership import Member, Members
 from pdmesh.mesh.messages import SET_ROLE, STATUS, Chunk, Generate, Model, NodeStatus, Nothing, SetRole
@@ -38,6 +39,7 @@ class RouterService(Service):
         self._members = Members(config.routing)
         self._seeds = random_stream(config, "sampling")
         self._journeys: set[Journey] = set()
+        self._admitted: set[object] = set()
         self._idle = asyncio.Event()
         self._draining = False
         self._counts = dict.fromkeys(("placed", "retried", "resumed", "failed", "resyncs", "rejected"), 0)
@@ -78,6 +80,18 @@ class RouterService(Service):
             await asyncio.sleep(POLL_SECONDS)
             self._check_open()
 
+    @asynccontextmanager
+    async def admitted(self) -> AsyncIterator[None]:
+        self._check_open()
+        PART_OF.set(whole := object())
+        self._admitted.add(whole)
+        self._idle.clear()
+        try:
+            yield
+        finally:
+            self._admitted.discard(whole)
+            self._settle()
+
     async def stream(self, request: Generate) -> AsyncGenerator[list[Chunk], None]:
         self._check_open()
         if request.sampling.seed is None:  # every node that takes it over must draw the same numbers
@@ -96,12 +110,11 @@ class RouterService(Service):
             raise
         finally:
             self._journeys.discard(journey)
-            if not self._journeys:
-                self._idle.set()
+            self._settle()
 
     async def drain(self, seconds: float | None) -> int:
         self._draining = True
-        if self._journeys:
+        if self._journeys or self._admitted:
             with suppress(TimeoutError):
                 async with asyncio.timeout(self._config.node.drain_seconds if seconds is None else seconds):
                     await self._idle.wait()
@@ -116,7 +129,8 @@ class RouterService(Service):
         return self._members.models()
 
     async def tokenizer(self) -> Tokenizer:
-        """Of the node that has been here longest, among those that answer."""
+        if len({cohort.identity.tokenizer for cohort in self._members.cohorts()}) > 1:
+            raise Unavailable("the nodes have unlike tokenizers, so ask one of them for token ids")
         member = next((member for member in self._members if member.node.role != "prefill"), None)
         if not member:
             raise self._members.shortage()
@@ -137,13 +151,18 @@ class RouterService(Service):
     def _check_open(self) -> None:
         if not self.address:
             raise Unavailable("the router is not running")
-        if self._draining:
+        if self._draining and PART_OF.get() not in self._admitted:
             raise Unavailable("the router is draining")
         if self._expected and not self.complete.is_set():
             joined = sum(bool(member.peer) for member in self._members)
             raise Unavailable(f"{joined} of {self._expected} nodes are ready")
 
+    def _settle(self) -> None:
+        if not (self._journeys or self._admitted):
+            self._idle.set()
+
     def _cut(self, reason: str) -> int:
+        self._admitted.clear()
         journeys, self._journeys = self._journeys, set()
         for journey in journeys:
             journey.cut(Unavailable(reason))

@@ -77,6 +77,10 @@ class Service(ABC):
         self.check_ready()
 
     @abstractmethod
+    def admitted(self) -> AbstractAsyncContextManager[None]:
+        """For a request in parts. A drain waits for the block, and serves the parts that it starts."""
+
+    @abstractmethod
     def stream(self, request: Generate) -> AsyncGenerator[list[Chunk], None]:
         """The answer, in batches that are never empty. Closing the generator aborts the request."""
 

@@ -261,3 +261,13 @@ async def test_ctrl_c_or_a_second_signal_waits_for_no_drain(first, status):
                 await says(serve, "draining for up to 3600 s")
                 serve.terminate()
             assert await serve.wait() == status
+
+
+async def test_up_starts_though_an_import_prints(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("print('a banner', flush=True)")
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    async with command(
+        "up", "--engine=sim", "--port=0", "--both=1", env=os.environ | {"PYTHONPATH": path}
+    ) as up:
+        await says(up, "both-0 +a banner")
+        await says(up, "is ready")

@@ -93,5 +93,5 @@ def test_the_manual_has_every_key_with_its_default():
     rows = re.findall(r"^\| `([\w.]+)` \| (.*?) \|", (ROOT / "docs/configuration.md").read_text() + sim, re.M)
     assert sorted(key for key, _ in rows) == sorted(sources.KEYS)
     for key, default in rows:
-        value = default.strip("`") if default.startswith("`") else "none" if key == "security.api_key" else ""
+        value = default.strip("`") if default.startswith("`") else None if key == "security.api_key" else ""
         assert sources.override(Config(), {key: value}) == Config(), key

@@ -318,8 +318,9 @@ async def test_a_bug_is_an_error_too_and_gives_nothing_away(monkeypatch, caplog)
 
 
 async def test_an_api_key_guards_every_route_but_the_probes():
-    with pytest.raises(pdmesh.ConfigError, match="an API key is"):
-        await node("both", {"security.api_key": ""}).__aenter__()
+    for unset in ("", "None"):
+        with pytest.raises(pdmesh.ConfigError, match="an API key is"):
+            await node("both", {"security.api_key": unset}).__aenter__()
     async with sim_mesh({"security.api_key": "open-sesame"}) as mesh:
         bare = [f"http://{each['http']}" for each in (await nodes_of(mesh)).values()][:1]
         gets = dict.fromkeys(("/status", "/metrics", "/v1/models", "/v1/models/sim"))
@@ -412,7 +413,8 @@ async def test_probes_follow_the_nodes():
 async def test_a_client_that_never_reads_delays_nobody_and_is_dropped(monkeypatch):
     monkeypatch.setattr(bodies, "STALL_SECONDS", 0.5)
     async with sim_mesh({"cache.blocks": 2048}) as mesh:
-        body = json.dumps({"messages": CHAT, "n": 16, "logprobs": True, "top_logprobs": 20, "stream": True})
+        endless = {"n": 16, "logprobs": True, "top_logprobs": 20, "ignore_eos": True}
+        body = json.dumps({"messages": CHAT, "stream": True, **endless})
         reader, writer = await asyncio.open_connection(*mesh.url.removeprefix("http://").split(":"))
         head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
         writer.write(f"{head}{body}".encode())

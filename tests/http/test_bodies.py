@@ -34,7 +34,7 @@ turns = some({"role": values, "name": values, "content": texts | parts | values,
 # remote_host is never an address, and so nothing is dialled.
 legs = st.fixed_dictionaries(
     {"do_remote_decode": st.booleans(), "do_remote_prefill": st.booleans()},
-    optional={key: st.sampled_from((None, 7, "", [])) if "host" in key else values for key in KEYS.values()},
+    optional={key: st.sampled_from((None, 7, "", [])) if "host" in key else values for key in KEYS},
 )
 options = dict.fromkeys(OPTIONS, scalars) | {
     "logit_bias": st.dictionaries(st.sampled_from(EDGES).map(str), scalars, max_size=2) | values,

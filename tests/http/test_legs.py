@@ -44,7 +44,7 @@ async def test_a_streamed_chat_in_the_older_spelling(nodes):
     prefill, decode = nodes
     body, path = {"messages": CHAT, **GREEDY}, "/v1/chat/completions"
     _, reply = await fetch(prefill, path, body | OPENING | {"max_tokens": 1})
-    params = {key: reply[key] for key in reply["kv_transfer_params"]}
+    params = {key: reply[key] for key in OPENING}
     events = events_of((await fetch(decode, path, body | params | {"stream": True}))[1])
     text = "".join(event["choices"][0]["delta"]["content"] for event in events)
     assert (text, events[-1]["handoff"]["outcome"]) == ((await ask(decode, messages=CHAT)).text, "split")
@@ -66,8 +66,9 @@ async def test_a_bad_ticket_means_a_recompute(nodes):
         {"remote_port": "eighty"},
         {"remote_port": 1.5},
         {"remote_host": None},
-        {"pdmesh_lease": [1]},
-        {"pdmesh_signature": "é"},
+        {"remote_engine_id": [1]},
+        {"remote_engine_id": "an engine"},
+        {"remote_engine_id": params["remote_engine_id"] + "é"},
     ]
     for change, outcome in (*((each, "recomputed") for each in changes), ({}, "split"), ({}, "recomputed")):
         _, reply = await fetch(decode, PATH, body | {"kv_transfer_params": params | change})

@@ -120,7 +120,7 @@ SYMPTOMS = {
     },
     "PdmeshNodesIncompatible": {"pdmesh_refused_peers": ("1x40", STILL)},
     "PdmeshTierFailing": {"pdmesh_tier_errors_total": (GROWING, STILL)},
-    "PdmeshStrangers": {
+    "PdmeshConnectionsRejected": {
         "pdmesh_rejected_total": (GROWING, STILL),
         "pdmesh_router_rejected_total": (STILL, STILL),
     },

@@ -62,3 +62,12 @@ async def test_the_drain_of_up_covers_its_own_nodes_and_outlasts_a_dead_one():
         assert await head.drain() == 0
         states = {name: each["state"] for name, each in (await nodes_of(head)).items()}
     assert states == {"prefill": "drained", "decode": "ready"}
+
+
+async def test_a_fault_in_watching_a_node_is_an_error_and_no_hang():
+    async def broken():
+        raise KeyError
+
+    with pytest.raises(pdmesh.Error, match=r"internal error \(KeyError\)"):
+        async with supervisor.supervised(SimpleNamespace(joined=asyncio.Event().wait), [broken]):
+            pass

@@ -8,7 +8,19 @@ import pytest
 import pdmesh
 from pdmesh.engine.tokenizer import ByteTokenizer
 from pdmesh.mesh import answer
-from tests.mesh.meshes import BLOCK_BYTES, FOREVER, B, ask, idle, nodes_of, pair, prompt_of, shows, sim_mesh
+from tests.mesh.meshes import (
+    BLOCK_BYTES,
+    FOREVER,
+    B,
+    ask,
+    asked,
+    idle,
+    nodes_of,
+    pair,
+    prompt_of,
+    shows,
+    sim_mesh,
+)
 
 EOS = ByteTokenizer.EOS
 
@@ -167,7 +179,10 @@ async def test_a_prompt_larger_than_a_pool():
             await ask(mesh.router, prompt_of(4 * B + 1))
         result = await ask(mesh.router, prompt_of(3 * B))
         assert result == await ask(mesh.decode, prompt_of(3 * B))
-        assert "can never fit" in result.handoff.reason
+        assert result.handoff.outcome == "local"
+        sent_anyway = await asked(mesh.decode, prompt_of(3 * B), prefill=mesh.prefill.address)
+        assert sent_anyway == result
+        assert "can never fit" in sent_anyway.handoff.reason
 
 
 async def test_a_request_that_holds_blocks_waits_only_so_long_for_a_full_prefill_node(caplog):

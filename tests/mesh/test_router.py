@@ -7,8 +7,10 @@ from importlib import metadata
 import pytest
 
 import pdmesh
+from pdmesh.engine.tokenizer import ByteTokenizer
 from pdmesh.mesh import membership
 from tests.mesh.meshes import BLOCK_BYTES, FOREVER, SIM, ask, idle, node, nodes_of, pair, shows, sim_mesh
+from tests.mesh.stubs import Stub, joined, stub_mesh
 from tests.relay import free_port
 from tests.waiting import until
 
@@ -113,3 +115,42 @@ async def test_a_stream_ends_with_an_error_when_its_node_stops():
             await anext(chunks)
         with pytest.raises(pdmesh.Unavailable, match="stage generate"):
             await anext(chunks)
+
+
+async def test_a_node_whose_pool_is_too_small_is_passed_over():
+    async with (
+        pdmesh.Router(SIM, nodes=2) as router,
+        node("both", {"node.id": "small", "cache.blocks": 2}, router.address),
+        node("both", {"node.id": "large"}, router.address),
+    ):
+        await router.joined()
+        for max_tokens in (28, 28, 29, 29):  # the small pool holds the KV of 5 + 28 tokens, but for the last
+            assert len((await ask(router, "Hello", max_tokens=max_tokens)).tokens) == max_tokens
+        served = {name: each["requests"]["local"] for name, each in (await nodes_of(router)).items()}
+    assert served == {"small": 1, "large": 3}
+
+
+async def test_a_router_has_no_tokenizer_while_its_nodes_have_two():
+    class Unlendable(ByteTokenizer):
+        def files(self):
+            return None
+
+    async with stub_mesh(old="both") as (router, _):
+        assert await router._service.tokenizer()
+        async with Stub("new", routers=[router.address], tokenizer=Unlendable()) as new:
+            await joined(router, new)
+            with pytest.raises(pdmesh.Unavailable, match="unlike tokenizers"):
+                await router._service.tokenizer()
+
+
+async def test_nodes_that_do_both_come_alone():
+    async with sim_mesh(both=1) as mesh:
+        assert list(await nodes_of(mesh)) == ["both-0"]
+
+
+async def test_an_open_ended_sim_answer_stops_where_it_would_on_one_node():
+    async with pair() as mesh:
+        split, alone = [await ask(each, "Hello", max_tokens=None) for each in (mesh.router, mesh.decode)]
+        assert (split, split.finish_reason) == (alone, "stop")
+        with pytest.raises(pdmesh.InvalidRequest, match="min_tokens cannot be met"):
+            await ask(mesh.router, "Hello", min_tokens=1, stop_token_ids=list(range(256)))

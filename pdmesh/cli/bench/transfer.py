@@ -14,7 +14,7 @@ from rich.text import Text
 
 from pdmesh.address import Address
 from pdmesh.cli.bench.progress import progress_bar
-from pdmesh.cli.settings import LISTENING, SHARED, configured
+from pdmesh.cli.settings import INSECURE, SECRET_FILE, TRANSPORT, configured
 from pdmesh.cli.terminal import Notes, printable, size
 from pdmesh.config import Config
 from pdmesh.config.secrets import secrets_of
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from pdmesh.cli.bench.near_end import Result
 
 PORT = 8100
-FLAGS = [flag for flag in SHARED + LISTENING if flag.name in ("transport", "insecure")]
+FLAGS = [TRANSPORT, SECRET_FILE, INSECURE]
 
 
 @click.command()
