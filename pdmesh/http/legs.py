@@ -54,7 +54,12 @@ def _params(ticket: Ticket) -> dict[str, Any]:
 def _ticket(params: dict[str, Any]) -> Ticket:
     host, port, packed, _ = map(params.get, KEYS)  # the blocks are only for show
     parts = packed.split(".", len(PACKED) - 1) if isinstance(packed, str) else []
-    fields = {"host": host, "port": port, "blocks": [], **dict(zip(PACKED, parts, strict=False))}
+    fields: dict[str, Any] = {
+        "host": host,
+        "port": port,
+        "blocks": [],
+        **dict(zip(PACKED, parts, strict=False)),
+    }
     try:
         return msgspec.convert(fields, Ticket, strict=False)  # a router may turn the port into a float
     except msgspec.ValidationError:
