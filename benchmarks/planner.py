@@ -80,7 +80,7 @@ def speed(trace: str, requests: int | None) -> None:
         assert not found["failed"]
         counts = [f"{found[name]:,}" for name in ("requests", "output_tokens")]
         rows.append([f"{nodes} + {nodes}", *counts, f"{seconds[-1]:.1f}", f"{seconds[-1] / seconds[0]:.1f}"])
-    show(["Nodes", "Requests", "Output tokens", "Seconds", "Of the first"], rows)
+    show(["Nodes", "Requests", "Output tokens", "Seconds", "Times as long"], rows)
 
 
 @main.command()
