@@ -33,7 +33,7 @@ test-interop: $(VENV)/.dev
 test-vllm: .venv-vllm/.ready
 	.venv-vllm/bin/python -m pytest -q -m vllm tests/vllm
 
-# 10,000 requests under 100 faults. Needs root and iproute2.
+# At least 10,000 requests, under 100 faults. Needs root and iproute2.
 chaos: $(VENV)/.dev
 	$(BIN)/python -m tests.chaos
 
