@@ -26,8 +26,9 @@ def replay(
     chat: bool,
     **load: Any,
 ) -> None:
-    """Play a trace against an OpenAI endpoint, with its timing and its prefix sharing.
+    """Play a trace against an OpenAI endpoint.
 
+    It keeps the trace's timing and its prefix sharing.
     TRACE is Mooncake's JSON lines or Azure's CSV, gzipped or not, or - for standard input.
     It exits with 1 if a request failed.
     """

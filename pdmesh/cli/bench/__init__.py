@@ -9,4 +9,4 @@ from pdmesh.cli.bench.transfer import transfer
 
 @click.group(commands=[profile, serve, transfer])
 def bench() -> None:
-    """Measure a link between two nodes, an OpenAI endpoint, or a model's costs."""
+    """Measure a link, an OpenAI endpoint, or a model's costs."""
