@@ -104,7 +104,9 @@ async def test_a_cancelled_load_ends_only_after_its_copy_to_the_pool(monkeypatch
     ("copy", "complaint"), [("gather", "copy to the staging"), ("scatter", "copy from the")]
 )
 async def test_a_failed_copy_fails_the_load_and_the_next_one_works(monkeypatch, copy, complaint):
-    async with connected(owner=STAGED, reader=STAGED) as (prefill, decode):
+    # A renewal that met the revoked lease first would not know the cause.
+    monkeypatch.setattr("pdmesh.connector.reading.FIRST_RENEWAL_SECONDS", 3600)
+    async with connected(owner={**STAGED, "lease_seconds": 3600}, reader=STAGED) as (prefill, decode):
         lease = await prefill.offer([7], ready=False)
         loading = asyncio.create_task(decode.load(lease.manifest, [0]))
         lease.mark_ready(layers=1)

@@ -98,7 +98,7 @@ async def test_a_decode_node_that_has_to_compute_the_prompt_asks_the_peer_itself
     async with pair({"cache.blocks": 2}) as mesh, node("both") as owner:
         reference = await warm(owner, PROMPT)
         result = await warm(mesh.router, PROMPT, peer=owner.address)
-        assert (result, result.handoff.outcome, result.cached) == (reference, "recomputed", 4 * B)
+        assert (result, result.handoff.outcome, result.cached) == (reference, "local", 4 * B)
 
 
 async def test_a_peer_lends_only_under_the_same_salt():
