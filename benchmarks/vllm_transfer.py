@@ -16,7 +16,8 @@ from pathlib import Path
 import psutil
 
 from tests.models import tiny_model
-from tests.vllm.servers import BLOCK, Server, free_port, pdmesh_config, until
+from tests.relay import free_port
+from tests.vllm.servers import BLOCK, Server, pdmesh_config, until
 
 SHAPE = {"num_hidden_layers": 32, "num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128}
 TOKEN_BYTES = 32 * 8 * 128 * 2 * 2

@@ -10,6 +10,7 @@ import click
 from pdmesh.cli.settings import CREDENTIALS, DAEMON, LISTENING, LOGGING, SHARED, configured
 from pdmesh.cli.terminal import Notes
 from pdmesh.config import Config
+from pdmesh.config.schema import pair_counts
 from pdmesh.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -32,7 +33,6 @@ def up(config: Config, prefill: int | None, decode: int | None, both: int, ray: 
     """
     from pdmesh.launch import actors, process, secret
     from pdmesh.launch.local import local_mesh
-    from pdmesh.launch.share import pair_counts
 
     notes = Notes(logged=config.log.format == "json")
     prefill, decode = pair_counts(prefill, decode, both)

@@ -16,6 +16,7 @@ from pdmesh.cli.output import OUTPUT, save
 from pdmesh.cli.settings import Flag, configured
 from pdmesh.cli.terminal import Notes
 from pdmesh.config import Config
+from pdmesh.config.schema import pair_counts
 
 if TYPE_CHECKING:
     from pdmesh.planner.mesh import Fleet
@@ -128,8 +129,7 @@ def plan(
         }
         shown = plans.search_page(result)
     else:
-        usual = 0 if both else 1
-        prefill, decode = (usual if count is None else count for count in (prefill, decode))
+        prefill, decode = pair_counts(prefill, decode, both or 0)
         planned = run(Fleet(prefill, decode, both or 0))
         report, shown = dataclasses.asdict(planned), plans.plan_page(planned)
     if as_json:

@@ -119,3 +119,9 @@ class Config(Section, frozen=True):
     security: SecurityConfig = SecurityConfig()
     log: LogConfig = LogConfig()
     sim: SimConfig = SimConfig()
+
+
+def pair_counts(prefill: int | None, decode: int | None, both: int) -> tuple[int, int]:
+    """A count that is not given is 1, or 0 beside nodes that do both."""
+    usual = 0 if both else 1
+    return usual if prefill is None else prefill, usual if decode is None else decode

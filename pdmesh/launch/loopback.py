@@ -5,11 +5,12 @@ import os
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 
+from pdmesh.config.schema import pair_counts
 from pdmesh.config.sources import ConfigLike, as_config, override
 from pdmesh.errors import Timeout
 from pdmesh.launch.embed import Node, Router
 from pdmesh.launch.secret import pinned
-from pdmesh.launch.share import joining, node_configs, pair_counts, take_memory
+from pdmesh.launch.share import joining, node_configs, take_memory
 
 JOIN_SECONDS = 30.0
 

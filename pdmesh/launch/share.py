@@ -16,12 +16,6 @@ from pdmesh.launch.embed import Router, bound_address
 MAX_NODES = 256
 
 
-def pair_counts(prefill: int | None, decode: int | None, both: int) -> tuple[int, int]:
-    """A count that is not given is 1, or 0 beside nodes that do both."""
-    usual = 0 if both else 1
-    return usual if prefill is None else prefill, usual if decode is None else decode
-
-
 def node_configs(config: Config, *, prefill: int, decode: int, both: int) -> list[Config]:
     """One for each node, on free ports. They stay on loopback, unless they are advertised to other hosts."""
     counts = {"prefill": prefill, "decode": decode, "both": both}

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -12,6 +11,8 @@ import urllib.request
 from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
+
+from tests.relay import free_port
 
 BIN = Path(sys.executable).parent
 ENVIRONMENT = {
@@ -38,11 +39,6 @@ def pdmesh_config(**options):
         "kv_load_failure_policy": "recompute",
         "kv_connector_extra_config": options,
     }
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def until(condition, what, seconds=60, pause=0.1):

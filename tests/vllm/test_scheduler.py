@@ -7,7 +7,7 @@ import time
 import pytest
 
 import pdmesh
-from tests.vllm.servers import free_port
+from tests.relay import free_port
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(600)]
 
