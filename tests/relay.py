@@ -4,17 +4,25 @@ Put it on another loopback address, on the server's own port, and have the serve
 """
 
 import contextlib
+import itertools
 import math
+import os
 import socket
 import struct
 import threading
 
 RELAY_HOST = "127.0.0.2"
+# Each process begins elsewhere, and none gives a port twice.
+_PORTS = (10_000 + number % 20_000 for number in itertools.count(os.getpid() * 1009))
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as sock:
-        return sock.getsockname()[1]
+    """Below the ephemeral range, or any connection could take it before the caller binds it."""
+    for _ in range(100):
+        port = next(_PORTS)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("found no free port")
 
 
 class Relay:
