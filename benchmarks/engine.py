@@ -17,9 +17,9 @@ import transformers
 from pdmesh.config import Config
 from pdmesh.config.schema import DEFAULT_MODEL, SchedulerConfig
 from pdmesh.engine.engine import Engine
-from pdmesh.engine.inputs import InputBuilder
-from pdmesh.engine.scheduler import Scheduler
-from pdmesh.engine.sequence import Request
+from pdmesh.engine.scheduler.scheduler import Scheduler
+from pdmesh.engine.scheduler.sequence import Request
+from pdmesh.engine.torch.inputs import InputBuilder
 from pdmesh.layout import KVLayout
 from pdmesh.request import Sampling
 

@@ -17,7 +17,7 @@ import uvloop
 import pdmesh
 from benchmarks.transfer.contenders import Pdmesh
 from benchmarks.transfer.pair import LLAMA, SCATTERED, Contender, End, race
-from pdmesh.cli.bench.workload import Request
+from pdmesh.bench.link.workload import TransferRequest
 from pdmesh.config.sources import as_config
 from pdmesh.data.pool import memory_of
 from pdmesh.engine.engine import Engine
@@ -136,13 +136,13 @@ class Ranks(End):
             share = [pool.layer(n)[:, layout.heads.start : layout.heads.stop] for n in range(layout.layers)]
             self.ranks.append(await pdmesh.Connector(pdmesh.KVPool.wrap(layout, share), **TCP).__aenter__())
 
-    async def give(self, requests: list[Request]) -> None:
+    async def give(self, requests: list[TransferRequest]) -> None:
         leases = [await rank.offer(requests[0].blocks, readers=self.options["ours"]) for rank in self.ranks]
         self.pipe.send([lease.manifest.to_bytes() for lease in leases])
         for lease in leases:
             await lease.wait()
 
-    async def take(self, requests: list[Request]) -> None:
+    async def take(self, requests: list[TransferRequest]) -> None:
         manifests = [pdmesh.Manifest.from_bytes(ticket) for ticket in self.pipe.recv()]
         await asyncio.gather(*(rank.load(manifests, requests[0].into) for rank in self.ranks))
 
@@ -199,10 +199,10 @@ class Watched(Pdmesh):
             self.delays.append(max(0.0, time.perf_counter() - began - 0.001))
         await transfer
 
-    async def give(self, requests: list[Request]) -> None:
+    async def give(self, requests: list[TransferRequest]) -> None:
         await self._watching(super().give(requests))
 
-    async def take(self, requests: list[Request]) -> None:
+    async def take(self, requests: list[TransferRequest]) -> None:
         await self._watching(super().take(requests))
 
 

@@ -24,7 +24,7 @@ from pdmesh.data.rdma.handshake import Window
 from pdmesh.data.rdma.link import RdmaLink
 from pdmesh.data.rdma.nic import QUEUE_DEPTH
 from pdmesh.data.rdma.posting import post_extended
-from pdmesh.data.rdma.requests import Keys, Planner
+from pdmesh.data.rdma.requests import MemoryKeys, Planner
 from pdmesh.data.transport import SLICE_BYTES, Read
 
 TARGET_MICROSECONDS = 1.5
@@ -64,7 +64,9 @@ class NullQueue:
 
 
 def keys(memory):
-    return Keys([Window(region.address, region.length, region.address, 0x1234) for region in memory.regions])
+    return MemoryKeys(
+        [Window(region.address, region.length, region.address, 0x1234) for region in memory.regions]
+    )
 
 
 async def measure(piece_bytes):

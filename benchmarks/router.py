@@ -31,10 +31,10 @@ from pdmesh.cache.hashes import block_hashes
 from pdmesh.config.schema import RoutingConfig
 from pdmesh.control.messages import Hello
 from pdmesh.launch.process import allow_many_descriptors, serve, start_logging
-from pdmesh.mesh.membership import Members
-from pdmesh.mesh.messages import Model, NodeStatus
-from pdmesh.mesh.placement import Load
-from pdmesh.mesh.presence import Heartbeat, Report
+from pdmesh.mesh.node.heartbeat import Heartbeat, NodeReport
+from pdmesh.mesh.protocol.messages import Model, NodeStatus
+from pdmesh.mesh.router.placement import NodeLoad
+from pdmesh.mesh.router.registry import Registry
 
 BLOCK, NODES, STREAMS = 16, 1000, 1000
 STREAM_TOKENS, STREAM_GAP_MS = 100, 200
@@ -153,15 +153,15 @@ def percentiles(seconds, digits=2):
 
 async def placement(_):
     """Each node caches a system prompt that all share, and four chats of which a request continues one."""
-    rng, members = random.Random(0), Members(RoutingConfig())
+    rng, members = random.Random(0), Registry(RoutingConfig())
     layout, model = pdmesh.KVLayout(layers=1, kv_heads=1, head_dim=8), Model("sim", 2**20, True)
     system, chats = [rng.randbytes(32) for _ in range(32)], []
     for number in range(NODES):
         role = "prefill" if number % 2 else "decode"
         node = NodeStatus(str(number), role, "ready", 0, "", f"127.0.0.1:{number + 1}")
-        load = Load(rng.randrange(32), 0, rng.randrange(8192), 4096)
+        load = NodeLoad(rng.randrange(32), 0, rng.randrange(8192), 4096)
         hello = Hello(epoch=str(number), layout=layout, transports={"tcp": ""})
-        member = members.add(hello, Heartbeat(Report(node, model, load), 1))
+        member = members.add(hello, Heartbeat(NodeReport(node, model, load), 1))
         members.reached(member, peer=object())
         for _ in range(4):
             chats.append(system + [rng.randbytes(32) for _ in range(96)])

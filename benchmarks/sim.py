@@ -11,7 +11,7 @@ import aiohttp
 import uvloop
 
 from benchmarks.planner import show
-from pdmesh.cli.bench.driver import Record, driver
+from pdmesh.bench.driver import Record, driver
 from pdmesh.cli.bench.serve import synthetic
 from pdmesh.config.sources import as_config
 from pdmesh.launch.local import local_mesh

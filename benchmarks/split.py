@@ -5,8 +5,8 @@ import time
 
 import uvloop
 
-from pdmesh.cli.bench.driver import Call, driver
-from pdmesh.cli.bench.report import Report, Slo, report
+from pdmesh.bench.driver import TimedRequest, driver
+from pdmesh.bench.report import LoadReport, Slo, report
 from pdmesh.cli.bench.serve import synthetic
 from pdmesh.config.sources import as_config
 from pdmesh.launch.local import local_mesh
@@ -20,7 +20,7 @@ MESHES = {
 }
 
 
-async def measure(nodes: dict[str, int], budget: int) -> tuple[Report, Report, Report]:
+async def measure(nodes: dict[str, int], budget: int) -> tuple[LoadReport, LoadReport, LoadReport]:
     """The stream during the arrivals; the arrivals; and then a burst of short prompts with long answers."""
     settings = {
         "model.dtype": "float32",
@@ -31,7 +31,7 @@ async def measure(nodes: dict[str, int], budget: int) -> tuple[Report, Report, R
     mesh = local_mesh(as_config(settings | {"log.level": "error"}), **nodes, progress=lambda *_: None)
     async with mesh as router, driver(router.url) as endpoint:
 
-        async def timed(calls: list[Call]) -> Report:
+        async def timed(calls: list[TimedRequest]) -> LoadReport:
             began = time.perf_counter()
             return report(await endpoint.play(calls), time.perf_counter() - began, SLO)
 

@@ -25,14 +25,14 @@ from pdmesh.errors import (
 if TYPE_CHECKING:
     from pdmesh.config import Config
     from pdmesh.connector.connector import Connector
-    from pdmesh.connector.lease import Lease
     from pdmesh.connector.manifest import Manifest
+    from pdmesh.connector.owner.lease import Lease
     from pdmesh.connector.sync import SyncConnector
     from pdmesh.data.pool import KVPool
     from pdmesh.launch.embed import Node, Router
     from pdmesh.launch.loopback import loopback
     from pdmesh.layout import KVLayout
-    from pdmesh.mesh.client import Client
+    from pdmesh.mesh.client.client import Client
 
 __all__ = [
     "Client",
@@ -62,12 +62,12 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Client": "mesh.client",
+    "Client": "mesh.client.client",
     "Config": "config",
     "Connector": "connector.connector",
     "KVLayout": "layout",
     "KVPool": "data.pool",
-    "Lease": "connector.lease",
+    "Lease": "connector.owner.lease",
     "Manifest": "connector.manifest",
     "Node": "launch.embed",
     "Router": "launch.embed",

@@ -64,7 +64,7 @@ class EngineError(Error):
     """The model failed to compute a step."""
 
 
-def located(error: Error, peer: object, stage: str) -> Error:
+def with_context(error: Error, peer: object, stage: str) -> Error:
     """A copy that names a peer and a stage. Those already named are nearer the cause, and stay."""
     return type(error)(error.message, peer=error.peer or str(peer), stage=error.stage or stage)
 

@@ -9,7 +9,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-async def to_the_end(work: Awaitable[T]) -> T:
+async def uninterruptible(work: Awaitable[T]) -> T:
     """Await `work` until it ends, however often the caller is cancelled; only then pass that on.
 
     For work that touches memory which the caller frees when it returns.
@@ -51,7 +51,7 @@ class Tasks:
     async def join(self) -> None:
         """Wait until every task has ended, also those spawned meanwhile."""
         while self._running:
-            await to_the_end(asyncio.wait(list(self._running)))
+            await uninterruptible(asyncio.wait(list(self._running)))
 
     async def close(self, grace: float = 0) -> None:
         """Cancel every task that is still running after `grace` seconds, and wait until all have ended."""

@@ -13,8 +13,8 @@ from benchmarks.transfer.contenders import ON_ONE_HOST, OVER_TCP
 from benchmarks.transfer.pair import LLAMA, SCATTERED, Case, Sample, race
 from pdmesh import KVPool
 from pdmesh.address import Address
-from pdmesh.cli.bench import limits
-from pdmesh.cli.bench.workload import layout_of
+from pdmesh.bench.link import limits
+from pdmesh.bench.link.workload import layout_of
 from pdmesh.config.schema import TransferConfig
 from pdmesh.data.memory import allocate
 

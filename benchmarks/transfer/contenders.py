@@ -8,7 +8,7 @@ import torch
 
 import pdmesh
 from benchmarks.transfer.pair import Contender, End
-from pdmesh.cli.bench.workload import Request
+from pdmesh.bench.link.workload import TransferRequest
 
 
 def pieces(pool: pdmesh.KVPool, blocks: np.ndarray) -> np.ndarray:
@@ -26,13 +26,13 @@ class Pdmesh(End):
             await self.connector.__aexit__()
         self.connector = await pdmesh.Connector(pool, **self.options).__aenter__()
 
-    async def give(self, requests: list[Request]) -> None:
+    async def give(self, requests: list[TransferRequest]) -> None:
         leases = [await self.connector.offer(request.blocks) for request in requests]
         self.pipe.send([lease.manifest.to_bytes() for lease in leases])
         for lease in leases:
             await lease.wait()
 
-    async def take(self, requests: list[Request]) -> None:
+    async def take(self, requests: list[TransferRequest]) -> None:
         loads = [
             self.connector.load(pdmesh.Manifest.from_bytes(ticket), request.into)
             for ticket, request in zip(self.pipe.recv(), requests, strict=True)
@@ -68,13 +68,13 @@ class Nixl(End):
         if self.options["pause"]:
             time.sleep(self.options["pause"])
 
-    async def give(self, requests: list[Request]) -> None:
+    async def give(self, requests: list[TransferRequest]) -> None:
         self.pipe.send([request.blocks.tobytes() for request in requests])
         left = len(requests)
         while left := left - sum(map(len, self.agent.get_new_notifs().values())):
             self._pause()
 
-    async def take(self, requests: list[Request]) -> None:
+    async def take(self, requests: list[TransferRequest]) -> None:
         handles = []
         for ticket, request in zip(self.pipe.recv(), requests, strict=True):
             ours, theirs = (
@@ -103,10 +103,10 @@ class Mooncake(End):
             (f"127.0.0.1:{self.engine.get_rpc_port()}", self.memory.data_ptr())
         )
 
-    async def give(self, requests: list[Request]) -> None:
+    async def give(self, requests: list[TransferRequest]) -> None:
         self.swap([request.blocks.tobytes() for request in requests])
 
-    async def take(self, requests: list[Request]) -> None:
+    async def take(self, requests: list[TransferRequest]) -> None:
         page = self.pool.layout.page_bytes
         blocks = np.concatenate([_blocks(ticket) for ticket in self.pipe.recv()])
         into = np.concatenate([request.into for request in requests])
@@ -142,11 +142,11 @@ class Gloo(End):
         for index in torch.from_numpy(pieces(self.pool, np.concatenate(blocks))).split(len(buffer)):
             yield pages, index, buffer[: len(index)]
 
-    async def give(self, requests: list[Request]) -> None:
+    async def give(self, requests: list[TransferRequest]) -> None:
         for pages, index, buffer in self._chunks([request.blocks for request in requests]):
             torch.distributed.send(torch.index_select(pages, 0, index, out=buffer), 1)
 
-    async def take(self, requests: list[Request]) -> None:
+    async def take(self, requests: list[TransferRequest]) -> None:
         for pages, index, buffer in self._chunks([request.into for request in requests]):
             torch.distributed.recv(buffer, 0)
             pages.index_copy_(0, index, buffer)
@@ -170,14 +170,14 @@ class Pyzmq(End):
         memory, page = self.memory.numpy().data, self.pool.layout.page_bytes
         return [memory[at : at + page] for at in (pieces(self.pool, np.concatenate(blocks)) * page).tolist()]
 
-    async def give(self, requests: list[Request]) -> None:
+    async def give(self, requests: list[TransferRequest]) -> None:
         pages = self._pages([request.blocks for request in requests])
         step = self.MESSAGE_BYTES // len(pages[0])
         for start in range(0, len(pages), step):
             self.socket.send_multipart(pages[start : start + step], copy=False)
         self.pipe.recv()
 
-    async def take(self, requests: list[Request]) -> None:
+    async def take(self, requests: list[TransferRequest]) -> None:
         for page in self._pages([request.into for request in requests]):
             self.socket.recv_into(page)
         self.pipe.send("released")

@@ -17,7 +17,7 @@ import torch
 import uvloop
 
 from pdmesh import KVLayout, KVPool
-from pdmesh.cli.bench.workload import Request, check, draw, fill, layout_of
+from pdmesh.bench.link.workload import TransferRequest, check, draw, fill, layout_of
 from pdmesh.data.memory import allocate
 
 MEMORY_BYTES = 768 << 20
@@ -62,11 +62,11 @@ class End:
         """Once for each layout, outside the time. `pool` is a view of `memory`."""
         self.pool = pool
 
-    async def give(self, requests: list[Request]) -> None:
+    async def give(self, requests: list[TransferRequest]) -> None:
         """Offer each request's `blocks`, and return once they are free again."""
         raise NotImplementedError
 
-    async def take(self, requests: list[Request]) -> None:
+    async def take(self, requests: list[TransferRequest]) -> None:
         """Receive the tickets, fill each request's `into`, and release."""
         raise NotImplementedError
 

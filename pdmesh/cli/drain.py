@@ -11,7 +11,7 @@ from pdmesh.config import Config
 from pdmesh.config.sources import suggestion
 from pdmesh.errors import ConfigError, InvalidRequest, NotFound
 from pdmesh.launch.logs import one_line
-from pdmesh.mesh.messages import NodeRole, NodeStatus
+from pdmesh.mesh.protocol.messages import NodeRole, NodeStatus
 
 ROLES = click.Choice(typing.get_args(NodeRole), case_sensitive=False)
 
@@ -50,18 +50,18 @@ def drain(
     pdmesh drain decode-0 --resume
     pdmesh drain http://127.0.0.1:8200 --role prefill
     """
-    from pdmesh.launch.dial import dialled
-    from pdmesh.mesh.client import Client
-    from pdmesh.mesh.target import Target
+    from pdmesh.launch.connect import dialled
+    from pdmesh.mesh.client.client import Client
+    from pdmesh.mesh.protocol.discovery import DaemonAddress
 
     if resume and timeout is not None:
         raise click.UsageError("--timeout is for a drain, and --resume asks for none")
     try:
-        target, by_id = Target(url or daemon), url is not None
+        target, by_id = DaemonAddress(url or daemon), url is not None
     except ConfigError:
         if url is not None or "://" in daemon:
             raise
-        target, by_id = Target(DEFAULT_URL), True
+        target, by_id = DaemonAddress(DEFAULT_URL), True
 
     async def work() -> int:
         async with dialled(target, config) as found:

@@ -14,11 +14,11 @@ from pdmesh.config import Config
 from pdmesh.config.secrets import secrets_of
 from pdmesh.config.sources import override
 from pdmesh.errors import InvalidRequest, ProtocolError
-from pdmesh.mesh.caller import make_request
-from pdmesh.mesh.messages import Summary
+from pdmesh.mesh.client.base import make_request
+from pdmesh.mesh.protocol.messages import Summary
 
 if TYPE_CHECKING:
-    from pdmesh.mesh.client import Client
+    from pdmesh.mesh.client.client import Client
 
 # The command's own mesh is for nobody else, whatever a shared config file says.
 PRIVATE = {"host": "127.0.0.1", "advertise": None, "port": 0, "control_port": None, "routers": ""}
@@ -56,7 +56,7 @@ def generate(
     from pdmesh.launch import process
     from pdmesh.launch.local import local_mesh
     from pdmesh.launch.secret import pinned, with_own_secret
-    from pdmesh.mesh.client import Client
+    from pdmesh.mesh.client.client import Client
 
     if raw and system is not None:
         raise click.UsageError("--system needs a chat, and --raw asks for none")

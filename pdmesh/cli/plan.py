@@ -80,7 +80,7 @@ def plan(
     if chart and (cache_only or not devices):
         raise click.UsageError("--chart draws a search, so it needs --devices and no --cache-only.")
 
-    from pdmesh.cli import plans
+    from pdmesh.cli import plan_report
     from pdmesh.planner import plan as planning
     from pdmesh.planner.chart import svg
     from pdmesh.planner.costs import POOL_TOKENS, ProfileCosts, SimCosts
@@ -107,8 +107,8 @@ def plan(
 
     def run(fleet: "Fleet") -> "Plan":
         if devices:
-            notes.progress("planning", plans.name(fleet))
-        with progress_bar(plans.name(fleet), len(workload)) as advance:
+            notes.progress("planning", plan_report.name(fleet))
+        with progress_bar(plan_report.name(fleet), len(workload)) as advance:
             return planning.plan(workload, fleet, config, costs, Slo(slo_ttft_ms, slo_gap_ms), advance)
 
     # A plan makes few cycles, and the cost of looking for them would grow with the fleet.
@@ -119,7 +119,7 @@ def plan(
         nodes = devices or (prefill or 0) + (both or 0) or decode or (0 if counted else 1)
         with progress_bar("Requests", len(workload)) as advance:
             found = hits(workload, nodes, config, costs, advance)
-        report, shown = dataclasses.asdict(found), plans.hits_page(found)
+        report, shown = dataclasses.asdict(found), plan_report.hits_page(found)
     elif devices:
         result = search(devices, run)
         tried = [dataclasses.asdict(each) for each in (*result.splits, result.unsplit)]
@@ -127,14 +127,14 @@ def plan(
             "split": result.best is not result.unsplit,
             "tried": tried,
         }
-        shown = plans.search_page(result)
+        shown = plan_report.search_page(result)
     else:
         prefill, decode = pair_counts(prefill, decode, both or 0)
         planned = run(Fleet(prefill, decode, both or 0))
-        report, shown = dataclasses.asdict(planned), plans.plan_page(planned)
+        report, shown = dataclasses.asdict(planned), plan_report.plan_page(planned)
     if as_json:
-        click.echo(json.dumps(report | {"assumed": plans.assumed(config, costs)}, indent=2))
+        click.echo(json.dumps(report | {"assumed": plan_report.assumed(config, costs)}, indent=2))
     else:
-        plans.show([*shown, "", plans.assumptions(config, costs, links=not cache_only)])
+        plan_report.show([*shown, "", plan_report.assumptions(config, costs, links=not cache_only)])
     if chart:
         save(chart, svg(result))

@@ -32,18 +32,18 @@ def replay(
     TRACE is Mooncake's JSON lines or Azure's CSV, gzipped or not, or - for standard input.
     It exits with 1 if a request failed.
     """
-    from pdmesh.cli.bench.driver import Call
+    from pdmesh.bench.driver import TimedRequest
     from pdmesh.planner.traces import Entry, read_trace, scaled, token_ids
 
     def entries() -> Iterator[Entry]:
         rows = itertools.islice(read_trace(trace), requests)
         return scaled(rows, speed=speed, input_scale=input_scale, output_scale=output_scale)
 
-    def call(entry: Entry) -> Call:
+    def call(entry: Entry) -> TimedRequest:
         if not chat:
-            return Call(entry.at, token_ids(entry, seed), entry.output_length)
+            return TimedRequest(entry.at, token_ids(entry, seed), entry.output_length)
         words = [WORDS[number] for number in token_ids(entry, seed, range(len(WORDS)))]
-        return Call(entry.at, " ".join(words), entry.output_length)
+        return TimedRequest(entry.at, " ".join(words), entry.output_length)
 
     total, path = requests, os.path.expanduser(trace)
     if trace != "-" and (os.path.isfile(path) or not os.path.exists(path)):  # a pipe can be read only once

@@ -21,10 +21,10 @@ from pdmesh.config import Config
 from pdmesh.config.secrets import secrets_of
 from pdmesh.errors import Error, Unauthorized
 from pdmesh.launch.logs import one_line
-from pdmesh.mesh.messages import NodeStatus
+from pdmesh.mesh.protocol.messages import NodeStatus
 
 if TYPE_CHECKING:
-    from pdmesh.mesh.client import Client
+    from pdmesh.mesh.client.client import Client
 
 WATCH_SECONDS = 1.0
 MOST_NAMED = 8  # nodes in one note
@@ -53,7 +53,7 @@ def status(config: Config, url: str, watch: bool, as_json: bool) -> None:
 
     Notes under the table say why two nodes are never paired, and why a link is on TCP.
     """
-    from pdmesh.mesh.client import Client
+    from pdmesh.mesh.client.client import Client
 
     console = Console()
     if not console.is_terminal:

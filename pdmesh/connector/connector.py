@@ -10,13 +10,13 @@ from pdmesh.address import Address
 from pdmesh.config.sources import as_config
 from pdmesh.connector.arguments import block_list, count
 from pdmesh.connector.future import LoopFuture, check_may_block, on_loop
-from pdmesh.connector.lease import Lease
 from pdmesh.connector.manifest import MAX_KEY
-from pdmesh.connector.offer import Source
-from pdmesh.connector.owner import Owner
-from pdmesh.connector.reader import Loaded, Manifests, Reader
-from pdmesh.connector.reading import Target
-from pdmesh.connector.routes import Routes
+from pdmesh.connector.owner.lease import Lease
+from pdmesh.connector.owner.offer import OwnerContext
+from pdmesh.connector.owner.service import Owner
+from pdmesh.connector.reader.links import LinkPool
+from pdmesh.connector.reader.load import Loaded, Manifests, Reader
+from pdmesh.connector.reader.slice_pump import ReaderContext
 from pdmesh.connector.transports import TRANSPORTS, Transports
 from pdmesh.control.endpoint import Endpoint
 from pdmesh.control.keys import Secrets
@@ -24,7 +24,7 @@ from pdmesh.data.plan import Blocks
 from pdmesh.data.pool import KVPool, memory_of
 from pdmesh.data.staging.copier import fence
 from pdmesh.errors import ConfigError, InvalidRequest
-from pdmesh.tasks import to_the_end
+from pdmesh.tasks import uninterruptible
 
 
 class Connector:
@@ -66,7 +66,7 @@ class Connector:
         )
         self._may_expose = insecure or bool(self._endpoint.keys)
         self._transports = Transports(pool, self._config, self._endpoint.server)
-        self._routes = Routes(self._transports, self._endpoint.hello, self._config)
+        self._routes = LinkPool(self._transports, self._endpoint.hello, self._config)
         self._open = False
 
     async def __aenter__(self) -> Self:
@@ -87,10 +87,12 @@ class Connector:
 
             always_staged = transports.staged == set(transports.opened)
             wait = always_staged and config.staging == "sync"
-            source = Source(layout, transports.copier, transports.outbox, always_staged, wait_for_copies=wait)
+            source = OwnerContext(
+                layout, transports.copier, transports.outbox, always_staged, wait_for_copies=wait
+            )
             self._owner = Owner(endpoint.server, memory, source, self.address, config.lease_seconds)
             stack.callback(self._owner.close)
-            self._reader = Reader(Target(layout, memory, endpoint, routes, config, self.bytes_read))
+            self._reader = Reader(ReaderContext(layout, memory, endpoint, routes, config, self.bytes_read))
             stack.push_async_callback(self._reader.close)
             self._exit = stack.pop_all()
         self._open = True
@@ -98,7 +100,7 @@ class Connector:
 
     async def __aexit__(self, *exc_info: object) -> None:
         self._open = False
-        await to_the_end(self._exit.aclose())
+        await uninterruptible(self._exit.aclose())
 
     @property
     def leases(self) -> int:
@@ -123,7 +125,7 @@ class Connector:
         copy = offer.mark_ready(self.pool.layout.layers, len(offer.blocks)) if ready else None
         if copy and offer.source.wait_for_copies:
             try:
-                await to_the_end(asyncio.wrap_future(copy))
+                await uninterruptible(asyncio.wrap_future(copy))
             except asyncio.CancelledError:
                 lease.cancel()
                 raise
@@ -204,7 +206,7 @@ def endpoint_of(connector: Connector) -> Endpoint:
 
 
 @dataclass(frozen=True)
-class Stats:
+class ConnectorStats:
     links: dict[str, tuple[str, str]]  # by the owner's address: the transport, and why no better one
     fallbacks: int  # loads that went on over TCP when their transport failed
     leases_ended: dict[str, int]  # by outcome
@@ -212,10 +214,10 @@ class Stats:
     loads: int  # that are running
 
 
-def stats_of(connector: Connector) -> Stats:
+def stats_of(connector: Connector) -> ConnectorStats:
     """For a node's status, once the connector has opened."""
     data = sum(transport.rejected for transport in connector._transports.opened.values())
-    return Stats(
+    return ConnectorStats(
         connector._routes.links,
         connector._routes.fallbacks,
         dict(connector._owner.table.ended),

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 
 from pdmesh.connector.connector import Connector
-from pdmesh.connector.lease import Lease
+from pdmesh.connector.owner.lease import Lease
 from pdmesh.connector.sync import SyncConnector
 
 

@@ -12,8 +12,8 @@ import uvloop
 from pdmesh.connector.arguments import snapshot
 from pdmesh.connector.connector import Connector, loading
 from pdmesh.connector.future import LoopFuture, check_may_block
-from pdmesh.connector.lease import Lease
-from pdmesh.connector.reader import Loaded, Manifests
+from pdmesh.connector.owner.lease import Lease
+from pdmesh.connector.reader.load import Loaded, Manifests
 from pdmesh.data.pool import KVPool
 from pdmesh.errors import InvalidRequest
 

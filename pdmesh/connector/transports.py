@@ -17,12 +17,12 @@ from pdmesh.data.pool import KVPool, memory_of
 from pdmesh.data.rdma import RdmaTransport
 from pdmesh.data.shm import ShmTransport
 from pdmesh.data.staging.copier import Copier
-from pdmesh.data.staging.inbox import SLOTS, Inbox
-from pdmesh.data.staging.outbox import Outbox
+from pdmesh.data.staging.receive import SLOTS, ReceiveStaging
+from pdmesh.data.staging.send import SendStaging
 from pdmesh.data.tcp import TcpTransport
-from pdmesh.data.transport import SLICE_BYTES, HangUp, Site, Transport
-from pdmesh.data.workers import in_thread
+from pdmesh.data.transport import SLICE_BYTES, HangUp, Transport, TransportContext
 from pdmesh.errors import Unavailable
+from pdmesh.threads import in_thread
 
 # Best first.
 TRANSPORTS: dict[str, type[Transport[Any, Any]]] = {
@@ -34,8 +34,8 @@ class Transports:
     def __init__(self, pool: KVPool, config: TransferConfig, server: Server) -> None:
         self.opened: dict[str, Transport[Any, Any]] = {}
         self.staged: set[str] = set()
-        self.inbox: Inbox | None = None
-        self.outbox: Outbox | None = None
+        self.inbox: ReceiveStaging | None = None
+        self.outbox: SendStaging | None = None
         self.copier = Copier(pool.device) if config.force_staging or pool.device.type == "cuda" else None
         self._pool = pool
         self._config = config
@@ -65,7 +65,7 @@ class Transports:
             check = functools.partial(leased, staged=False)
             try:
                 return await transport.open(
-                    Site(memory.geometry, memory.regions, listen, self._config, check)
+                    TransportContext(memory.geometry, memory.regions, listen, self._config, check)
                 )
             except Unavailable:
                 if not self.copier:
@@ -74,11 +74,13 @@ class Transports:
             self.inbox, self.outbox = await in_thread(functools.partial(self._allocate_staging, self.copier))
         staging, check = self.outbox.memory, functools.partial(leased, staged=True)
         regions = sorted([*staging.regions, self.inbox.region], key=lambda region: region.address)
-        opened = await transport.open(Site(staging.geometry, regions, listen, self._config, check))
+        opened = await transport.open(
+            TransportContext(staging.geometry, regions, listen, self._config, check)
+        )
         self.staged.add(transport.name)
         return opened
 
-    def _allocate_staging(self, copier: Copier) -> tuple[Inbox, Outbox]:
+    def _allocate_staging(self, copier: Copier) -> tuple[ReceiveStaging, SendStaging]:
         """An eighth is for what comes in, which only passes through; the rest waits for readers."""
         memory, layout, nbytes = (
             memory_of(self._pool),
@@ -86,8 +88,8 @@ class Transports:
             int(self._config.staging_mib * 2**20),
         )
         pages = max(1, min(SLICE_BYTES, nbytes // 8 // SLOTS) // layout.page_bytes)
-        inbox = Inbox(memory, pages * layout.page_bytes)
-        return inbox, Outbox(memory, layout, nbytes - inbox.region.length, copier)
+        inbox = ReceiveStaging(memory, pages * layout.page_bytes)
+        return inbox, SendStaging(memory, layout, nbytes - inbox.region.length, copier)
 
     def _admit(self, session: Session, link: protocol.LinkAsk) -> protocol.LinkAnswer:
         """A peer has one link for each transport: a new one ends the old."""

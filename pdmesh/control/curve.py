@@ -15,7 +15,7 @@ from zmq.utils import z85
 
 from pdmesh.address import Address
 from pdmesh.control.keys import Keys
-from pdmesh.control.wire import Socket, Wire
+from pdmesh.control.sockets import AsyncSocket, Socket
 from pdmesh.errors import ConfigError, Unauthorized
 
 PROOF = "hello"  # the purpose of a server's signature
@@ -52,7 +52,7 @@ class Curve:
         sock.curve_serverkey = self._server.public
         sock.curve_publickey, sock.curve_secretkey = caller
 
-    def guard(self, sock: Socket) -> Wire | None:
+    def guard(self, sock: Socket) -> AsyncSocket | None:
         """Have a server's socket admit only our callers, for as long as the result is open.
 
         Close the socket first: without an authenticator, ZeroMQ admits any key.
@@ -68,7 +68,7 @@ class Curve:
 
         zap = sock.context.socket(zmq.REP)
         zap.bind("inproc://zeromq.zap.01")
-        authenticator = Wire(zap, judge)
+        authenticator = AsyncSocket(zap, judge)
         sock.curve_server = True
         sock.curve_secretkey = self._server.secret
         return authenticator

@@ -12,9 +12,9 @@ from pdmesh.control.keys import Keys, Secrets
 from pdmesh.control.messages import Hello
 from pdmesh.control.peer import Peer
 from pdmesh.control.server import Server
-from pdmesh.control.wire import Socket
-from pdmesh.errors import Unavailable, located
-from pdmesh.tasks import to_the_end
+from pdmesh.control.sockets import Socket
+from pdmesh.errors import Unavailable, with_context
+from pdmesh.tasks import uninterruptible
 
 MAX_SOCKETS = 32768  # a connection takes three: its own, and the two ends of its monitor
 
@@ -47,7 +47,7 @@ class Endpoint:
         await peer.greeted.wait()
         if peer.failure:
             cause = await self._curve.one_sided(peer.numeric) if peer.snubbed else None
-            raise located(cause or peer.failure, address, "hello")
+            raise with_context(cause or peer.failure, address, "hello")
         return peer
 
     def _live(self, address: Address) -> Peer | None:
@@ -56,11 +56,11 @@ class Endpoint:
 
     def _dial(self, address: Address, numeric: Address) -> Peer:
         if self._closing:
-            raise located(Unavailable("this end is shutting down"), address, "hello")
+            raise with_context(Unavailable("this end is shutting down"), address, "hello")
         try:
             peer = self._peers[address] = Peer(self._context, self._curve, self.hello, address, numeric)
         except zmq.ZMQError as error:
-            raise located(Unavailable(f"cannot connect: {error}"), address, "hello") from None
+            raise with_context(Unavailable(f"cannot connect: {error}"), address, "hello") from None
 
         def forget(_: object) -> None:
             if self._peers.get(address) is peer:
@@ -78,6 +78,6 @@ class Endpoint:
             for peer in list(self._peers.values()):
                 peer.close(Unavailable("this end is shutting down"), flush=peer.greeted.is_set())
             try:
-                await to_the_end(asyncio.to_thread(self._context.destroy))
+                await uninterruptible(asyncio.to_thread(self._context.destroy))
             except RuntimeError:  # the interpreter is exiting, and lends no thread
                 self._context.destroy()

@@ -27,8 +27,8 @@ from pdmesh.control.messages import (
     decode,
     encode,
 )
-from pdmesh.control.wire import Monitor, Pulse, Socket, Wire, new_socket
-from pdmesh.errors import Error, Overloaded, ProtocolError, Timeout, Unauthorized, Unavailable, located
+from pdmesh.control.sockets import AsyncSocket, Keepalive, Monitor, Socket, new_socket
+from pdmesh.errors import Error, Overloaded, ProtocolError, Timeout, Unauthorized, Unavailable, with_context
 
 MAX_UNREAD = 1 << 18  # replies to one call
 NEVER_MS = 1 << 29  # turning reconnection off would also drop the last replies of a peer that closes
@@ -70,14 +70,14 @@ class Replies(Generic[Response]):
         if self._unread:
             return decode(self._method.response, self._unread.popleft())
         if self._error:
-            raise located(self._error, self._peer.address, self._method.name)
+            raise with_context(self._error, self._peer.address, self._method.name)
         raise StopAsyncIteration
 
     async def one(self) -> Response:
         """The next reply, which must come."""
         async for response in self:
             return response
-        raise located(
+        raise with_context(
             ProtocolError("the call ended without its reply"), self._peer.address, self._method.name
         )
 
@@ -125,7 +125,7 @@ class Peer:
         self._frames: msgspec.msgpack.Decoder[Frame] = msgspec.msgpack.Decoder(Frame)
         self._dial()
         silent = Timeout(f"the peer was silent for {own.silence_seconds:g} s")
-        self._pulse = Pulse(own.silence_seconds, lambda: self.send(Ping()), lambda: self.close(silent))
+        self._pulse = Keepalive(own.silence_seconds, lambda: self.send(Ping()), lambda: self.close(silent))
 
     def _dial(self) -> None:
         self._sock = new_socket(self._context, zmq.DEALER, ipv6=":" in self.host)
@@ -134,7 +134,7 @@ class Peer:
             self._curve.call_as(self._sock, self._untried.pop(0))
         events = zmq.EVENT_CLOSED | zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_FAILED_AUTH
         self._monitor = Monitor(self._sock, events, self._on_event)
-        self._wire = Wire(self._sock, self._on_message)
+        self._wire = AsyncSocket(self._sock, self._on_message)
         self._sock.connect(f"tcp://{self.numeric}")
         self._wire.send(encode(self._own))  # if it fails, the monitor says why
 
@@ -143,7 +143,7 @@ class Peer:
     ) -> Replies[Response]:
         """Start a call. Both ends give it up after `timeout`, or when the other falls silent."""
         if self.failure:
-            raise located(self.failure, self.address, method.name)
+            raise with_context(self.failure, self.address, method.name)
         if timeout is not None:
             timeout = min(max(timeout, 0.0), 1e9)
         call = Call(next(self._numbers), method.name, timeout, msgspec.Raw(encode(request)))

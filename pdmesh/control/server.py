@@ -27,7 +27,7 @@ from pdmesh.control.messages import (
     decode,
     encode,
 )
-from pdmesh.control.wire import Monitor, Pulse, Socket, Wire, new_socket
+from pdmesh.control.sockets import AsyncSocket, Keepalive, Monitor, Socket, new_socket
 from pdmesh.errors import ConfigError, Error, Mismatch, Overloaded, ProtocolError, Timeout
 from pdmesh.tasks import Tasks
 
@@ -47,7 +47,9 @@ class Session:
         self._server = server
         self._route = route
         silence = server.hello.silence_seconds
-        self.pulse = Pulse(silence, lambda: self.send(Ping()), lambda: self.end(f"silent for {silence:g} s"))
+        self.pulse = Keepalive(
+            silence, lambda: self.send(Ping()), lambda: self.end(f"silent for {silence:g} s")
+        )
         self.pulse.suit(hello.silence_seconds)
 
     def send(self, frame: Frame) -> None:
@@ -74,9 +76,9 @@ class Server:
         self._frames: msgspec.msgpack.Decoder[Frame] = msgspec.msgpack.Decoder(Frame)
         self._handlers: dict[str, Callable[[Session, Call], None]] = {}
         self._tasks = Tasks()
-        self._wire: Wire | None = None
+        self._wire: AsyncSocket | None = None
         self._monitor: Monitor | None = None
-        self._authenticator: Wire | None = None
+        self._authenticator: AsyncSocket | None = None
         self._spoke: set[int] = set()  # the descriptors of the connections that have sent a message
 
     def listen(self, address: Address) -> Address:
@@ -86,7 +88,7 @@ class Server:
         sock.backlog = 1024
         self._authenticator = self._curve.guard(sock)
         self._monitor = Monitor(sock, zmq.EVENT_DISCONNECTED, self._on_disconnect)
-        self._wire = Wire(sock, self._on_message)
+        self._wire = AsyncSocket(sock, self._on_message)
         try:
             sock.bind(f"tcp://{address}")
         except zmq.ZMQError as error:

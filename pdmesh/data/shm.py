@@ -11,7 +11,7 @@ import numpy as np
 
 from pdmesh.data import iovec
 from pdmesh.data.plan import ADDRESSES, Geometry, paired_runs
-from pdmesh.data.transport import HangUp, Link, Read, Site, ThreadedLink, Transport
+from pdmesh.data.transport import HangUp, Link, Read, ThreadedLink, Transport, TransportContext
 from pdmesh.errors import ProtocolError, Unavailable
 
 PROOF_BYTES = 16
@@ -39,12 +39,12 @@ class ShmTransport(Transport[ShmAsk, ShmAnswer]):
     ask_type = ShmAsk
     answer_type = ShmAnswer
 
-    def __init__(self, site: Site, boot_id: str) -> None:
+    def __init__(self, site: TransportContext, boot_id: str) -> None:
         self._site = site
         self._boot_id = boot_id
 
     @classmethod
-    async def open(cls, site: Site) -> Self:
+    async def open(cls, site: TransportContext) -> Self:
         return cls(site, probe())
 
     def accept(self, ask: ShmAsk) -> tuple[ShmAnswer, HangUp]:

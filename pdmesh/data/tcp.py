@@ -21,10 +21,10 @@ from pdmesh.address import Address
 from pdmesh.config.schema import TransferConfig
 from pdmesh.data import iovec
 from pdmesh.data.plan import Order, Pages, runs
-from pdmesh.data.transport import HangUp, Link, Read, Site, ThreadedLink, Transport
-from pdmesh.data.workers import in_thread
+from pdmesh.data.transport import HangUp, Link, Read, ThreadedLink, Transport, TransportContext
 from pdmesh.errors import ConfigError, LeaseLost, ProtocolError, Unavailable
 from pdmesh.tasks import Tasks
+from pdmesh.threads import in_thread
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ class TcpTransport(Transport[TcpAsk, TcpAnswer]):
     ask_type = TcpAsk
     answer_type = TcpAnswer
 
-    def __init__(self, site: Site, listener: socket.socket) -> None:
+    def __init__(self, site: TransportContext, listener: socket.socket) -> None:
         self._site = site
         self._listener = listener
         self._lock = threading.Lock()  # over both tables, and so that a socket is never shut down once closed
@@ -68,7 +68,7 @@ class TcpTransport(Transport[TcpAsk, TcpAnswer]):
         self._tasks.spawn(self._accept_connections())
 
     @classmethod
-    async def open(cls, site: Site) -> Self:
+    async def open(cls, site: TransportContext) -> Self:
         try:
             listener = socket.create_server(site.listen, family=site.listen.family, backlog=1024)
         except OSError as error:

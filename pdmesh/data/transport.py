@@ -10,9 +10,9 @@ from pdmesh.address import Address
 from pdmesh.config.schema import TransferConfig
 from pdmesh.data.memory import Region
 from pdmesh.data.plan import Blocks, Geometry, Pages
-from pdmesh.data.workers import Workers, in_thread
 from pdmesh.errors import ProtocolError, TransferError
-from pdmesh.tasks import to_the_end
+from pdmesh.tasks import uninterruptible
+from pdmesh.threads import Workers, in_thread
 
 SLICE_BYTES = 8 << 20  # the most that one read carries, unless a single page is larger
 SMALL_BYTES = 1 << 20  # a read of up to this much never queues behind a larger one
@@ -23,7 +23,7 @@ HangUp = Callable[[], None]
 
 
 @dataclass(frozen=True)
-class Site:
+class TransportContext:
     """What a connector lends to a transport."""
 
     source: Geometry  # the memory that peers read
@@ -92,7 +92,7 @@ class Transport(ABC, Generic[Ask, Answer]):
 
     @classmethod
     @abstractmethod
-    async def open(cls, site: Site) -> Self:
+    async def open(cls, site: TransportContext) -> Self:
         """Start serving `site`. Raises Unavailable, saying what is missing and how to get it."""
 
     @abstractmethod
@@ -133,7 +133,7 @@ class ThreadedLink(Link):
             await ended.wait()
         except asyncio.CancelledError:
             if not work.cancel():
-                await to_the_end(ended.wait())
+                await uninterruptible(ended.wait())
             raise
         work.result()
 

@@ -13,18 +13,18 @@ from pdmesh.cache.hashes import block_hashes, root_hash
 from pdmesh.cache.tiers.stack import Tiers
 from pdmesh.cache.tiers.tier import TierStats
 from pdmesh.config import Config
-from pdmesh.engine.hub import LOADING
 from pdmesh.engine.job import Job
+from pdmesh.engine.model_thread import ModelThread
 from pdmesh.engine.offload import Offload, TierContents
 from pdmesh.engine.runner import Runner
-from pdmesh.engine.scheduler import Scheduler, Stats
-from pdmesh.engine.sequence import Request
-from pdmesh.engine.sim import SimRunner
-from pdmesh.engine.tokenizer import Tokenizer, load_tokenizer
-from pdmesh.engine.worker import Worker
+from pdmesh.engine.scheduler.scheduler import Scheduler, SchedulerStats
+from pdmesh.engine.scheduler.sequence import Request
+from pdmesh.engine.sim.runner import SimRunner
 from pdmesh.errors import InvalidRequest
 from pdmesh.request import Sampling, Sent
-from pdmesh.tasks import to_the_end
+from pdmesh.text.hub import LOADING
+from pdmesh.text.tokenizer import Tokenizer, load_tokenizer
+from pdmesh.threads import in_thread
 
 LOOKS = 20  # at the model thread, in one `stall_seconds`
 
@@ -49,7 +49,7 @@ class Engine:
         self._tiers: Tiers | None = None
         self._contents = TierContents(self._publish)
         self._scheduler = Scheduler(config.scheduler, blocks, block_size)
-        self._worker = Worker(self._scheduler, runner, config.model.threads)
+        self._worker = ModelThread(self._scheduler, runner, config.model.threads)
 
     @classmethod
     def load(cls, config: Config, progress: Callable[[str], None] = lambda line: None) -> Self:
@@ -60,7 +60,7 @@ class Engine:
         else:
             progress("Importing transformers")
             with LOADING:
-                from pdmesh.engine.torch_runner import TorchRunner
+                from pdmesh.engine.torch.runner import TorchRunner
 
                 runner = TorchRunner(config, progress)
         engine = cls(config, runner, load_tokenizer(config.model))
@@ -102,7 +102,7 @@ class Engine:
         with self._worker.lock:
             self._scheduler.cache.on_event = callback
 
-    def stats(self) -> Stats:
+    def stats(self) -> SchedulerStats:
         return self._worker.stats()
 
     async def stalls(self) -> AsyncIterator[bool]:
@@ -187,7 +187,7 @@ class Engine:
             self._tiers = Tiers.open(self._cache_config, self.pool, self._contents.update)
 
         if self._cache_config.prefix_caching:
-            await to_the_end(asyncio.to_thread(open_tiers))
+            await in_thread(open_tiers)
         if self._tiers:
             with self._worker.scheduler() as scheduler:
                 scheduler.cache.copier = Offload(self._tiers, self._worker, asyncio.get_running_loop())
@@ -198,7 +198,7 @@ class Engine:
         if tiers:
             with self._worker.scheduler() as scheduler:
                 scheduler.cache.copier = None
-            await to_the_end(asyncio.to_thread(tiers.close))
+            await in_thread(tiers.close)
             self._contents = TierContents(self._publish)
 
     def _publish(self, events: list[Event]) -> None:

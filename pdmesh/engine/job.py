@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from typing import Self
 
-from pdmesh.engine.sequence import Request
-from pdmesh.engine.worker import OnReady, Worker
+from pdmesh.engine.model_thread import ModelThread, OnReady
+from pdmesh.engine.scheduler.sequence import Request
 from pdmesh.errors import InvalidRequest
 from pdmesh.request import Token
-from pdmesh.tasks import to_the_end
+from pdmesh.tasks import uninterruptible
 
 
 class Job:
@@ -18,7 +18,7 @@ class Job:
     After `reserve`, the first `cached` blocks hold the prompt's KV. They may be shared: never write them.
     """
 
-    def __init__(self, worker: Worker, request: Request, vocab_size: int, block_size: int) -> None:
+    def __init__(self, worker: ModelThread, request: Request, vocab_size: int, block_size: int) -> None:
         self.cached = 0
         self._worker = worker
         self._request = request
@@ -46,7 +46,7 @@ class Job:
             scheduler.abort(self._request)
         try:
             if self._request.sequences:
-                await to_the_end(self._until(lambda: not self._request.sequences))
+                await uninterruptible(self._until(lambda: not self._request.sequences))
         finally:
             self._news.set()
             self._worker.forget(self._request)

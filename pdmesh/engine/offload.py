@@ -10,8 +10,8 @@ from functools import partial
 from pdmesh.cache.events import Event, Removed, Stored
 from pdmesh.cache.tiers.prefetch import Prefetch
 from pdmesh.cache.tiers.stack import Tiers
-from pdmesh.engine.sequence import Sequence
-from pdmesh.engine.worker import Worker
+from pdmesh.engine.model_thread import ModelThread
+from pdmesh.engine.scheduler.sequence import Sequence
 
 
 class Offload:
@@ -20,7 +20,7 @@ class Offload:
     Answers go by way of the event loop, so no thread of the tiers ever waits for that lock.
     """
 
-    def __init__(self, tiers: Tiers, worker: Worker, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, tiers: Tiers, worker: ModelThread, loop: asyncio.AbstractEventLoop) -> None:
         self.tiers = tiers
         self._worker = worker
         self._loop = loop

@@ -6,7 +6,7 @@ from typing import Protocol
 from torch import Tensor
 
 from pdmesh.data.pool import KVPool
-from pdmesh.engine.sequence import Step
+from pdmesh.engine.scheduler.sequence import Step
 
 OnLayer = Callable[[int], None]
 

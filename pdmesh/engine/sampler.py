@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pdmesh.engine.noise import exponentials, mix
-from pdmesh.engine.sequence import NO_TOKEN, Sample, Sequence
+from pdmesh.engine.rng import exponentials, mix
+from pdmesh.engine.scheduler.sequence import NO_TOKEN, Sample, Sequence
 from pdmesh.request import Logprobs, Sampling
 
 GREEDY_BELOW = 1e-5  # a smaller temperature would only overflow

@@ -11,22 +11,22 @@ import msgspec
 from aiohttp import web
 from msgspec.structs import replace
 
-from pdmesh.engine.tokenizer import Tokenizer, tokenize
 from pdmesh.errors import Error, InvalidRequest, NotFound
 from pdmesh.http.bodies import json_response, read_object, send_stream
 from pdmesh.http.context import in_context, request_id
 from pdmesh.http.errors import Refusal
-from pdmesh.http.legs import Leg
+from pdmesh.http.kv_transfer_params import Leg
 from pdmesh.http.prompts import serve_all
-from pdmesh.http.replies import ChatCompletion, Completion, Reply
-from pdmesh.http.requests import Body, Call, optional, read_call, read_messages, required, without_nulls
+from pdmesh.http.replies import ApiReply, ChatCompletion, Completion
+from pdmesh.http.requests import ApiRequest, Body, optional, read_call, read_messages, required, without_nulls
 from pdmesh.http.unsupported import check_supported
-from pdmesh.mesh.caller import checked, make_request
-from pdmesh.mesh.messages import Chunk, Generate, Model
-from pdmesh.mesh.node import NodeService
-from pdmesh.mesh.overhttp import ModelCard
+from pdmesh.mesh.client.base import checked, make_request
+from pdmesh.mesh.client.http import ModelCard
+from pdmesh.mesh.node.service import NodeService
+from pdmesh.mesh.protocol.messages import Chunk, Generate, Model
 from pdmesh.mesh.service import Service
 from pdmesh.request import TokenId
+from pdmesh.text.tokenizer import Tokenizer, tokenize
 
 CHAT_PATH = "/v1/chat/completions"
 INLINE_CHUNKS = 1024  # a longer reply is put together on a thread, or its logprobs would hold up streams
@@ -75,7 +75,7 @@ class Api:
         whole = reply.whole(chunks) if is_short else await asyncio.to_thread(reply.whole, chunks)
         return json_response(leg.ended(whole, chunks[-1].ticket) if leg.is_first else whole)
 
-    async def _prepare(self, request: web.Request, body: Body, leg: Leg) -> tuple[Call, Reply]:
+    async def _prepare(self, request: web.Request, body: Body, leg: Leg) -> tuple[ApiRequest, ApiReply]:
         chat = request.path == CHAT_PATH
         call = read_call(body, chat=chat)
         model = await self._served(optional(body, "model", str, ""))
@@ -159,7 +159,7 @@ def _answers_to(model: Model, name: str) -> bool:
 
 
 async def _events(
-    batches: AsyncIterator[list[Chunk]], reply: Reply, include_usage: bool
+    batches: AsyncIterator[list[Chunk]], reply: ApiReply, include_usage: bool
 ) -> AsyncGenerator[bytes, None]:
     """A failure before the first token is raised, and so gets its own status. A later one is an event."""
     begun = False

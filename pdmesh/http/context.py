@@ -5,7 +5,7 @@ import re
 from aiohttp import web
 from msgspec.structs import replace
 
-from pdmesh.mesh.messages import Generate
+from pdmesh.mesh.protocol.messages import Generate
 from pdmesh.mesh.service import new_request_id
 
 ID_HEADER = "X-Request-Id"

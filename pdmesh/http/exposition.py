@@ -12,9 +12,9 @@ from prometheus_client.registry import Collector
 
 from pdmesh.config import Config
 from pdmesh.errors import Unavailable
-from pdmesh.mesh.messages import NodeStatus
 from pdmesh.mesh.metrics import BOUNDS, TRANSPORTS, Histogram, Metrics
-from pdmesh.mesh.node import NodeService
+from pdmesh.mesh.node.service import NodeService
+from pdmesh.mesh.protocol.messages import NodeStatus
 from pdmesh.mesh.service import Service
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"

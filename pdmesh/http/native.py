@@ -11,10 +11,10 @@ from pdmesh.control.messages import Failure
 from pdmesh.http.bodies import read_object, send_stream
 from pdmesh.http.context import in_context
 from pdmesh.http.errors import typed
-from pdmesh.mesh import overhttp
-from pdmesh.mesh.caller import checked, make_request
-from pdmesh.mesh.messages import Generate
-from pdmesh.mesh.overhttp import FRAMES_TYPE, GENERATE_PATH, Frame
+from pdmesh.mesh.client import http as overhttp
+from pdmesh.mesh.client.base import checked, make_request
+from pdmesh.mesh.client.http import FRAMES_TYPE, GENERATE_PATH, Frame
+from pdmesh.mesh.protocol.messages import Generate
 from pdmesh.mesh.service import Service
 from pdmesh.tasks import Tasks
 

@@ -7,7 +7,7 @@ from contextlib import aclosing
 from msgspec.structs import astuple, replace
 
 from pdmesh.errors import Error
-from pdmesh.mesh.messages import Chunk, Generate, Usage
+from pdmesh.mesh.protocol.messages import Chunk, Generate, Usage
 from pdmesh.mesh.service import Service
 from pdmesh.tasks import Tasks
 

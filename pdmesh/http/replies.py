@@ -5,14 +5,14 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from typing import Any, ClassVar
 
-from pdmesh.mesh.messages import Chunk, Logprob
+from pdmesh.mesh.protocol.messages import Chunk, Logprob
 
 Json = dict[str, Any]
 
 LEAST_LOGPROB = -9999.0  # JSON has no -inf
 
 
-class Reply(ABC):
+class ApiReply(ABC):
     """The reply to one request, as events or whole."""
 
     prefix: ClassVar[str]
@@ -69,7 +69,7 @@ class Reply(ABC):
     def _logprobs(self, index: int, tokens: list[Logprob]) -> Json: ...
 
 
-class Completion(Reply):
+class Completion(ApiReply):
     prefix = "cmpl"
     whole_object = event_object = "text_completion"
 
@@ -93,7 +93,7 @@ class Completion(Reply):
         }
 
 
-class ChatCompletion(Reply):
+class ChatCompletion(ApiReply):
     prefix = "chatcmpl"
     whole_object = "chat.completion"
     event_object = "chat.completion.chunk"

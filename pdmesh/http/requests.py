@@ -6,8 +6,8 @@ import msgspec
 from msgspec.structs import replace
 
 from pdmesh.http.unsupported import check_supported
-from pdmesh.mesh.caller import OPTIONS, checked, invalid, make_request
-from pdmesh.mesh.messages import MAX_MESSAGES, Generate, Prompt
+from pdmesh.mesh.client.base import OPTIONS, checked, invalid, make_request
+from pdmesh.mesh.protocol.messages import MAX_MESSAGES, Generate, Prompt
 
 Body = dict[str, Any]
 Turns = Annotated[list[dict[str, Any]], msgspec.Meta(max_length=MAX_MESSAGES)]
@@ -17,7 +17,7 @@ MAX_CHOICES = 2048  # prompts times n
 TEXT_PARTS = (None, "text", "input_text", "output_text")
 
 
-class Call(NamedTuple):
+class ApiRequest(NamedTuple):
     requests: list[Generate]  # one for each prompt
     stream: bool
     include_usage: bool
@@ -39,7 +39,7 @@ def required(body: Body, name: str) -> Any:
     return body[name]
 
 
-def read_call(body: Body, *, chat: bool) -> Call:
+def read_call(body: Body, *, chat: bool) -> ApiRequest:
     """`body` has no nulls."""
     check_supported(body, chat=chat)
     options = {name: body[name] for name in OPTIONS if name in body}
@@ -53,7 +53,7 @@ def read_call(body: Body, *, chat: bool) -> Call:
         requests = [make_request(None, read_messages(required(body, "messages")), options)]
     else:
         requests = _prompts(required(body, "prompt"), {"max_tokens": COMPLETION_TOKENS, **options})
-    return Call(
+    return ApiRequest(
         requests,
         stream=optional(body, "stream", bool, False),
         include_usage=optional(optional(body, "stream_options", dict, {}), "include_usage", bool, False),

@@ -18,10 +18,10 @@ from pdmesh.http.api import Api
 from pdmesh.http.bodies import MAX_BODY_BYTES, json_response
 from pdmesh.http.context import ID_HEADER, request_id
 from pdmesh.http.errors import Refusal
-from pdmesh.mesh.node import NodeService
-from pdmesh.mesh.overhttp import checked_key
+from pdmesh.mesh.client.http import checked_key
+from pdmesh.mesh.node.service import NodeService
+from pdmesh.mesh.protocol.discovery import Live
 from pdmesh.mesh.service import Service
-from pdmesh.mesh.target import Live
 
 PROBES = ("/live", "/health")
 SHUTDOWN_SECONDS = 0.5  # the service has stopped by then, so handlers only have an error left to write

@@ -2,10 +2,10 @@
 
 from aiohttp import web
 
-from pdmesh.engine.simulation import Simulation
+from pdmesh.engine.sim.simulation import Simulation
 from pdmesh.errors import Unavailable
 from pdmesh.http.bodies import json_response, read_object
-from pdmesh.mesh.node import NodeService
+from pdmesh.mesh.node.service import NodeService
 
 PATH = "/admin/config"
 

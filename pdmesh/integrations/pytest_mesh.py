@@ -13,7 +13,7 @@ import uvloop
 
 from pdmesh.launch.embed import Router
 from pdmesh.launch.loopback import loopback
-from pdmesh.mesh.messages import Chunk
+from pdmesh.mesh.protocol.messages import Chunk
 
 T = TypeVar("T")
 POLL_SECONDS = 0.01

@@ -12,11 +12,11 @@ import pytest
 from pdmesh.connector import hooks
 from pdmesh.connector.connector import Connector, endpoint_of, stats_of
 from pdmesh.connector.future import LoopFuture, on_loop
-from pdmesh.connector.lease import Lease
+from pdmesh.connector.owner.lease import Lease
 from pdmesh.connector.sync import SyncConnector
 from pdmesh.data.pool import KVPool
-from pdmesh.data.workers import promise
 from pdmesh.errors import InvalidRequest, Timeout
+from pdmesh.threads import shared_future
 
 C = TypeVar("C", Connector, SyncConnector)
 POLL_SECONDS = 0.01
@@ -26,7 +26,7 @@ class Stall:
     """`wait` and `wait_sync` return once a read is being held."""
 
     def __init__(self) -> None:
-        self._reached, self._over = promise(), promise()
+        self._reached, self._over = shared_future(), shared_future()
 
     async def wait(self, timeout: float = 60) -> None:
         with _bounded(timeout):

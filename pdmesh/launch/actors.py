@@ -24,9 +24,9 @@ from pdmesh.errors import ConfigError, EngineError, Error, Unavailable
 from pdmesh.launch import process
 from pdmesh.launch.embed import Node, Router, set_http_host
 from pdmesh.launch.logs import FORMATS, adopt_libraries
+from pdmesh.launch.resources import node_configs
 from pdmesh.launch.secret import pinned
-from pdmesh.launch.share import node_configs
-from pdmesh.launch.supervisor import Head, Progress, Report, supervised
+from pdmesh.launch.supervisor import ChildReport, Head, Progress, supervised
 from pdmesh.tracing import exporting
 
 log = logging.getLogger(__name__)
@@ -186,7 +186,7 @@ class NodeActor:
 
     def __init__(self, config: bytes, open_http: bool) -> None:
         self._host = _own_host()
-        self._said: queue.Queue[Report | str] = queue.Queue(MAX_UNREAD)
+        self._said: queue.Queue[ChildReport | str] = queue.Queue(MAX_UNREAD)
         own = override(msgspec.json.decode(config, type=Config), {"node.host": self._host})
         name = str(own.node.id)
         process.start_logging(name, own.log.level, own.log.format)
@@ -200,26 +200,26 @@ class NodeActor:
     def host(self) -> str:
         return self._host
 
-    def said(self) -> list[Report | str]:
+    def said(self) -> list[ChildReport | str]:
         """Reports and log lines. It waits for one."""
         return [self._said.get(), *(self._said.get() for _ in range(self._said.qsize()))]
 
 
-async def _serve(config: Config, open_http: bool, said: queue.Queue[Report | str]) -> None:
+async def _serve(config: Config, open_http: bool, said: queue.Queue[ChildReport | str]) -> None:
     try:
-        node = Node(config, progress=lambda line: said.put(Report.of(line)))
+        node = Node(config, progress=lambda line: said.put(ChildReport.of(line)))
         if not open_http:
             set_http_host(node, "127.0.0.1")
         with exporting(config.node.role):
             async with node:
                 adopt_libraries()
-                await asyncio.to_thread(said.put, Report.of(node))
+                await asyncio.to_thread(said.put, ChildReport.of(node))
                 await asyncio.Future()
     except Error as error:
-        said.put(Report.of(error))
+        said.put(ChildReport.of(error))
     except Exception as error:
         log.exception("the node failed")
-        said.put(Report.of(EngineError(repr(error))))
+        said.put(ChildReport.of(EngineError(repr(error))))
 
 
 class _Forward(QueueHandler):

@@ -16,8 +16,8 @@ from pdmesh.config import Config
 from pdmesh.errors import Error
 from pdmesh.launch.embed import Daemon, Node
 from pdmesh.launch.process import serve, start_logging
-from pdmesh.launch.share import take_cores, take_memory
-from pdmesh.launch.supervisor import Report
+from pdmesh.launch.resources import take_cores, take_memory
+from pdmesh.launch.supervisor import ChildReport
 
 
 class Order(msgspec.Struct):
@@ -42,7 +42,7 @@ def main() -> int:
 
     def report(what: str | Error | Daemon) -> None:
         with contextlib.suppress(BrokenPipeError):
-            os.write(pipe, msgspec.json.encode(Report.of(what)) + b"\n")
+            os.write(pipe, msgspec.json.encode(ChildReport.of(what)) + b"\n")
 
     try:
         report("Importing torch")

@@ -14,10 +14,10 @@ from pdmesh.config import Config
 from pdmesh.errors import Error, Unavailable
 from pdmesh.launch.child import Order
 from pdmesh.launch.embed import Router
+from pdmesh.launch.resources import joining, node_configs
 from pdmesh.launch.secret import pinned
-from pdmesh.launch.share import joining, node_configs
-from pdmesh.launch.supervisor import Head, Progress, Report, supervised
-from pdmesh.tasks import to_the_end
+from pdmesh.launch.supervisor import ChildReport, Head, Progress, supervised
+from pdmesh.tasks import uninterruptible
 
 STOP_SECONDS = 5.0
 
@@ -53,12 +53,12 @@ async def _run(order: Order, head: Head) -> Error:
         process.stdin.write(msgspec.json.encode(order) + b"\n")
         async for line in process.stdout:
             try:
-                error = head.hear(name, msgspec.json.decode(line, type=Report)) or error
+                error = head.hear(name, msgspec.json.decode(line, type=ChildReport)) or error
             except ValueError:  # printed by an import, before the child had the pipe to itself
                 head.progress(name, line.decode(errors="replace").rstrip())
         status = await process.wait()
     finally:
-        await to_the_end(_stop(process))
+        await uninterruptible(_stop(process))
     how = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
     return error or Unavailable(f"{name} {how}")
 

@@ -9,8 +9,8 @@ from pdmesh.config.schema import pair_counts
 from pdmesh.config.sources import ConfigLike, as_config, override
 from pdmesh.errors import Timeout
 from pdmesh.launch.embed import Node, Router
+from pdmesh.launch.resources import joining, node_configs, take_memory
 from pdmesh.launch.secret import pinned
-from pdmesh.launch.share import joining, node_configs, take_memory
 
 JOIN_SECONDS = 30.0
 

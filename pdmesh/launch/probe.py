@@ -10,11 +10,11 @@ from pdmesh.connector.connector import Connector, endpoint_of
 from pdmesh.connector.transports import TRANSPORTS
 from pdmesh.data.pool import KVPool
 from pdmesh.errors import Error, Mismatch, Unauthorized
-from pdmesh.launch.dial import Dialled, dialled
+from pdmesh.launch.connect import Dialled, dialled
 from pdmesh.launch.doctor import Finding
-from pdmesh.mesh.messages import Nothing
-from pdmesh.mesh.peers import PROBE
-from pdmesh.mesh.target import ASK_SECONDS, Target
+from pdmesh.mesh.node.prefix_fetch import PROBE
+from pdmesh.mesh.protocol.discovery import ASK_SECONDS, DaemonAddress
+from pdmesh.mesh.protocol.messages import Nothing
 
 NO_HTTP = "check that it is running, that its --host is not loopback, and that no firewall drops its --port"
 NO_CONTROL = "open its --control-port, by default the HTTP port + 1, in firewalls and port mappings"
@@ -30,7 +30,7 @@ NO_READ = {
 
 async def examine_peer(text: str, config: Config) -> dict[str, dict[str, Finding]]:
     """Its ports, and the transports, best first. A port that fails ends it, and a router has no transport."""
-    target = Target(text)
+    target = DaemonAddress(text)
     ports: dict[str, Finding] = {}
     found = {"ports": ports}
     async with AsyncExitStack() as stack:

@@ -12,8 +12,8 @@ from pdmesh.config import Config
 from pdmesh.config.secrets import secrets_of
 from pdmesh.errors import Error, error_class
 from pdmesh.launch.embed import Daemon, Router
-from pdmesh.mesh.client import Client
-from pdmesh.tasks import Tasks, to_the_end
+from pdmesh.mesh.client.client import Client
+from pdmesh.tasks import Tasks, uninterruptible
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ Progress = Callable[[str, str], None]  # gets a node's id and a line to show
 Life = Callable[[], Awaitable[Error]]  # runs a node once and says why it ended; cancelling it ends the node
 
 
-class Report(msgspec.Struct):
+class ChildReport(msgspec.Struct):
     """From a node to `up`."""
 
     text: str
@@ -33,7 +33,7 @@ class Report(msgspec.Struct):
     address: str | None = None  # its control address, once it serves
 
     @classmethod
-    def of(cls, what: str | Error | Daemon) -> "Report":
+    def of(cls, what: str | Error | Daemon) -> "ChildReport":
         if isinstance(what, Daemon):
             return cls("", address=what.address)
         printable = str(what)[:4096].encode(errors="replace").decode()
@@ -51,7 +51,7 @@ class Head(Router):
         self.progress = progress
         self._addresses: dict[str, str] = {}
 
-    def hear(self, node: str, report: Report) -> Error | None:
+    def hear(self, node: str, report: ChildReport) -> Error | None:
         """Take a node's report, and return the error if it is one."""
         if report.code:
             return report.error(node)
@@ -113,4 +113,4 @@ async def supervised(router: Router, lives: Sequence[Life]) -> AsyncIterator[Non
             raise error
         yield
     finally:
-        await to_the_end(tasks.close())
+        await uninterruptible(tasks.close())

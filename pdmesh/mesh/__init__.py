@@ -1,1 +1,1 @@
-"""The prefill and decode roles, the router that pairs them, and a client."""
+"""Routers and nodes: `router`, `node` and `client` are three programs that share only `protocol`."""

@@ -10,7 +10,7 @@ from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager
 
 from pdmesh.errors import Error
-from pdmesh.mesh.messages import Chunk
+from pdmesh.mesh.protocol.messages import Chunk
 from pdmesh.request import FinishReason
 
 # Seconds, from 0.1 ms to 1,000 s.

@@ -13,7 +13,8 @@ from pdmesh.address import Address
 from pdmesh.config.schema import NodeConfig
 from pdmesh.control.server import Server, Session
 from pdmesh.errors import ConfigError
-from pdmesh.mesh.messages import (
+from pdmesh.mesh.metrics import Metrics
+from pdmesh.mesh.protocol.messages import (
     DRAIN,
     GENERATE,
     MODELS,
@@ -27,10 +28,9 @@ from pdmesh.mesh.messages import (
     Nothing,
     Ticket,
 )
-from pdmesh.mesh.metrics import Metrics
 
 if TYPE_CHECKING:
-    from pdmesh.engine.tokenizer import Tokenizer
+    from pdmesh.text.tokenizer import Tokenizer
 
 
 class Ports(NamedTuple):

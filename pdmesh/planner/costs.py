@@ -10,9 +10,9 @@ from statistics import fmean
 from msgspec.structs import replace
 
 from pdmesh.config import Config
-from pdmesh.engine.latency import Latency
-from pdmesh.engine.sequence import Step
-from pdmesh.engine.shapes import Shape, layout_of
+from pdmesh.engine.scheduler.sequence import Step
+from pdmesh.engine.sim.latency import Latency
+from pdmesh.engine.sim.model_shapes import Shape, layout_of
 from pdmesh.planner.profile import Profile
 
 # Where nothing is set: about Llama-3-8B on an 80 GB GPU, with a NIC of its own.

@@ -7,10 +7,10 @@ from functools import partial
 
 from pdmesh.cache.events import Event, Stored
 from pdmesh.config import Config
-from pdmesh.engine.scheduler import Scheduler
-from pdmesh.engine.sequence import Request
+from pdmesh.engine.scheduler.scheduler import Scheduler
+from pdmesh.engine.scheduler.sequence import Request
 from pdmesh.errors import ConfigError, InvalidRequest
-from pdmesh.mesh.placement import Placement
+from pdmesh.mesh.router.placement import Placement
 from pdmesh.planner.clock import Clock
 from pdmesh.planner.costs import Costs
 from pdmesh.planner.node import SAMPLE, check_fits

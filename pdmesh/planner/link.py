@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(slots=True)
-class Wire:
+class PortQueue:
     """One direction of one port. Reads share it, a step's worth of KV at a time, in order of asking."""
 
     free_at: float = 0.0

@@ -1,4 +1,4 @@
-"""A mesh in virtual time. A request takes the path that mesh/decode.py and mesh/prefill.py give it."""
+"""A mesh in virtual time. A request takes the path that the roles in mesh/node give it."""
 
 import contextlib
 from collections import Counter
@@ -10,11 +10,11 @@ from typing import NamedTuple
 from pdmesh.cache.events import Event, Stored
 from pdmesh.config import Config
 from pdmesh.errors import Error, Overloaded, Timeout
-from pdmesh.mesh.messages import NodeRole
-from pdmesh.mesh.placement import Choice, Load, Placement
+from pdmesh.mesh.protocol.messages import NodeRole
+from pdmesh.mesh.router.placement import Choice, NodeLoad, Placement
 from pdmesh.planner.clock import Clock, Task, Waits
 from pdmesh.planner.costs import Costs
-from pdmesh.planner.node import TOKEN, Job, Node
+from pdmesh.planner.node import TOKEN, VirtualJob, VirtualNode
 from pdmesh.planner.slo import Slo
 from pdmesh.planner.stream import Stream
 from pdmesh.planner.workload import Arrival, block_names, request_for
@@ -40,7 +40,9 @@ class Tally:
         self.ttfts_ms: Counter[float] = Counter()
         self.gaps_ms: Counter[float] = Counter()
         self.met_slo = self.cached_tokens = self.output_tokens = self.peer_fetches = self.cache_events = 0
-        self.pairs: set[tuple[Node, Node]] = set()  # a reader, and an owner that it has read from
+        self.pairs: set[tuple[VirtualNode, VirtualNode]] = (
+            set()
+        )  # a reader, and an owner that it has read from
         self.ended = 0.0
 
 
@@ -54,17 +56,17 @@ class _Flight:
     loaded: bool = False
 
 
-class Mesh:
+class VirtualMesh:
     def __init__(self, fleet: Fleet, config: Config, costs: Costs, slo: Slo) -> None:
         self.clock, self.tally = Clock(), Tally()
-        self.nodes = [Node(role, config, costs, self.clock) for role in fleet.roles()]
+        self.nodes = [VirtualNode(role, config, costs, self.clock) for role in fleet.roles()]
         self._config = config
         self._costs = costs
         self._slo = slo
         self._size = config.cache.block_size
         self._block_seconds = self._size * costs.token_bytes * 8 / (costs.link_gbit * 1e9)
         self._next_heartbeat = 0.0
-        self._placement: Placement[Node] = Placement(config.routing, self._size, seed=0)
+        self._placement: Placement[VirtualNode] = Placement(config.routing, self._size, seed=0)
         for node in self.nodes:
             self._placement.add(node, node.role)
             if config.routing.policy == "cache_aware":
@@ -77,11 +79,13 @@ class Mesh:
             for node in self.nodes:
                 if node.has_news:
                     stats, node.has_news = node.scheduler.stats(), False
-                    load = Load(stats.running, stats.waiting, stats.pending_tokens, stats.free + stats.cached)
+                    load = NodeLoad(
+                        stats.running, stats.waiting, stats.pending_tokens, stats.free + stats.cached
+                    )
                     self._placement.report(node, load)
         Task(self.clock, partial(self._serve, arrival)).resume()
 
-    def _hear(self, node: Node, events: list[Event]) -> None:
+    def _hear(self, node: VirtualNode, events: list[Event]) -> None:
         for event in events:
             tell = self._placement.stored if isinstance(event, Stored) else self._placement.removed
             tell(node, event.medium, event.hashes)
@@ -92,7 +96,7 @@ class Mesh:
         names = block_names(arrival, self._size) if self._config.cache.prefix_caching else []
         flight = _Flight(arrival, names, task, Stream(arrival.at, self._slo, self.tally.gaps_ms))
         yield from task.sleep(arrival.at + self._costs.request)
-        full: list[Node] = []
+        full: list[VirtualNode] = []
         refusal = ""
         while len(full) <= self._config.routing.retries and (
             choice := self._placement.place(arrival.entry.input_length, names, self.clock.now, full)
@@ -109,7 +113,7 @@ class Mesh:
                 self._placement.finish(choice)
         self.tally.errors[refusal] += 1
 
-    def _answer(self, flight: _Flight, choice: Choice[Node]) -> Waits[None]:
+    def _answer(self, flight: _Flight, choice: Choice[VirtualNode]) -> Waits[None]:
         entry, stream, node, tally = flight.arrival.entry, flight.stream, choice.decode, self.tally
         with self._job(flight, node, prefill_only=False) as job:
             request, outcome = job.request, "local"
@@ -135,14 +139,16 @@ class Mesh:
         tally.output_tokens += stream.tokens
         tally.ended = self.clock.now
 
-    def _split(self, flight: _Flight, choice: Choice[Node], reader: Job) -> Waits[None]:
+    def _split(self, flight: _Flight, choice: Choice[VirtualNode], reader: VirtualJob) -> Waits[None]:
         """The spare is asked if the first prefill node fails before it has sent a token."""
         for node in (choice.prefill, choice.spare_prefill):
             if node and not flight.stream.tokens:
                 with contextlib.suppress(Error):
                     yield from self._hand_off(flight, choice, reader, node)
 
-    def _hand_off(self, flight: _Flight, choice: Choice[Node], reader: Job, node: Node) -> Waits[None]:
+    def _hand_off(
+        self, flight: _Flight, choice: Choice[VirtualNode], reader: VirtualJob, node: VirtualNode
+    ) -> Waits[None]:
         clock, task, size, entry = self.clock, flight.task, self._size, flight.arrival.entry
         deadline = clock.now + self._config.transfer.timeout_seconds
         manifest_by = min(deadline, clock.now + self._config.routing.prefill_wait_seconds)
@@ -174,7 +180,7 @@ class Mesh:
             yield from self._sleep(task, read_by, deadline)
             flight.loaded, flight.cached_tokens = True, job.request.cached_tokens
 
-    def _borrow(self, flight: _Flight, node: Node, job: Job, peer: Node) -> Waits[None]:
+    def _borrow(self, flight: _Flight, node: VirtualNode, job: VirtualJob, peer: VirtualNode) -> Waits[None]:
         """Extend the job's prefix with what the peer has. A read that takes too long is only a miss."""
         yield from self._reserve(node, job)
         request = job.request
@@ -195,7 +201,7 @@ class Mesh:
             scheduler.release(lent)
 
     @contextlib.contextmanager
-    def _job(self, flight: _Flight, node: Node, *, prefill_only: bool) -> Iterator[Job]:
+    def _job(self, flight: _Flight, node: VirtualNode, *, prefill_only: bool) -> Iterator[VirtualJob]:
         request = request_for(flight.arrival.entry, flight.names, prefill_only=prefill_only)
         job = node.submit(request, flight.task)
         try:
@@ -203,12 +209,12 @@ class Mesh:
         finally:
             node.close(job)
 
-    def _reserve(self, node: Node, job: Job, deadline: float = float("inf")) -> Waits[None]:
+    def _reserve(self, node: VirtualNode, job: VirtualJob, deadline: float = float("inf")) -> Waits[None]:
         with node.changing() as scheduler:
             scheduler.reserve(job.request)
         yield from job.task.until(lambda: job.request.begun, deadline)
 
-    def _read(self, reader: Node, owner: Node, blocks: int, deadline: float) -> float:
+    def _read(self, reader: VirtualNode, owner: VirtualNode, blocks: int, deadline: float) -> float:
         """When the blocks will have passed through both nodes' ports."""
         self.tally.pairs.add((reader, owner))
         now, seconds = self.clock.now, blocks * self._block_seconds

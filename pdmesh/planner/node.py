@@ -6,13 +6,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from pdmesh.config import Config
-from pdmesh.engine.scheduler import Scheduler
-from pdmesh.engine.sequence import Request, Sample, Step
+from pdmesh.engine.scheduler.scheduler import Scheduler
+from pdmesh.engine.scheduler.sequence import Request, Sample, Step
 from pdmesh.errors import InvalidRequest
-from pdmesh.mesh.messages import NodeRole
+from pdmesh.mesh.protocol.messages import NodeRole
 from pdmesh.planner.clock import Clock, Task
 from pdmesh.planner.costs import Costs
-from pdmesh.planner.link import Wire
+from pdmesh.planner.link import PortQueue
 from pdmesh.planner.stream import Stream
 
 TOKEN = 0
@@ -20,7 +20,7 @@ SAMPLE: Sample = (TOKEN, None)
 
 
 @dataclass(eq=False, slots=True)
-class Job:
+class VirtualJob:
     """A request on one node, and who hears of it."""
 
     request: Request
@@ -40,20 +40,20 @@ def check_fits(request: Request, config: Config, costs: Costs) -> None:
         raise InvalidRequest(f"it can never fit in a pool of {capacity:,} tokens (cache.blocks)")
 
 
-class Node:
+class VirtualNode:
     """A run of uneventful decode steps is one event. If a caller comes meanwhile, the run is cut short."""
 
     def __init__(self, role: NodeRole, config: Config, costs: Costs, clock: Clock) -> None:
         assert config.cache.blocks
         self.role = role
         self.scheduler = Scheduler(config.scheduler, config.cache.blocks, config.cache.block_size)
-        self.sending, self.receiving = Wire(), Wire()
+        self.sending, self.receiving = PortQueue(), PortQueue()
         self.busy = 0.0  # seconds
         self.has_news = False  # for the next heartbeat
         self._config = config
         self._costs = costs
         self._clock = clock
-        self._jobs: dict[Request, Job] = {}
+        self._jobs: dict[Request, VirtualJob] = {}
         self._submitted = 0
         self._step: Step | None = None
         # The run: when it began, its first step's time, what each further one adds, and how many follow.
@@ -61,16 +61,16 @@ class Node:
         self._repeats = 0
         self._ends = 0.0
 
-    def submit(self, request: Request, task: Task) -> Job:
+    def submit(self, request: Request, task: Task) -> VirtualJob:
         """Raises InvalidRequest or Overloaded."""
         check_fits(request, self._config, self._costs)
         with self.changing() as scheduler:
             scheduler.add(request)
         self._submitted += 1
-        job = self._jobs[request] = Job(request, task, self._submitted)
+        job = self._jobs[request] = VirtualJob(request, task, self._submitted)
         return job
 
-    def close(self, job: Job) -> None:
+    def close(self, job: VirtualJob) -> None:
         del self._jobs[job.request]
         if job.request.sequences:
             with self.changing() as scheduler:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from pdmesh.config import Config
 from pdmesh.errors import ConfigError
 from pdmesh.planner.costs import Costs
-from pdmesh.planner.mesh import Fleet, Mesh
+from pdmesh.planner.mesh import Fleet, VirtualMesh
 from pdmesh.planner.slo import Slo, Spread
 from pdmesh.planner.workload import Workload
 
@@ -76,7 +76,7 @@ def plan(
     """`config` is `sized`. `advance` is called as each request arrives."""
     if not fleet.decode + fleet.both:
         raise ConfigError("a fleet needs at least one node of role decode or both")
-    mesh = Mesh(fleet, config, costs, slo)
+    mesh = VirtualMesh(fleet, config, costs, slo)
     for arrival in workload:
         mesh.arrive(arrival)
         advance()

@@ -6,7 +6,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from pdmesh.engine.sequence import Request
+from pdmesh.engine.scheduler.sequence import Request
 from pdmesh.planner.traces import Entry
 from pdmesh.request import Sampling
 

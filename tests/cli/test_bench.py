@@ -7,9 +7,9 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 import pdmesh
-from pdmesh.cli.bench import workload
-from pdmesh.cli.bench.driver import Call, Record, driver
-from pdmesh.cli.bench.report import Slo, Spread, report
+from pdmesh.bench.driver import Record, TimedRequest, driver
+from pdmesh.bench.link import workload
+from pdmesh.bench.report import Slo, Spread, report
 from tests.launch.processes import command, finished, says
 
 SMALL = ("--size-mib", 2, "--rounds", 1, "--json")
@@ -88,7 +88,7 @@ async def test_the_driver_counts_only_output_and_no_broken_stream_as_a_success(e
     app = web.Application()
     app.router.add_post("/v1/chat/completions", answer)
     async with TestServer(app) as server, driver(str(server.make_url("/v1/")), model="m") as endpoint:
-        (record,) = await asyncio.wait_for(endpoint.play([Call(0, "Hello", 2)]), 60)
+        (record,) = await asyncio.wait_for(endpoint.play([TimedRequest(0, "Hello", 2)]), 60)
     assert len(record.arrivals) == tokens
     assert error in record.error if error else record.error is None
 

@@ -17,7 +17,7 @@ from click.testing import CliRunner
 import pdmesh
 from pdmesh.cli import main
 from pdmesh.cli.settings import configured
-from pdmesh.launch.share import _cpu_quota
+from pdmesh.launch.resources import _cpu_quota
 from tests.launch.processes import (
     command,
     command_lines,

@@ -9,8 +9,8 @@ import msgspec
 import pytest
 from click.testing import CliRunner
 
+from pdmesh.bench.steps import Steps
 from pdmesh.cli import main
-from pdmesh.cli.bench.steps import Steps
 from pdmesh.config.sources import as_config
 from pdmesh.engine.engine import Engine
 from pdmesh.planner.profile import read_profile

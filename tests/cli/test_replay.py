@@ -10,7 +10,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from pdmesh.cli.bench.driver import Call, driver
+from pdmesh.bench.driver import TimedRequest, driver
 from pdmesh.planner.traces import read_trace
 from tests.launch.processes import command, command_lines, finished, invoked
 from tests.mesh.meshes import sim_mesh
@@ -73,7 +73,7 @@ async def test_requests_leave_before_any_is_answered_and_are_scaled(tmp_path):
 async def test_no_request_leaves_before_its_time():
     async with endpoint() as (url, bodies), driver(url) as client:
         began = time.perf_counter()
-        await client.play(Call(at, [1], tokens) for tokens, at in enumerate((0, 0.1, 0.3), 1))
+        await client.play(TimedRequest(at, [1], tokens) for tokens, at in enumerate((0, 0.1, 0.3), 1))
     waited = {body["max_tokens"]: body["at"] - began for body in bodies}
     assert waited[2] >= 0.099
     assert waited[3] >= 0.299

@@ -20,8 +20,9 @@ from pdmesh import (
     Unavailable,
 )
 from pdmesh.address import Address
-from pdmesh.connector import offer, protocol
+from pdmesh.connector import protocol
 from pdmesh.connector.connector import endpoint_of
+from pdmesh.connector.owner import offer
 from tests.connector.conformance import connected
 from tests.pools import LAYOUT, filled, open_descriptors, same, untouched
 from tests.relay import free_port

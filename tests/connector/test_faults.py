@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from pdmesh import Connector, KVLayout, KVPool, LeaseLost, Manifest, Timeout, TransferError, Unavailable
-from pdmesh.connector import reading
+from pdmesh.connector.reader import slice_pump as reading
 from pdmesh.data import iovec, tcp
 from pdmesh.data.transport import SMALL_BYTES
 from tests.connector.conformance import connected

@@ -103,7 +103,7 @@ async def test_a_cancelled_load_ends_only_after_its_copy_to_the_pool(monkeypatch
 @pytest.fixture
 def _no_renewals(monkeypatch):
     """One that met a revoked lease first would fail the load without knowing the cause."""
-    monkeypatch.setattr("pdmesh.connector.reading.keep_alive", lambda *_: asyncio.sleep(0))
+    monkeypatch.setattr("pdmesh.connector.reader.slice_pump.keep_alive", lambda *_: asyncio.sleep(0))
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 import pytest
 
 from pdmesh import ConfigError, InvalidRequest, KVPool, SyncConnector, Timeout, Unavailable
-from pdmesh.connector import reading
+from pdmesh.connector.reader import slice_pump as reading
 from tests.connector.conformance import connected
 from tests.pools import LAYOUT, filled, same
 from tests.relay import RELAY_HOST, Relay, free_port

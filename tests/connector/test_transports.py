@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from pdmesh import Connector, KVPool, Unavailable
-from pdmesh.connector import routes
 from pdmesh.connector.connector import stats_of
+from pdmesh.connector.reader import links as routes
 from pdmesh.data import iovec, shm
 from pdmesh.data.shm import ShmTransport
 from tests.connector.conformance import Conformance, StagedConformance, connected

@@ -8,7 +8,8 @@ import zmq
 
 from pdmesh import Timeout, Unauthorized, Unavailable
 from pdmesh.address import Address
-from pdmesh.control import curve, messages, wire
+from pdmesh.control import curve, messages
+from pdmesh.control import sockets as wire
 from pdmesh.control.endpoint import Endpoint
 from pdmesh.control.keys import Keys
 from tests.control.test_endpoint import ECHO, serving

@@ -14,7 +14,7 @@ from pdmesh.address import Address
 from pdmesh.config.schema import TransferConfig
 from pdmesh.data.plan import Pages
 from pdmesh.data.pool import memory_of
-from pdmesh.data.transport import Read, Site
+from pdmesh.data.transport import Read, TransportContext
 from tests.pools import LAYOUT, contents, filled, open_descriptors, rearranged, same, untouched
 from tests.waiting import until
 
@@ -31,7 +31,7 @@ class Ends:
 
     def site(self, pool, config):
         memory = memory_of(pool)
-        return Site(
+        return TransportContext(
             memory.geometry, memory.regions, Address("127.0.0.1", 0), TransferConfig(**config), self.leased
         )
 

@@ -12,13 +12,13 @@ import pytest
 from pdmesh import KVPool, ProtocolError, TransferError, Unavailable
 from pdmesh.data.pool import memory_of
 from pdmesh.data.rdma import link
-from pdmesh.data.rdma.handshake import End, RdmaAnswer, Window, agree, check
+from pdmesh.data.rdma.handshake import QueuePairInfo, RdmaAnswer, Window, agree, check
 from pdmesh.data.rdma.posting import post_extended
-from pdmesh.data.rdma.requests import BATCH_BYTES, Keys, Planner, batches
+from pdmesh.data.rdma.requests import BATCH_BYTES, MemoryKeys, Planner, batches
 from tests.data.conformance import Ends
 from tests.pools import LAYOUT, filled, rearranged, same, untouched
 
-END = End("RoCE v2", "10.0.0.1", lid=0, qpn=17, psn=5, mtu=4096, max_message=2**30, max_reads=16)
+END = QueuePairInfo("RoCE v2", "10.0.0.1", lid=0, qpn=17, psn=5, mtu=4096, max_message=2**30, max_reads=16)
 WINDOW = Window(address=4096, length=4096, iova=4096, key=7)
 
 
@@ -66,7 +66,7 @@ def test_a_senseless_answer_is_refused():
 @pytest.mark.parametrize("run", [(4095, 2), (8191, 2), (8192, 1), (2**63 - 1, 8)])
 def test_a_run_outside_every_window_has_no_key(run):
     with pytest.raises(ProtocolError, match="outside"):
-        Keys([WINDOW, replace(WINDOW, address=16384)]).find(np.array([(4096, 4096), run]))
+        MemoryKeys([WINDOW, replace(WINDOW, address=16384)]).find(np.array([(4096, 4096), run]))
 
 
 @pytest.mark.parametrize("max_message", [1000, 2**31])
@@ -76,7 +76,9 @@ def test_requests_move_the_right_bytes_under_the_right_keys_and_none_is_too_long
     regions = [*memory_of(source).regions, *memory_of(ends.destination).regions]
     # As with a dma-buf, the NIC counts from the start of each window.
     windows = [Window(region.address, region.length, 64, key) for key, region in enumerate(regions)]
-    planner = Planner(memory_of(source).geometry, Keys(windows[:-1]), Keys(windows[-1:]), max_message)
+    planner = Planner(
+        memory_of(source).geometry, MemoryKeys(windows[:-1]), MemoryKeys(windows[-1:]), max_message
+    )
     requests = planner.requests(ends.read([4, 5, 1]))
     for rkey, remote, lkey, local, length in requests.T.tolist():
         assert 0 < length <= max_message

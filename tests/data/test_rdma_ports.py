@@ -13,7 +13,7 @@ from pdmesh.config.schema import TransferConfig
 from pdmesh.data.memory import Region
 from pdmesh.data.rdma import cuda, describe, locality, perftest
 from pdmesh.data.rdma.locality import Place
-from pdmesh.data.rdma.ports import Port, Wanted, choose
+from pdmesh.data.rdma.ports import Port, PortFilter, choose
 
 
 def port(device, address="10.0.0.1", *, number=1, layer="RoCE v2", gid=3, gbits=400, node=None, pci=()):
@@ -21,7 +21,7 @@ def port(device, address="10.0.0.1", *, number=1, layer="RoCE v2", gid=3, gbits=
 
 
 def chosen(ports, pool=locality.NOWHERE, **settings):
-    return choose(ports, Wanted.of(TransferConfig(**settings)), pool)
+    return choose(ports, PortFilter.of(TransferConfig(**settings)), pool)
 
 
 GIDS = [
@@ -116,7 +116,7 @@ def test_gpu_memory_is_exported_in_whole_pages_and_the_context_is_given_back(mon
     monkeypatch.setattr(ctypes, "CDLL", lambda name: library)
     page = mmap.PAGESIZE
     region = Region((1 << 40) + 512, page, torch.device("cuda", 0))
-    assert cuda.Driver().export(region) == (42, 512)
+    assert cuda.CudaDriver().export(region) == (42, 512)
     assert calls[-4:] == [
         "cuCtxPushCurrent_v2",
         (1 << 40, 2 * page),
@@ -125,7 +125,7 @@ def test_gpu_memory_is_exported_in_whole_pages_and_the_context_is_given_back(mon
     ]
     library.cuMemGetHandleForAddressRange = lambda *arguments: 801
     with pytest.raises(Unavailable, match="cuMemGetHandleForAddressRange failed with 801"):
-        cuda.Driver().export(region)
+        cuda.CudaDriver().export(region)
     assert calls[-1] == "cuDevicePrimaryCtxRelease_v2"
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from pdmesh.cache.events import POOL, Stored
-from pdmesh.cache.tiers.device import Channel, Load
+from pdmesh.cache.tiers.device import Channel, PoolLoad
 from pdmesh.cache.tiers.disk import DiskTier
 from pdmesh.engine.engine import Engine
 from pdmesh.errors import ConfigError, Unavailable
@@ -132,7 +132,7 @@ async def test_the_first_layer_is_computed_while_the_last_is_still_being_loaded(
 
 
 async def test_a_layer_is_not_read_before_it_has_arrived(model, monkeypatch):
-    awaited, wait = threading.Event(), Load.wait
+    awaited, wait = threading.Event(), PoolLoad.wait
     sampling = greedily(1, logprobs=0)  # wrong KV can give the right token by chance
     async with serving(model, cache=HOST, blocks=8) as engine:
         (expected,), _ = await reuse(engine, PROMPT, sampling)
@@ -145,7 +145,7 @@ async def test_a_layer_is_not_read_before_it_has_arrived(model, monkeypatch):
                 awaited.set()
             wait(load, layer)
 
-        monkeypatch.setattr(Load, "wait", watched)
+        monkeypatch.setattr(PoolLoad, "wait", watched)
         (token,), cached = await reuse(engine, PROMPT, sampling)
         assert (token.logprobs.logprob, cached) == (
             pytest.approx(expected.logprobs.logprob, abs=1e-4),
@@ -215,7 +215,7 @@ async def test_a_hung_disk_costs_only_the_time_out(tmp_path, monkeypatch):
 
 
 async def test_a_crowd_in_a_tight_pool_answers_as_if_alone_and_its_events_add_up(model, monkeypatch):
-    monkeypatch.setattr("pdmesh.engine.scheduler.LOOKAHEAD", 0)
+    monkeypatch.setattr("pdmesh.engine.scheduler.scheduler.LOOKAHEAD", 0)
     asked = [
         (
             prompt_of(2 * BLOCK, each % 3) + prompt_of(each % 19, each),

@@ -7,11 +7,11 @@ import threading
 import pytest
 import torch
 
-from pdmesh.engine import sim
 from pdmesh.engine.engine import Engine
-from pdmesh.engine.tokenizer import ByteTokenizer
+from pdmesh.engine.sim import runner as sim
 from pdmesh.errors import EngineError, InvalidRequest, LeaseLost, Overloaded, Unavailable
 from pdmesh.request import Sampling, Token
+from pdmesh.text.tokenizer import ByteTokenizer
 from tests.engine.harness import (
     BLOCK,
     answer,
@@ -131,7 +131,7 @@ async def test_thirty_requests_through_room_for_two_equal_their_lone_answers(mod
 
 
 async def test_preempted_requests_draw_the_same_tokens(model, monkeypatch):
-    monkeypatch.setattr("pdmesh.engine.scheduler.LOOKAHEAD", 0)
+    monkeypatch.setattr("pdmesh.engine.scheduler.scheduler.LOOKAHEAD", 0)
     options = {"max_tokens": 40, "n": 2, "frequency_penalty": 0.5, "ignore_eos": True}
     asked = [(prompt_of(20, each), Sampling(seed=each, **options)) for each in range(3)]
     async with serving(model) as roomy, serving(model, blocks=6) as tight:

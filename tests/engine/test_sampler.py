@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from pdmesh.engine.sampler import _weights, sample
-from pdmesh.engine.sequence import NO_TOKEN, Request
+from pdmesh.engine.scheduler.sequence import NO_TOKEN, Request
 from pdmesh.request import Sampling
 
 

@@ -17,7 +17,7 @@ from pdmesh.control import messages
 from pdmesh.control.endpoint import Endpoint
 from pdmesh.control.messages import Method
 from pdmesh.data import tcp
-from pdmesh.mesh.messages import MODELS, SET_ROLE, SetRole
+from pdmesh.mesh.protocol.messages import MODELS, SET_ROLE, SetRole
 from tests.data.test_tcp import dialled
 from tests.fuzz.values import Dice
 from tests.pools import LAYOUT, contents, filled

@@ -12,8 +12,8 @@ import pytest
 import pdmesh
 from pdmesh.http import api, bodies, prompts, replies
 from pdmesh.http.unsupported import UNSUPPORTED
-from pdmesh.mesh.caller import OPTIONS
-from pdmesh.mesh.messages import Chunk
+from pdmesh.mesh.client.base import OPTIONS
+from pdmesh.mesh.protocol.messages import Chunk
 from tests.http.calls import CHAT, client_of, events_of, exchange, fetch
 from tests.mesh.meshes import BLOCK_BYTES, FOREVER, SIM, ask, idle, node, nodes_of, pair, sim_mesh
 from tests.models import tiny_model
@@ -182,9 +182,11 @@ async def test_a_long_list_does_not_overflow_the_queue_and_one_bad_prompt_ends_i
 
 
 async def test_a_long_reply_is_put_together_off_the_loop(mesh, monkeypatch):
-    threads, whole = [], replies.Reply.whole
+    threads, whole = [], replies.ApiReply.whole
     monkeypatch.setattr(api, "INLINE_CHUNKS", 4)
-    monkeypatch.setattr(replies.Reply, "whole", lambda *a: threads.append(threading.get_ident()) or whole(*a))
+    monkeypatch.setattr(
+        replies.ApiReply, "whole", lambda *a: threads.append(threading.get_ident()) or whole(*a)
+    )
     for count in (4, 5):
         _, reply = await fetch(mesh.router, TEXT, A | {"max_tokens": count, "temperature": 0})
         assert reply["choices"][0]["text"] == (await ask(mesh.decode, "a", max_tokens=count)).text

@@ -21,14 +21,14 @@ from pdmesh.integrations.vllm import cache
 from pdmesh.integrations.vllm.identity import model_id
 from pdmesh.integrations.vllm.ledger import FIELD, Ledger
 from pdmesh.integrations.vllm.options import Options
-from pdmesh.integrations.vllm.plan import Move, Plan
-from pdmesh.integrations.vllm.ticket import PURPOSE, Ticket, prompt_hash
+from pdmesh.integrations.vllm.plan import Span, StepPlan
+from pdmesh.integrations.vllm.ticket import PURPOSE, SealedTicket, prompt_hash
 from pdmesh.integrations.vllm.worker import Worker
 
 SECRET = "correct horse"
 KEYS = Keys(SECRET)
 ORDERS = ["LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC"]
-TICKET = Ticket(addresses=("127.0.0.1:9",), nonce="ab", prompt="cd", tokens=9)
+TICKET = SealedTicket(addresses=("127.0.0.1:9",), nonce="ab", prompt="cd", tokens=9)
 
 
 @dataclass
@@ -88,12 +88,14 @@ def hand_over(owners, readers, *, start=0):
     with contextlib.ExitStack() as stack:
         workers = [stack.enter_context(contextlib.closing(Worker(pool, 8))) for pool in (*owners, *readers)]
         prefill, decode = workers[: len(owners)], workers[len(owners) :]
-        ticket = Ticket(addresses=tuple(each.address for each in prefill), nonce="1", prompt="2", tokens=19)
+        ticket = SealedTicket(
+            addresses=tuple(each.address for each in prefill), nonce="1", prompt="2", tokens=19
+        )
         for worker in prefill:
-            worker.before_forward(Plan(offers=[Move("p", ticket, [3, 0, 2], range(19))]))
+            worker.before_forward(StepPlan(offers=[Span("p", ticket, [3, 0, 2], range(19))]))
         reports = []
         for worker in decode:  # in turn, so that a lease that ended with its first reader would show
-            worker.start_loads(Plan(loads=[Move("d", ticket, [1, 2, 0], range(start, 19))]))
+            worker.start_loads(StepPlan(loads=[Span("d", ticket, [1, 2, 0], range(start, 19))]))
             reports.append(reported(worker))
         assert [reported(worker).sent for worker in prefill] == [{"p"}] * len(prefill)
         assert [worker.tally.take() for worker in prefill] == [{"ended": ["released"]}] * len(prefill)
@@ -277,11 +279,11 @@ def signed(contents):
 
 def test_a_ticket_outlives_a_rotation_but_no_change():
     sealed = TICKET.seal(KEYS)
-    assert Ticket.unseal(sealed, Keys(["a newer secret", SECRET])) == TICKET
+    assert SealedTicket.unseal(sealed, Keys(["a newer secret", SECRET])) == TICKET
     other = msgspec.structs.replace(TICKET, addresses=("127.0.0.1:10",))
     for forged in (other.seal(Keys(None)), other.seal(KEYS).split(".")[0] + sealed[sealed.index(".") :]):
         with pytest.raises(pdmesh.Unauthorized):
-            Ticket.unseal(forged, KEYS)
+            SealedTicket.unseal(forged, KEYS)
 
 
 @pytest.mark.parametrize(
@@ -289,9 +291,9 @@ def test_a_ticket_outlives_a_rotation_but_no_change():
 )
 def test_without_a_secret_a_ticket_names_only_loopback(host):
     ticket = msgspec.structs.replace(TICKET, addresses=("[::1]:9", f"{host}:9"))
-    assert Ticket.unseal(ticket.seal(KEYS), KEYS) == ticket
+    assert SealedTicket.unseal(ticket.seal(KEYS), KEYS) == ticket
     with pytest.raises(pdmesh.Unauthorized, match="another host"):
-        Ticket.unseal(ticket.seal(Keys(None)), Keys(None))
+        SealedTicket.unseal(ticket.seal(Keys(None)), Keys(None))
 
 
 @pytest.mark.parametrize("change", [{"prompt": "ef"}, {"tokens": 10}])
@@ -316,7 +318,7 @@ def test_a_bad_ticket_means_a_local_compute(ticket):
     assert (ledger.may_load(asking), ledger.loadable(asking, 0)) == (False, 0)
     ledger.allocated(asking, [], 0)
     ledger.finished(asking)
-    assert ledger.take_plan() == Plan()
+    assert ledger.take_plan() == StepPlan()
     assert len(ledger.tally.take()["refused"]) == 1
 
 
@@ -357,12 +359,14 @@ def test_a_request_loads_what_it_lacks_and_only_once(ledger, ticket):
     ledger.arrived(asking := request(ticket=ticket))
     assert [ledger.loadable(asking, cached) for cached in (0, 8, 4)] == [9, 1, 5]
     ledger.allocated(asking, [1, 2, 3], 5)
-    assert ledger.take_plan() == Plan(loads=[Move("a", Ticket.unseal(ticket, KEYS), [1, 2, 3], range(4, 9))])
+    assert ledger.take_plan() == StepPlan(
+        loads=[Span("a", SealedTicket.unseal(ticket, KEYS), [1, 2, 3], range(4, 9))]
+    )
     ledger.received(["a"])
     assert ledger.loadable(asking, 0) == 0  # as after a failed load or a preemption
     ledger.allocated(asking, [], 0)
     ledger.finished(asking)
-    assert ledger.take_plan() == Plan()
+    assert ledger.take_plan() == StepPlan()
 
 
 def test_a_load_that_vllm_shortens_starts_after_the_cached_tokens(ledger, ticket):
@@ -389,10 +393,10 @@ def test_a_ticket_is_released_once_no_request_can_use_it(ledger, ticket):
     ledger.arrived(other)
     assert ledger.loadable(other, 0) == 0
     ledger.allocated(other, [], 0)
-    assert ledger.take_plan() == Plan()
+    assert ledger.take_plan() == StepPlan()
     ledger.finished(owner)
     ledger.finished(other)
-    assert ledger.take_plan() == Plan(releases=[Ticket.unseal(ticket, KEYS)])
+    assert ledger.take_plan() == StepPlan(releases=[SealedTicket.unseal(ticket, KEYS)])
 
 
 def test_prefill_holds_one_copy_for_all_the_samples_of_a_request(ledger):

@@ -15,8 +15,8 @@ import yaml
 from pdmesh.cli import main
 from pdmesh.config.sources import from_environment
 from pdmesh.launch.process import GRACE_SECONDS
+from pdmesh.mesh.protocol.discovery import DaemonAddress
 from pdmesh.mesh.service import Ports
-from pdmesh.mesh.target import Target
 
 ROOT = Path(__file__).parents[2]
 UNIT = ROOT / "configs/systemd/pdmesh@.service"
@@ -82,7 +82,7 @@ def test_a_deployment_fits_the_daemon_that_it_runs(role, config_of, tmp_path):
         assert (service["selector"].items() <= template["metadata"]["labels"].items()) == (role == "router")
     if role != "router":
         [router] = config.node.routers
-        assert str(Target(router)) == f"pdmesh-routers:{ports['control']}"
+        assert str(DaemonAddress(router)) == f"pdmesh-routers:{ports['control']}"
         assert container["securityContext"]["capabilities"]["add"] == ["IPC_LOCK"]
 
 

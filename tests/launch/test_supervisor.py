@@ -57,8 +57,8 @@ async def test_the_drain_of_up_covers_its_own_nodes_and_outlasts_a_dead_one():
         node("decode", router=head.address),
     ):
         await head.joined()
-        head.hear("prefill", supervisor.Report.of(own))
-        head.hear("dead", supervisor.Report("", address=f"127.0.0.1:{free_port()}"))
+        head.hear("prefill", supervisor.ChildReport.of(own))
+        head.hear("dead", supervisor.ChildReport("", address=f"127.0.0.1:{free_port()}"))
         assert await head.drain() == 0
         states = {name: each["state"] for name, each in (await nodes_of(head)).items()}
     assert states == {"prefill": "drained", "decode": "ready"}

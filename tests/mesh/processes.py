@@ -18,7 +18,7 @@ from tests.relay import RELAY_HOST, Relay
 from tests.waiting import until
 
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["pdmesh.launch.process", "pdmesh.mesh.decode"])
+FORKS.set_forkserver_preload(["pdmesh.launch.process", "pdmesh.mesh.node.decode"])
 ALWAYS = 2**62
 
 

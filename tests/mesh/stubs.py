@@ -13,11 +13,11 @@ from pdmesh.cache.hashes import block_hashes, root_hash
 from pdmesh.config.secrets import secrets_of
 from pdmesh.config.sources import as_config
 from pdmesh.control.endpoint import Endpoint
-from pdmesh.engine.tokenizer import ByteTokenizer
-from pdmesh.mesh.events import Feed
-from pdmesh.mesh.messages import GENERATE, STATUS, Blocks, Chunk, Model, NodeStatus, Summary, Usage
-from pdmesh.mesh.placement import Load
-from pdmesh.mesh.presence import Presence, Report
+from pdmesh.mesh.node.heartbeat import HeartbeatSender, NodeReport
+from pdmesh.mesh.node.kv_events import EventFeed
+from pdmesh.mesh.protocol.messages import GENERATE, STATUS, Blocks, Chunk, Model, NodeStatus, Summary, Usage
+from pdmesh.mesh.router.placement import NodeLoad
+from pdmesh.text.tokenizer import ByteTokenizer
 from tests.waiting import until
 
 LAYOUT = pdmesh.KVLayout(layers=2, kv_heads=2, head_dim=8)
@@ -33,7 +33,7 @@ class Stub:
         )
         self.status = NodeStatus(name, role, "ready", os.getpid(), "", version="1")
         self.model = Model(model, 1 << 20, True)
-        self.load = Load()
+        self.load = NodeLoad()
         self.requests = []
         self.faults = []
         self.cached = set()
@@ -47,12 +47,14 @@ class Stub:
         server = self.endpoint.server
         server.stream(GENERATE, self._generate)
         server.answer(STATUS, lambda *_: [replace(self.status, blocks=Blocks(1, 1, 0, 0))])
-        self.feed = Feed(server, lambda: {POOL: list(self.cached)}, self.config.events.backlog)
+        self.feed = EventFeed(server, lambda: {POOL: list(self.cached)}, self.config.events.backlog)
         self.address = str(
             server.listen(Address("127.0.0.1", node.control_port or 0)).advertised(node.advertise)
         )
         self.status = replace(self.status, address=self.address)
-        self.presence = await enter(Presence(self.endpoint, self.config, self._tokenizer, self._describe))
+        self.presence = await enter(
+            HeartbeatSender(self.endpoint, self.config, self._tokenizer, self._describe)
+        )
         return self
 
     async def __aexit__(self, *exc_info):
@@ -69,7 +71,7 @@ class Stub:
         self.feed.publish([Stored(hashes, None, prompt, POOL)])
 
     def _describe(self):
-        return Report(self.status, self.model, self.load)
+        return NodeReport(self.status, self.model, self.load)
 
     async def _generate(self, session, request):
         self.requests.append(request)

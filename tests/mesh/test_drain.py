@@ -10,7 +10,7 @@ import pytest
 import pdmesh
 from pdmesh.address import Address
 from pdmesh.control.endpoint import Endpoint
-from pdmesh.mesh.messages import DRAIN, SET_ROLE, Drain, SetRole
+from pdmesh.mesh.protocol.messages import DRAIN, SET_ROLE, Drain, SetRole
 from tests.mesh.meshes import (
     FOREVER,
     B,

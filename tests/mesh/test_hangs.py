@@ -8,8 +8,8 @@ import pdmesh
 from pdmesh.address import Address
 from pdmesh.connector.connector import endpoint_of
 from pdmesh.control.endpoint import Endpoint
-from pdmesh.mesh.caller import make_request
-from pdmesh.mesh.messages import GENERATE
+from pdmesh.mesh.client.base import make_request
+from pdmesh.mesh.protocol.messages import GENERATE
 from tests.mesh.meshes import (
     B,
     ask,

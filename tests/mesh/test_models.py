@@ -11,7 +11,7 @@ import transformers
 
 import pdmesh
 from pdmesh.config.schema import DEFAULT_MODEL
-from pdmesh.engine.tokenizer import ModelTokenizer
+from pdmesh.text.tokenizer import ModelTokenizer
 from tests.launch.processes import command, says
 from tests.mesh.meshes import B, ask, checked, node, nodes_of, pair, shows
 from tests.models import reference_model, tiny_model

@@ -11,7 +11,7 @@ import aiohttp
 import pytest
 
 import pdmesh
-from pdmesh.mesh import membership
+from pdmesh.mesh.router import registry as membership
 from tests.mesh.meshes import SIM, B, ask, idle, node, prompt_of, shows, status_of, warm
 from tests.mesh.processes import Process, routed, serving, splits
 from tests.relay import free_port

@@ -4,7 +4,7 @@ import json
 import random
 
 from pdmesh.config.sources import as_config
-from pdmesh.engine.shapes import TINY
+from pdmesh.engine.sim.model_shapes import TINY
 from pdmesh.planner.costs import POOL_TOKENS, SimCosts
 from pdmesh.planner.mesh import Fleet
 from pdmesh.planner.plan import plan, sized

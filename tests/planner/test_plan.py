@@ -6,9 +6,9 @@ import msgspec
 import pytest
 
 import pdmesh
-from pdmesh.engine.scheduler import Scheduler
+from pdmesh.engine.scheduler.scheduler import Scheduler
 from pdmesh.planner.costs import ProfileCosts
-from pdmesh.planner.mesh import Mesh
+from pdmesh.planner.mesh import VirtualMesh
 from pdmesh.planner.profile import Profile
 from pdmesh.planner.slo import Slo, Spread
 from pdmesh.planner.traces import token_ids
@@ -126,9 +126,11 @@ CROWDED = {
 
 @pytest.mark.parametrize("fleet", [(1, 3), (2, 2, 1), (0, 0, 3)])
 def test_a_crowded_fleet_ends_empty_and_plans_alike_with_every_step_taken(fleet, monkeypatch):
-    monkeypatch.setattr("pdmesh.engine.scheduler.LOOKAHEAD", 0)
+    monkeypatch.setattr("pdmesh.engine.scheduler.scheduler.LOOKAHEAD", 0)
     meshes = []
-    monkeypatch.setattr("pdmesh.planner.plan.Mesh", lambda *given: meshes.append(Mesh(*given)) or meshes[-1])
+    monkeypatch.setattr(
+        "pdmesh.planner.plan.VirtualMesh", lambda *given: meshes.append(VirtualMesh(*given)) or meshes[-1]
+    )
     costs, entries = ProfileCosts(msgspec.convert(PROFILE, Profile)), conversations(5, 200, rate=45)
     skipping = planned(entries, fleet, CROWDED, costs=costs, slo=Slo(400, 1000))
     assert skipping.preemptions

@@ -14,8 +14,8 @@ from pdmesh.data.memory import allocate
 from pdmesh.data.plan import Blocks
 from pdmesh.data.pool import KVPool, memory_of
 from pdmesh.data.staging.copier import Copier
-from pdmesh.data.workers import promise
 from pdmesh.errors import TransferError
+from pdmesh.threads import shared_future
 
 BUFFER_BYTES = 32 << 20
 LAYER_GROUPS = 4
@@ -73,14 +73,14 @@ class Channel:
             yield some, slots[start : start + step], buffer
 
 
-class Load:
+class PoolLoad:
     """A copy into the pool, first layers first, so that a forward pass can start before it ends.
 
     `done` ends once the blocks are no longer written, with a TransferError if they are not whole.
     """
 
     def __init__(self, channel: Channel, arena: Arena, slots: list[int], blocks: list[int]) -> None:
-        self.done: Future[None] = promise()
+        self.done: Future[None] = shared_future()
         self._channel = channel
         self._arena = arena
         self._slots = slots

@@ -11,7 +11,7 @@ from pathlib import Path
 from pdmesh.cache.tiers import record
 from pdmesh.cache.tiers.arena import Arena
 from pdmesh.cache.tiers.folder import Folder, footprint, open_private
-from pdmesh.cache.tiers.tier import Move, OnEvent, Tier, batches
+from pdmesh.cache.tiers.tier import BlockMove, OnEvent, Tier, batches
 from pdmesh.errors import ConfigError
 
 
@@ -40,7 +40,7 @@ class DiskTier(Tier):
             raise ConfigError(f"cache.disk_path cannot be {path!r}: {reason}") from None
         self._announce(stored=found)
 
-    def write(self, moves: Sequence[Move]) -> None:
+    def write(self, moves: Sequence[BlockMove]) -> None:
         kept = moves[: self._folder.capacity // self._size]
         self.count("dropped", len(moves) - len(kept))
         self._remove_damaged()
@@ -66,7 +66,7 @@ class DiskTier(Tier):
                 self._announce(stored=written)
                 self.count("dropped", len(lacking) - len(written))
 
-    def read(self, hashes: Sequence[bytes]) -> Generator[list[Move], None, None]:
+    def read(self, hashes: Sequence[bytes]) -> Generator[list[BlockMove], None, None]:
         now = time.time_ns()
         for batch in batches(len(hashes), self._size):
             wanted = hashes[batch]
@@ -122,7 +122,7 @@ class DiskTier(Tier):
                     with contextlib.suppress(OSError):
                         self._folder.remove(self._damaged.pop())
 
-    def _add(self, move: Move, stamp: int) -> None:
+    def _add(self, move: BlockMove, stamp: int) -> None:
         pages = self._arena.view(move.slot)
         if not self._folder.counted:
             self._scan()

@@ -5,7 +5,7 @@ from collections.abc import Generator, Sequence
 from itertools import islice, takewhile
 
 from pdmesh.cache.tiers.arena import Arena
-from pdmesh.cache.tiers.tier import Move, OnEvent, Tier
+from pdmesh.cache.tiers.tier import BlockMove, OnEvent, Tier
 
 
 class HostTier(Tier):
@@ -21,7 +21,7 @@ class HostTier(Tier):
         self._slots: OrderedDict[bytes, int] = OrderedDict()  # the least recently used first
         arena.reclaim = self._reclaim
 
-    def write(self, moves: Sequence[Move]) -> None:
+    def write(self, moves: Sequence[BlockMove]) -> None:
         with self._arena.lock:
             kept = moves[: self._capacity]
             new = {move.hash: move.slot for move in kept if move.hash not in self._slots}
@@ -33,7 +33,7 @@ class HostTier(Tier):
                 self._on_event(self.name, list(new), [])
         self.count("dropped", len(moves) - len(kept))
 
-    def read(self, hashes: Sequence[bytes]) -> Generator[list[Move], None, None]:
+    def read(self, hashes: Sequence[bytes]) -> Generator[list[BlockMove], None, None]:
         with self._arena.lock:
             found = self.hold(list(takewhile(self._slots.__contains__, hashes)))
         if found:

@@ -8,12 +8,12 @@ from concurrent.futures import Future
 from functools import partial
 
 from pdmesh.cache.tiers.arena import Arena
-from pdmesh.cache.tiers.device import Channel, Load
+from pdmesh.cache.tiers.device import Channel, PoolLoad
 from pdmesh.cache.tiers.host import HostTier
 from pdmesh.cache.tiers.lane import Lane
-from pdmesh.cache.tiers.tier import Move, Tier
-from pdmesh.data.workers import promise
+from pdmesh.cache.tiers.tier import BlockMove, Tier
 from pdmesh.errors import InvalidRequest
+from pdmesh.threads import shared_future
 
 Source = tuple[Tier, Lane | None]  # a tier that can block is read on its own thread
 
@@ -32,14 +32,14 @@ class Prefetch:
         arena: Arena,
         channel: Channel,
     ) -> None:
-        self.done: Future[None] = promise()
+        self.done: Future[None] = shared_future()
         self._hashes = list(hashes)
         self._sources = sources
         self._host = host
         self._arena = arena
         self._channel = channel
         self._lock = threading.Lock()
-        self._arrived: list[Move] = []
+        self._arrived: list[BlockMove] = []
         self._stopped = False
         self._missed: dict[Tier, int] = {}  # the position at which each tier last came up short
         self._reading: Tier | None = None
@@ -54,7 +54,7 @@ class Prefetch:
             self.done.set_result(None)
         return count
 
-    def load(self, start: int, blocks: Sequence[int]) -> Load:
+    def load(self, start: int, blocks: Sequence[int]) -> PoolLoad:
         """Copy the chain from position `start` on into these blocks of the pool."""
         with self._lock:
             if not 0 <= start <= len(self._arrived) - len(blocks):
@@ -62,7 +62,7 @@ class Prefetch:
                     f"cannot load {len(blocks)} blocks from position {start}: {len(self._arrived)} are held"
                 )
             slots = [move.slot for move in self._arrived[start : start + len(blocks)]]
-            return Load(self._channel, self._arena, slots, list(blocks))
+            return PoolLoad(self._channel, self._arena, slots, list(blocks))
 
     def close(self) -> None:
         """A load that has begun goes on."""
@@ -117,7 +117,7 @@ class Prefetch:
         if len(self._arrived) < len(self._hashes) and not again:
             tier.count("misses")
 
-    def _accept(self, tier: Tier, batch: list[Move]) -> bool:
+    def _accept(self, tier: Tier, batch: list[BlockMove]) -> bool:
         with self._lock:
             if not self._stopped:
                 self._arrived += batch

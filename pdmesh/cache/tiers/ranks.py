@@ -4,9 +4,9 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
 
-from pdmesh.cache.tiers.device import Load
+from pdmesh.cache.tiers.device import PoolLoad
 from pdmesh.cache.tiers.prefetch import Prefetch
-from pdmesh.data.workers import promise
+from pdmesh.threads import shared_future
 
 
 class RankedPrefetch:
@@ -17,7 +17,7 @@ class RankedPrefetch:
     """
 
     def __init__(self, ranks: Sequence[Prefetch]) -> None:
-        self.done: Future[None] = promise()
+        self.done: Future[None] = shared_future()
         self._ranks = ranks
         self._running = len(ranks)
         self._lock = threading.Lock()
@@ -27,7 +27,7 @@ class RankedPrefetch:
     def take(self) -> int:
         return min(rank.take() for rank in self._ranks)
 
-    def load(self, start: int, blocks: Sequence[int]) -> list[Load]:
+    def load(self, start: int, blocks: Sequence[int]) -> list[PoolLoad]:
         """One for each rank, into the same blocks of its own pool."""
         # The shortest goes first: if any rank refuses, it does, before a copy has begun.
         loads = {rank: rank.load(start, blocks) for rank in sorted(self._ranks, key=Prefetch.take)}

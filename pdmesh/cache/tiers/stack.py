@@ -15,10 +15,10 @@ from pdmesh.cache.tiers.host import HostTier
 from pdmesh.cache.tiers.lane import Lane
 from pdmesh.cache.tiers.prefetch import Deadlines, Prefetch, Source
 from pdmesh.cache.tiers.store import StoreTier
-from pdmesh.cache.tiers.tier import Move, OnEvent, Tier, TierStats
+from pdmesh.cache.tiers.tier import BlockMove, OnEvent, Tier, TierStats
 from pdmesh.config.schema import CacheConfig
 from pdmesh.data.pool import KVPool
-from pdmesh.data.workers import promise
+from pdmesh.threads import shared_future
 
 CLOSE_SECONDS = 3.0
 
@@ -68,7 +68,7 @@ class Tiers:
         The future ends, never with an error, once the pool's blocks are no longer read.
         """
         chain = dict(zip(hashes, blocks, strict=True))
-        read = promise()
+        read = shared_future()
         try:
             copied = self._saves.copier.submit(partial(self._save, chain))
         except RuntimeError:  # closed
@@ -115,7 +115,7 @@ class Tiers:
             fresh = dict(zip(lacking, self.arena.take(len(lacking)), strict=False))
             slots |= fresh
             self._saves.save([chain[key] for key in fresh], list(fresh.values()))
-            moves = [Move("device", "host", key, "save", slots[key]) for key in chain if key in slots]
+            moves = [BlockMove("device", "host", key, "save", slots[key]) for key in chain if key in slots]
             for tier in self._tiers:
                 tier.count("dropped", len(chain) - len(moves))
             if self._host:
@@ -137,7 +137,7 @@ class _Writer:
         self._limit = limit
         self._lock = threading.Lock()
 
-    def submit(self, chain: list[Move]) -> None:
+    def submit(self, chain: list[BlockMove]) -> None:
         moves = []
         with self._lock:
             for move in chain:
@@ -151,7 +151,7 @@ class _Writer:
             moves = []
         self._tier.count("dropped", len(chain) - len(moves))
 
-    def _write(self, moves: list[Move]) -> None:
+    def _write(self, moves: list[BlockMove]) -> None:
         try:
             self._tier.write(moves)
         except Exception as error:
@@ -159,7 +159,7 @@ class _Writer:
         finally:
             self._release(moves)
 
-    def _release(self, moves: list[Move]) -> None:
+    def _release(self, moves: list[BlockMove]) -> None:
         self._arena.release(move.slot for move in moves)
         with self._lock:
             for move in moves:

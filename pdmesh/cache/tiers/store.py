@@ -9,7 +9,7 @@ from typing import Any
 
 from pdmesh.cache.tiers import record
 from pdmesh.cache.tiers.arena import Arena
-from pdmesh.cache.tiers.tier import Move, Tier, batches
+from pdmesh.cache.tiers.tier import BlockMove, Tier, batches
 from pdmesh.errors import ConfigError, Unavailable
 
 PREFIX = f"pdmesh:kv:v{record.VERSION}:"
@@ -33,7 +33,7 @@ class StoreTier(Tier):
         self._pause = 0.0
         self._retry_at = 0.0
 
-    def write(self, moves: Sequence[Move]) -> None:
+    def write(self, moves: Sequence[BlockMove]) -> None:
         left = len(moves)
         try:
             if time.monotonic() < self._retry_at:
@@ -49,7 +49,7 @@ class StoreTier(Tier):
         finally:
             self.count("dropped", left)
 
-    def read(self, hashes: Sequence[bytes]) -> Generator[list[Move], None, None]:
+    def read(self, hashes: Sequence[bytes]) -> Generator[list[BlockMove], None, None]:
         for batch in batches(len(hashes), self._arena.block_bytes):
             if time.monotonic() < self._retry_at:
                 return
@@ -78,7 +78,7 @@ class StoreTier(Tier):
         self._retry_at = float("inf")
         self._client.close()
 
-    def _set(self, moves: Sequence[Move]) -> int:
+    def _set(self, moves: Sequence[BlockMove]) -> int:
         writes = self._client.pipeline(transaction=False)
         for move in moves:
             pages = self._arena.view(move.slot)

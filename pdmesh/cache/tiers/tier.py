@@ -17,7 +17,7 @@ Medium = Literal["device", "host", "disk", "store"]
 OnEvent = Callable[[str, list[bytes], list[bytes]], None]  # the medium, what it gained, what it lost
 
 
-class Move(NamedTuple):
+class BlockMove(NamedTuple):
     """One block on its way. Every move passes through a slot of the arena, which its owner holds."""
 
     source: Medium
@@ -50,11 +50,11 @@ class Tier(ABC):
         self._quiet_until = 0.0
 
     @abstractmethod
-    def write(self, moves: Sequence[Move]) -> None:
+    def write(self, moves: Sequence[BlockMove]) -> None:
         """Keep the blocks that it lacks. None can be read before it is whole."""
 
     @abstractmethod
-    def read(self, hashes: Sequence[bytes]) -> Generator[list[Move], None, None]:
+    def read(self, hashes: Sequence[bytes]) -> Generator[list[BlockMove], None, None]:
         """The blocks before the first miss, verified, in batches. The caller releases their slots."""
 
     @property
@@ -78,8 +78,8 @@ class Tier(ABC):
     def stats(self) -> TierStats:
         return TierStats(self.blocks, *(self._counts[what] for what in TierStats._fields[1:]))
 
-    def _loaded(self, key: bytes, slot: int) -> Move:
-        return Move(self.name, "device", key, "load", slot)
+    def _loaded(self, key: bytes, slot: int) -> BlockMove:
+        return BlockMove(self.name, "device", key, "load", slot)
 
 
 def batches(count: int, block_bytes: int) -> list[slice]:

@@ -19,8 +19,8 @@ from pdmesh.cli.terminal import Notes, printable
 from pdmesh.errors import Unavailable
 
 if TYPE_CHECKING:
-    from pdmesh.cli.bench.driver import Call, Record
-    from pdmesh.cli.bench.report import Report
+    from pdmesh.bench.driver import Record, TimedRequest
+    from pdmesh.bench.report import LoadReport
 
 # Each is one token in most vocabularies.
 WORDS = "the of and to in is that it for on with as was by at from this be or an are not but had".split()  # noqa: SIM905
@@ -45,7 +45,7 @@ load_options = together(
 
 
 def run_load(
-    calls: Iterable["Call"],
+    calls: Iterable["TimedRequest"],
     total: int | None,
     *,
     paced: bool,
@@ -61,12 +61,12 @@ def run_load(
     """However the run ends, by a signal or a bad row too, it reports the requests that have ended."""
     hide(filter(None, [api_key]))
 
-    from pdmesh.cli.bench.driver import driver
-    from pdmesh.cli.bench.report import LATE_MS, Tally
+    from pdmesh.bench.driver import driver
+    from pdmesh.bench.report import LATE_MS, LoadTally
     from pdmesh.launch import process
     from pdmesh.planner.slo import Slo
 
-    tally, notes = Tally(Slo(slo_ttft_ms, slo_gap_ms)), Notes()
+    tally, notes = LoadTally(Slo(slo_ttft_ms, slo_gap_ms)), Notes()
     first_sent, last_ended = float("inf"), 0.0
 
     async def work() -> None:
@@ -100,7 +100,7 @@ def run_load(
         raise Unavailable(f"{outcome.failed} of {outcome.requests} requests failed")
 
 
-def _show(report: "Report") -> None:
+def _show(report: "LoadReport") -> None:
     console, slo, cached = Console(highlight=False, soft_wrap=True), report.slo, ""
     if report.cached_tokens is not None and report.prompt_tokens:
         cached = f" ({report.cached_tokens / report.prompt_tokens:.1%} cached)"

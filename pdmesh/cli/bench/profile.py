@@ -61,8 +61,8 @@ def profile(config: Config, output: Path | None, seconds: float, as_json: bool) 
 async def measure(config: Config, seconds: float, progress: Callable[[str], None]) -> "Profile":
     import torch
 
-    from pdmesh.cli.bench.overheads import link_gbit, request_and_handoff_ms
-    from pdmesh.cli.bench.steps import Steps
+    from pdmesh.bench.overheads import link_gbit, request_and_handoff_ms
+    from pdmesh.bench.steps import Steps
     from pdmesh.engine.engine import Engine
     from pdmesh.planner.profile import VERSION, Profile
 

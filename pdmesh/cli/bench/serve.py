@@ -10,7 +10,7 @@ from pdmesh.cli.bench.load import WORDS, load_options, run_load
 from pdmesh.cli.bench.options import COUNT, POSITIVE
 
 if TYPE_CHECKING:
-    from pdmesh.cli.bench.driver import Call
+    from pdmesh.bench.driver import TimedRequest
 
 
 @click.command(context_settings={"show_default": True})
@@ -41,15 +41,15 @@ def synthetic(
     *,
     seed: int,
     chat: bool = False,
-) -> Iterator["Call"]:
+) -> Iterator["TimedRequest"]:
     """Random prompts, which share no prefix for a cache to find."""
-    from pdmesh.cli.bench.driver import Call
+    from pdmesh.bench.driver import TimedRequest
     from pdmesh.planner.traces.entry import TOKEN_IDS
 
     generator, at = random.Random(seed), 0.0
     for _ in range(requests):
         if chat:
-            yield Call(at, " ".join(generator.choices(WORDS, k=prompt_tokens)), output_tokens)
+            yield TimedRequest(at, " ".join(generator.choices(WORDS, k=prompt_tokens)), output_tokens)
         else:
-            yield Call(at, generator.choices(TOKEN_IDS, k=prompt_tokens), output_tokens)
+            yield TimedRequest(at, generator.choices(TOKEN_IDS, k=prompt_tokens), output_tokens)
         at += generator.expovariate(rate) if rate else 0

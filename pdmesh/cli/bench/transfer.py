@@ -20,7 +20,7 @@ from pdmesh.config import Config
 from pdmesh.config.secrets import secrets_of
 
 if TYPE_CHECKING:
-    from pdmesh.cli.bench.near_end import Result
+    from pdmesh.bench.link.reader import Result
 
 PORT = 8100
 FLAGS = [TRANSPORT, SECRET_FILE, INSECURE]
@@ -78,8 +78,8 @@ def transfer(
     address = Address.parse(listen or peer or "", PORT) if listen or peer else None
     secrets = secrets_of(config.security)
 
-    from pdmesh.cli.bench.far_end import far_end
-    from pdmesh.cli.bench.near_end import local_far_end, measure
+    from pdmesh.bench.link.owner import far_end
+    from pdmesh.bench.link.reader import local_far_end, measure
     from pdmesh.launch import process
 
     async def serve(address: Address) -> None:

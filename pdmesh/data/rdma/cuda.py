@@ -12,7 +12,7 @@ from pdmesh.errors import Unavailable
 HANDLE_TYPE_DMA_BUF_FD = 1
 
 
-class Driver:
+class CudaDriver:
     def __init__(self, library: str = "libcuda.so.1") -> None:
         try:
             self._library = ctypes.CDLL(library)

@@ -18,7 +18,7 @@ MAX_READS = 128  # of those outstanding on a queue pair; the field has 8 bits
 
 
 @dataclass(frozen=True)
-class End:
+class QueuePairInfo:
     """One queue pair, and what its port can do."""
 
     link_layer: LinkLayer
@@ -43,12 +43,12 @@ class Window:
 
 @dataclass(frozen=True)
 class RdmaAsk:
-    end: End
+    end: QueuePairInfo
 
 
 @dataclass(frozen=True)
 class RdmaAnswer:
-    end: End
+    end: QueuePairInfo
     geometry: Geometry
     windows: tuple[Window, ...]
     proof: Window  # holds `token`, repeated
@@ -61,7 +61,7 @@ class Terms(NamedTuple):
     max_reads: int
 
 
-def agree(ours: End, theirs: End) -> Terms:
+def agree(ours: QueuePairInfo, theirs: QueuePairInfo) -> Terms:
     """The lesser of each limit. Both ends come to the same terms."""
     try:
         version = ipaddress.ip_address(theirs.address).version

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pdmesh.data.memory import Region
-from pdmesh.data.rdma.cuda import Driver
+from pdmesh.data.rdma.cuda import CudaDriver
 from pdmesh.errors import Unavailable
 
 
@@ -41,7 +41,7 @@ def of_memory(regions: Sequence[Region]) -> Place:
     largest = max(regions, key=lambda region: region.length, default=None)
     with contextlib.suppress(OSError, Unavailable):
         if largest and largest.device.type == "cuda":
-            return of_device(Path("/sys/bus/pci/devices", Driver().bus_id(largest.device.index)))
+            return of_device(Path("/sys/bus/pci/devices", CudaDriver().bus_id(largest.device.index)))
         node = node_holding(largest.address, Path("/proc/self/numa_maps").read_bytes()) if largest else None
         return Place(_current_node() if node is None else node, ())
     return NOWHERE

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from pdmesh.data.memory import Region
-from pdmesh.data.rdma.cuda import Driver
+from pdmesh.data.rdma.cuda import CudaDriver
 from pdmesh.data.rdma.handshake import Window
 from pdmesh.data.rdma.ports import Port
 from pdmesh.data.rdma.posting import Chain
@@ -61,7 +61,7 @@ class Nic:
 
     def _register_dma_buf(self, region: Region, access: int) -> tuple[Any, int]:
         try:
-            fd, offset = Driver().export(region)
+            fd, offset = CudaDriver().export(region)
             try:
                 return self.verbs.mr.DmaBufMR(self.pd, region.length, access, fd, offset), offset
             finally:

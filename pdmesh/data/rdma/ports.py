@@ -43,7 +43,7 @@ class Port:
         return f"{self.name} ({self.link_layer}, GID {self.gid_index} = {self.address}, MTU {self.mtu}{node})"
 
 
-class Wanted(NamedTuple):
+class PortFilter(NamedTuple):
     """What the settings ask for. None is anything."""
 
     device: str | None = None
@@ -51,7 +51,7 @@ class Wanted(NamedTuple):
     gid_index: int | None = None
 
     @classmethod
-    def of(cls, config: TransferConfig) -> "Wanted":
+    def of(cls, config: TransferConfig) -> "PortFilter":
         try:
             subnet = ipaddress.ip_network(config.rdma_subnet, strict=False) if config.rdma_subnet else None
         except ValueError:
@@ -75,12 +75,12 @@ def describe() -> list[Port]:
 
 def pick(config: TransferConfig, regions: Sequence[Region] = ()) -> Port:
     """The port that serves these regions under these settings."""
-    wanted = Wanted.of(config)
+    wanted = PortFilter.of(config)
     ports = discover(Verbs())
     return choose(ports, wanted, locality.of_memory(regions))
 
 
-def choose(ports: Sequence[Port], wanted: Wanted, pool: Place = NOWHERE) -> Port:
+def choose(ports: Sequence[Port], wanted: PortFilter, pool: Place = NOWHERE) -> Port:
     """Of the ports that the settings admit, the nearest to the pool; among equals, the fastest."""
     if not (admitted := _best_gids([port for port in ports if wanted.admits(port)])):
         settings = (

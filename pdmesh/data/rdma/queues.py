@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 from pdmesh.data.rdma import verbs as abi
-from pdmesh.data.rdma.handshake import End, Terms, agree
+from pdmesh.data.rdma.handshake import QueuePairInfo, Terms, agree
 from pdmesh.data.rdma.nic import Nic
 from pdmesh.data.rdma.posting import post_extended
 from pdmesh.data.rdma.requests import Requests
@@ -35,7 +35,7 @@ class QueuePair(ABC):
             self._held = held.pop_all()
         port = nic.port
         route = port.link_layer, port.address, port.lid, self._qp.qp_num, secrets.randbits(24)
-        self.end = End(*route, port.mtu, nic.max_message, max_reads)
+        self.end = QueuePairInfo(*route, port.mtu, nic.max_message, max_reads)
 
     @abstractmethod
     def _create(self, held: contextlib.ExitStack) -> Any:
@@ -48,7 +48,7 @@ class QueuePair(ABC):
             self._nic.pd, qp.QPInitAttr(qp_type=abi.QPT_RC, scq=cq, rcq=cq, cap=capacity, sq_sig_all=0)
         )
 
-    def connect(self, peer: End) -> Terms:
+    def connect(self, peer: QueuePairInfo) -> Terms:
         self._nic.check_open()
         terms = agree(self.end, peer)
         verbs, port = self._nic.verbs, self._nic.port

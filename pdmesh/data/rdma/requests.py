@@ -17,7 +17,7 @@ BATCH_REQUESTS = 256  # posted with one call, and completed by one signal
 BATCH_BYTES = 2 << 20
 
 
-class Keys:
+class MemoryKeys:
     """Which key opens an address."""
 
     def __init__(self, windows: Sequence[Window]) -> None:
@@ -37,7 +37,7 @@ class Keys:
 class Planner:
     """Plans the reads from one owner."""
 
-    def __init__(self, source: Geometry, theirs: Keys, ours: Keys, max_message: int) -> None:
+    def __init__(self, source: Geometry, theirs: MemoryKeys, ours: MemoryKeys, max_message: int) -> None:
         self._source = source
         self._theirs = theirs
         self._ours = ours

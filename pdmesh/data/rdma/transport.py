@@ -13,9 +13,9 @@ from pdmesh.data.rdma.handshake import PROOF_BYTES, TOKEN_BYTES, RdmaAnswer, Rdm
 from pdmesh.data.rdma.link import RdmaLink
 from pdmesh.data.rdma.nic import Nic
 from pdmesh.data.rdma.queues import Requester, Responder
-from pdmesh.data.rdma.requests import Keys, Planner
+from pdmesh.data.rdma.requests import MemoryKeys, Planner
 from pdmesh.data.rdma.verbs import ACCESS_LOCAL_WRITE, ACCESS_REMOTE_READ
-from pdmesh.data.transport import HangUp, Link, Site, Transport
+from pdmesh.data.transport import HangUp, Link, Transport, TransportContext
 from pdmesh.errors import TransferError, Unavailable
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ class RdmaTransport(Transport[RdmaAsk, RdmaAnswer]):
     ask_type = RdmaAsk
     answer_type = RdmaAnswer
 
-    def __init__(self, site: Site, nic: Nic) -> None:
+    def __init__(self, site: TransportContext, nic: Nic) -> None:
         self._site = site
         self._nic = nic
         bases = site.source.base_array
@@ -40,13 +40,13 @@ class RdmaTransport(Transport[RdmaAsk, RdmaAnswer]):
             local.append(ours)
             if shared:
                 self._shared.append(theirs)
-        self._keys = Keys(local)
+        self._keys = MemoryKeys(local)
         self._token = secrets.token_bytes(TOKEN_BYTES)
         self._proof = nic.buffer(PROOF_BYTES, ACCESS_REMOTE_READ)
         self._proof.write(self._token * REPEATS, PROOF_BYTES)
 
     @classmethod
-    async def open(cls, site: Site) -> Self:
+    async def open(cls, site: TransportContext) -> Self:
         """Registering holds the GIL, so a thread would not spare the loop. It happens once, at start-up."""
         nic = Nic(ports.pick(site.config, site.regions), site.config.rdma_traffic_class)
         try:
@@ -74,7 +74,7 @@ class RdmaTransport(Transport[RdmaAsk, RdmaAnswer]):
             answer = await handshake(RdmaAsk(queue.end))
             check(answer)
             terms = queue.connect(answer.end)
-            planner = Planner(answer.geometry, Keys(answer.windows), self._keys, terms.max_message)
+            planner = Planner(answer.geometry, MemoryKeys(answer.windows), self._keys, terms.max_message)
             link = RdmaLink(queue, planner, self._site.config.silence_seconds)
             on_failure.push_async_callback(link.close)
             await self._prove(link, answer)

@@ -5,7 +5,7 @@ from concurrent.futures import Future
 
 import torch
 
-from pdmesh.data.workers import Workers
+from pdmesh.threads import Workers
 
 Fence = torch.cuda.Event | None
 

@@ -23,9 +23,9 @@ from pdmesh.control.keys import Keys
 from pdmesh.integrations.vllm import cache
 from pdmesh.integrations.vllm.identity import model_id
 from pdmesh.integrations.vllm.ledger import FIELD, Ledger, asks
-from pdmesh.integrations.vllm.metrics import Metrics, Stats
+from pdmesh.integrations.vllm.metrics import AdapterMetrics, AdapterStats
 from pdmesh.integrations.vllm.options import Options
-from pdmesh.integrations.vllm.plan import Plan
+from pdmesh.integrations.vllm.plan import StepPlan
 from pdmesh.integrations.vllm.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -34,8 +34,8 @@ RAN_TO_THE_END = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_S
 
 
 @dataclass
-class Step(KVConnectorMetadata):  # type: ignore[misc]
-    plan: Plan
+class StepMetadata(KVConnectorMetadata):  # type: ignore[misc]
+    plan: StepPlan
     idle: bool  # no forward pass
 
 
@@ -96,8 +96,8 @@ class PdmeshConnector(KVConnectorBase_V1):  # type: ignore[misc]
         table = blocks.get_block_ids()[0] if num_external_tokens else []
         self._ledger.allocated(request, table, num_external_tokens)
 
-    def build_connector_meta(self, scheduler_output: Any) -> Step:
-        return Step(self._ledger.take_plan(), idle=not scheduler_output.total_num_scheduled_tokens)
+    def build_connector_meta(self, scheduler_output: Any) -> StepMetadata:
+        return StepMetadata(self._ledger.take_plan(), idle=not scheduler_output.total_num_scheduled_tokens)
 
     def update_connector_output(self, connector_output: Any) -> None:
         self._ledger.received(connector_output.finished_recving or ())
@@ -154,7 +154,7 @@ class PdmeshConnector(KVConnectorBase_V1):  # type: ignore[misc]
     def get_handshake_metadata(self) -> Rank | None:
         return Rank(self._worker.address) if self._worker else None
 
-    def bind_connector_metadata(self, connector_metadata: Step) -> None:
+    def bind_connector_metadata(self, connector_metadata: StepMetadata) -> None:
         super().bind_connector_metadata(connector_metadata)
         self._registered().before_forward(connector_metadata.plan)
 
@@ -199,19 +199,19 @@ class PdmeshConnector(KVConnectorBase_V1):  # type: ignore[misc]
 
     # Figures
 
-    def get_kv_connector_stats(self) -> Stats | None:
+    def get_kv_connector_stats(self) -> AdapterStats | None:
         seen = (self._worker or self._ledger).tally.take()
-        return Stats(seen) if seen else None
+        return AdapterStats(seen) if seen else None
 
     @classmethod
-    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
-        return Stats({kind: list(values) for kind, values in (data or {}).items()})
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> AdapterStats:
+        return AdapterStats({kind: list(values) for kind, values in (data or {}).items()})
 
     @classmethod
     def build_prom_metrics(
         cls, vllm_config: Any, metric_types: Any, labelnames: list[str], per_engine_labelvalues: Any
-    ) -> Metrics:
-        return Metrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
+    ) -> AdapterMetrics:
+        return AdapterMetrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
 
 
 def _log_with_vllm() -> None:

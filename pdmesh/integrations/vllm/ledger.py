@@ -11,8 +11,8 @@ from typing import Any
 
 from pdmesh.control.keys import Keys
 from pdmesh.errors import ProtocolError, Unauthorized
-from pdmesh.integrations.vllm.plan import Move, Plan, Tally
-from pdmesh.integrations.vllm.ticket import Ticket, prompt_hash
+from pdmesh.integrations.vllm.plan import Observations, Span, StepPlan
+from pdmesh.integrations.vllm.ticket import SealedTicket, prompt_hash
 
 log = logging.getLogger(__name__)
 
@@ -20,10 +20,10 @@ FIELD = "pdmesh_ticket"
 
 
 @dataclass
-class Claim:
+class PendingTicket:
     """A ticket at decode. The samples of n > 1 all bring the same one, as do the prompts of a list."""
 
-    ticket: Ticket
+    ticket: SealedTicket
     holders: set[str]  # every live request that brought it
     # Those of them that have its prompt and are not scheduled yet, with the tokens last known to be cached.
     entitled: dict[str, int]
@@ -35,20 +35,20 @@ class Ledger:
     def __init__(self, keys: Keys, block_size: int, *, recomputed: int = 1) -> None:
         """Decode computes the last `recomputed` tokens of a prompt itself, for it needs their logits."""
         self.addresses: tuple[str, ...] = ()  # of this engine's ranks
-        self.tally = Tally()
+        self.tally = Observations()
         self._keys = keys
         self._block_size = block_size
         self._recomputed = recomputed
-        self._plan = Plan()
+        self._plan = StepPlan()
         self._warned: set[str] = set()
-        self._claims: dict[Ticket, Claim] = {}
-        self._claim_of: dict[str, Claim] = {}
-        self._loading: dict[str, Claim] = {}
-        self._offers: dict[tuple[str, str], Ticket] = {}  # by family and prompt
+        self._claims: dict[SealedTicket, PendingTicket] = {}
+        self._claim_of: dict[str, PendingTicket] = {}
+        self._loading: dict[str, PendingTicket] = {}
+        self._offers: dict[tuple[str, str], SealedTicket] = {}  # by family and prompt
         self._held: dict[str, tuple[str, str]] = {}
 
-    def take_plan(self) -> Plan:
-        plan, self._plan = self._plan, Plan()
+    def take_plan(self) -> StepPlan:
+        plan, self._plan = self._plan, StepPlan()
         return plan
 
     # Decode
@@ -58,12 +58,12 @@ class Ledger:
         if not asks(request, "do_remote_prefill"):
             return
         try:
-            ticket = Ticket.unseal(request.kv_transfer_params.get(FIELD), self._keys)
+            ticket = SealedTicket.unseal(request.kv_transfer_params.get(FIELD), self._keys)
         except (ProtocolError, Unauthorized) as error:
             if request.num_prompt_tokens > self._recomputed:
                 self._refuse("signature" if isinstance(error, Unauthorized) else "malformed", error.message)
             return
-        claim = self._claims.setdefault(ticket, Claim(ticket, set(), {}))
+        claim = self._claims.setdefault(ticket, PendingTicket(ticket, set(), {}))
         self._claim_of[request.request_id] = claim
         claim.holders.add(request.request_id)
         if ticket.prompt == prompt_hash(request):
@@ -100,7 +100,7 @@ class Ledger:
         if tokens:
             claim.spent, claim.loader = True, name
             self._loading[name] = claim
-            self._plan.loads.append(Move(name, claim.ticket, table, range(cached, cached + tokens)))
+            self._plan.loads.append(Span(name, claim.ticket, table, range(cached, cached + tokens)))
         self._release_if_unwanted(claim)
 
     def received(self, requests: Iterable[str]) -> None:
@@ -120,7 +120,7 @@ class Ledger:
         if not claim.holders:
             del self._claims[claim.ticket]
 
-    def _release_if_unwanted(self, claim: Claim) -> None:
+    def _release_if_unwanted(self, claim: PendingTicket) -> None:
         if not claim.spent and not claim.entitled:
             claim.spent = True
             self._plan.releases.append(claim.ticket)
@@ -143,11 +143,11 @@ class Ledger:
         index, _, parent = name.partition("_")
         family = (parent if index.isdigit() else name, prompt)
         if hold := family not in self._offers:
-            ticket = Ticket(
+            ticket = SealedTicket(
                 addresses=self.addresses, nonce=secrets.token_hex(16), prompt=prompt, tokens=tokens
             )
             self._offers[family], self._held[name] = ticket, family
-            self._plan.offers.append(Move(name, ticket, table, range(tokens)))
+            self._plan.offers.append(Span(name, ticket, table, range(tokens)))
             self.tally.add("leases", len(self._held))
         return hold, self._offers[family].seal(self._keys)
 

@@ -7,7 +7,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorProm
 SECONDS = [0.001 * 2**power for power in range(16)]
 
 
-class Stats(KVConnectorStats):  # type: ignore[misc]
+class AdapterStats(KVConnectorStats):  # type: ignore[misc]
     """`data` is what a Tally gave."""
 
     def reset(self) -> None:
@@ -36,7 +36,7 @@ class Stats(KVConnectorStats):  # type: ignore[misc]
         return figures | {name: count for name, count in counts.items() if count}
 
 
-class Metrics(KVConnectorPromMetrics):  # type: ignore[misc]
+class AdapterMetrics(KVConnectorPromMetrics):  # type: ignore[misc]
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
 

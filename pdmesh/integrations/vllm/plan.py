@@ -3,27 +3,27 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from pdmesh.integrations.vllm.ticket import Ticket
+from pdmesh.integrations.vllm.ticket import SealedTicket
 
 
-class Move(NamedTuple):
+class Span(NamedTuple):
     """Some tokens of a request. `table` is its whole block table."""
 
     request: str
-    ticket: Ticket
+    ticket: SealedTicket
     table: list[int]
     tokens: range
 
 
 @dataclass
-class Plan:
-    offers: list[Move] = field(default_factory=list)
-    loads: list[Move] = field(default_factory=list)
+class StepPlan:
+    offers: list[Span] = field(default_factory=list)
+    loads: list[Span] = field(default_factory=list)
     cancels: list[str] = field(default_factory=list)  # requests that were aborted in mid-load
-    releases: list[Ticket] = field(default_factory=list)
+    releases: list[SealedTicket] = field(default_factory=list)
 
 
-class Tally:
+class Observations:
     """Observations since the last report, by kind. They cross processes, so they are plain values."""
 
     def __init__(self) -> None:

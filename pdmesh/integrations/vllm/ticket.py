@@ -18,7 +18,7 @@ MAX_CHARACTERS = 1 << 16
 Hex = Annotated[str, Meta(pattern="^[0-9a-f]{1,64}$")]
 
 
-class Ticket(Struct, frozen=True, kw_only=True):
+class SealedTicket(Struct, frozen=True, kw_only=True):
     version: Literal[1] = 1
     addresses: Annotated[tuple[str, ...], Meta(min_length=1, max_length=256)]  # of prefill's ranks
     nonce: Hex

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from pdmesh import Error, KVPool, Lease, SyncConnector
 from pdmesh.address import Address
 from pdmesh.integrations.vllm.cache import pool_blocks
-from pdmesh.integrations.vllm.plan import Move, Plan, Tally
+from pdmesh.integrations.vllm.plan import Observations, Span, StepPlan
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ class Ended(NamedTuple):
 class Worker:
     def __init__(self, pool: KVPool, block_size: int, **keywords: Any) -> None:
         """`block_size` is that of vLLM's block tables, and `keywords` are the connector's."""
-        self.tally = Tally()
+        self.tally = Observations()
         self._pool = pool
         self._block_size = block_size
         self._keywords = keywords
@@ -53,7 +53,7 @@ class Worker:
             self._connector.close()
             self._connector = None
 
-    def before_forward(self, plan: Plan) -> None:
+    def before_forward(self, plan: StepPlan) -> None:
         """Offers and releases touch no block that this step writes, so they need not wait for it."""
         for move in plan.offers:
             try:
@@ -69,7 +69,7 @@ class Worker:
             for ticket in plan.releases:
                 self._connector.release(ticket.manifests)  # if that fails, the lease lapses
 
-    def start_loads(self, plan: Plan) -> None:
+    def start_loads(self, plan: StepPlan) -> None:
         for move in plan.loads:
             try:
                 self._loads[move.request] = self._opened().load(
@@ -119,5 +119,5 @@ class Worker:
             raise Error("vLLM has put its KV cache to sleep")
         return self._connector
 
-    def _blocks(self, move: Move) -> list[int]:
+    def _blocks(self, move: Span) -> list[int]:
         return pool_blocks(move.table, self._block_size, self._pool.layout, move.tokens)

@@ -46,7 +46,7 @@ class Numbers:
             raise ValueError("it is not a number") from None
 
 
-class Clock:
+class Timestamps:
     """Seconds since a file's first time. 01/02/2024 needs no guess for as long as both readings agree."""
 
     def __init__(self) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pdmesh.engine.noise import Words, mix
+from pdmesh.engine.rng import Words, mix
 from pdmesh.errors import ConfigError
 
 RUN = 512  # the tokens that one of Mooncake's hash ids stands for

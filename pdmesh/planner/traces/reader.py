@@ -17,7 +17,7 @@ import msgspec
 
 from pdmesh.config.sources import encoding_of
 from pdmesh.errors import ConfigError
-from pdmesh.planner.traces.cells import Clock, Numbers
+from pdmesh.planner.traces.cells import Numbers, Timestamps
 from pdmesh.planner.traces.entry import MAX_TOKENS, RUN, Entry
 
 MAX_LINE = 2**20  # characters
@@ -120,7 +120,7 @@ def _json_rows(lines: Iterable[str]) -> Iterator[Row]:
 def _csv_rows(
     lines: Iterable[str], delimiter: str, header: list[str], names: tuple[str, ...]
 ) -> Iterator[Row]:
-    numbers, clock = Numbers(delimiter), Clock() if names is AZURE else None
+    numbers, clock = Numbers(delimiter), Timestamps() if names is AZURE else None
     for name in (*names, "hash_ids"):
         if header.count(_folded(name)) > 1:
             raise ValueError(f"the header has {name} twice")
@@ -137,7 +137,7 @@ def _csv_rows(
 
 
 def _row(
-    names: tuple[str, ...], cells: list[str], ids: object, numbers: Numbers, clock: Clock | None = None
+    names: tuple[str, ...], cells: list[str], ids: object, numbers: Numbers, clock: Timestamps | None = None
 ) -> Row:
     values = []
     for name, cell in zip(names, cells, strict=True):

@@ -1,0 +1,1 @@
+"""Measuring a mesh: the load driver, a node's profile, and link tests."""

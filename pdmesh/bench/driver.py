@@ -1,0 +1,230 @@
+"""Plays timed requests against an OpenAI endpoint, and records when each token came."""
+
+import asyncio
+import contextlib
+import threading
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import aiohttp
+import msgspec
+from aiohttp.http import HttpProcessingError
+
+from pdmesh.errors import ConfigError, Error, Unavailable
+
+SILENCE_SECONDS = 600
+LOOKAHEAD = 64  # calls that are made ready before their time
+
+
+class TimedRequest(NamedTuple):
+    at: float  # seconds after the start
+    prompt: str | Sequence[int]  # text goes to the chat route, and token ids to the completions route
+    output_tokens: int
+
+
+@dataclass
+class Record:
+    sent: float
+    arrivals: list[float] = field(default_factory=list)  # of the events that carried output
+    prompt_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int | None = None  # None if the endpoint does not say
+    lag: float = 0.0  # how long after its time it left
+    error: str | None = None
+
+
+class _Choice(msgspec.Struct):
+    text: str | None = None
+    delta: dict[str, Any] | None = None
+    finish_reason: str | None = None
+
+    @property
+    def is_output(self) -> bool:
+        """Not the event that only opens a chat, nor one that only closes the stream."""
+        delta = self.delta or {}
+        said = self.text or any(value for name, value in delta.items() if name != "role")
+        return bool(said) or not (self.finish_reason or "role" in delta)
+
+
+class _Details(msgspec.Struct):
+    cached_tokens: int | None = None
+
+
+class _Usage(msgspec.Struct):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    prompt_tokens_details: _Details | None = None
+
+
+class _Event(msgspec.Struct):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    error: Any = None
+
+
+class LoadDriver:
+    def __init__(
+        self, session: aiohttp.ClientSession, base: str, body: dict[str, Any], key: str | None
+    ) -> None:
+        self._session = session
+        self._base = base
+        self._body = body  # what every request carries
+        self._key = key
+
+    async def drive(
+        self, calls: Iterable[TimedRequest], on_end: Callable[[Record], None], concurrency: int | None = None
+    ) -> None:
+        """Open loop: a call leaves at its time whatever became of the others, unless `concurrency` binds.
+
+        If `calls` raises a pdmesh.Error, so does this, once the requests that have left are over.
+        """
+        began, failure = None, None
+        room = asyncio.Semaphore(concurrency or 2**31)
+
+        async def make(call: TimedRequest, due: float) -> None:
+            record = await self.send(call)
+            record.lag = max(0.0, record.sent - due)
+            room.release()
+            on_end(record)
+
+        async with asyncio.TaskGroup() as group, contextlib.aclosing(_ahead(calls)) as ready:
+            try:
+                async for call in ready:
+                    began = began or time.perf_counter()
+                    await asyncio.sleep(max(0.0, began + call.at - time.perf_counter()))
+                    await room.acquire()
+                    group.create_task(make(call, began + call.at))
+            except Error as error:
+                failure = error
+        if failure:
+            raise failure
+
+    async def play(self, calls: Iterable[TimedRequest], concurrency: int | None = None) -> list[Record]:
+        """`drive`, for runs that are short enough to keep every record."""
+        records: list[Record] = []
+        await self.drive(calls, records.append, concurrency)
+        return records
+
+    async def send(self, call: TimedRequest) -> Record:
+        body = self._body | {"max_tokens": call.output_tokens}
+        if isinstance(call.prompt, str):
+            route, body["messages"] = "chat/completions", [{"role": "user", "content": call.prompt}]
+        else:
+            route, body["prompt"] = "completions", call.prompt
+        data = aiohttp.BytesPayload(msgspec.json.encode(body, enc_hook=list), content_type="application/json")
+        record = Record(time.perf_counter())
+        try:
+            async with self._session.post(f"{self._base}/{route}", data=data) as response:
+                if response.status == 200:
+                    await _follow(response, record)
+                else:
+                    record.error = await _refusal(response)
+        except (
+            aiohttp.ClientError,
+            HttpProcessingError,
+            TimeoutError,
+            ValueError,
+            msgspec.DecodeError,
+        ) as error:
+            record.error = f"{type(error).__name__}: {error}"
+        if record.error:
+            record.error = _shown(record.error, self._key)
+        return record
+
+
+async def _ahead(calls: Iterable[TimedRequest]) -> AsyncGenerator[TimedRequest, None]:
+    """Iterate on a thread, so that a slow disk or a silent pipe holds up none of the streams being timed."""
+    loop, room, over = asyncio.get_running_loop(), threading.Semaphore(LOOKAHEAD), threading.Event()
+    queue: asyncio.Queue[TimedRequest | Exception | None] = asyncio.Queue()
+
+    def read() -> None:
+        last = None
+        try:
+            for call in calls:
+                room.acquire()
+                if over.is_set():
+                    return
+                loop.call_soon_threadsafe(queue.put_nowait, call)
+        except Exception as error:
+            last = error
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(queue.put_nowait, last)
+
+    # A daemon, and never joined: a read from a pipe cannot be interrupted.
+    threading.Thread(target=read, name="pdmesh-calls", daemon=True).start()
+    try:
+        while isinstance(item := await queue.get(), TimedRequest):
+            room.release()
+            yield item
+    finally:
+        over.set()
+        room.release()
+    if item:
+        raise item
+
+
+async def _refusal(response: aiohttp.ClientResponse) -> str:
+    detail = (await response.content.read(65536)).decode(errors="replace")
+    with contextlib.suppress(msgspec.DecodeError, LookupError, TypeError, RecursionError):
+        detail = msgspec.json.decode(detail)["error"]["message"]
+    return f"HTTP {response.status}: {detail}"
+
+
+def _shown(error: str, key: str | None) -> str:
+    """Some endpoints quote the key that they refuse."""
+    return " ".join((error.replace(key, "***") if key else error).split())[:300]
+
+
+async def _follow(response: aiohttp.ClientResponse, record: Record) -> None:
+    finished = False
+    async for line in response.content:
+        name, _, data = line.partition(b":")
+        if name != b"data" or data.strip() == b"[DONE]":
+            continue
+        event = msgspec.json.decode(data, type=_Event)
+        if event.error:
+            record.error = f"an error event: {event.error}"
+            return
+        for choice in event.choices or ():
+            finished = finished or bool(choice.finish_reason)
+            if choice.is_output or (finished and not record.arrivals):
+                record.arrivals.append(time.perf_counter())
+        if usage := event.usage:
+            record.prompt_tokens, record.output_tokens = (
+                usage.prompt_tokens or 0,
+                usage.completion_tokens or 0,
+            )
+            record.cached_tokens = (usage.prompt_tokens_details or _Details()).cached_tokens
+    record.output_tokens = record.output_tokens or len(record.arrivals)
+    if not finished:
+        record.error = "the stream ended without a finish_reason"
+
+
+@contextlib.asynccontextmanager
+async def driver(
+    url: str, *, model: str | None = None, api_key: str | None = None, ignore_eos: bool = True
+) -> AsyncIterator[LoadDriver]:
+    """`url` may end in /v1 or not. Without a `model`, it takes the first that the endpoint lists."""
+    base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1") + "/v1"
+    if api_key and not api_key.isprintable():
+        raise ConfigError("the API key holds a character that no header can carry")
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+        timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=SILENCE_SECONDS),
+    ) as session:
+        if model is None:
+            try:
+                async with session.get(f"{base}/models") as response:
+                    if response.status != 200:
+                        raise ValueError(await _refusal(response))
+                    model = (await response.json())["data"][0]["id"]
+            except (LookupError, TypeError):
+                raise Unavailable(f"{base}/models lists no model yet: wait, or give --model") from None
+            except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+                cause = _shown(str(error) or type(error).__name__, api_key)
+                raise Unavailable(f"cannot list the models at {base}/models: {cause}") from None
+        body = {"model": model, "temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
+        yield LoadDriver(session, base, body | ({"ignore_eos": True} if ignore_eos else {}), api_key)

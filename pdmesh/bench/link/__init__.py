@@ -1,0 +1,1 @@
+"""The link test behind `pdmesh bench transfer`."""

@@ -1,0 +1,130 @@
+"""The owner's end of `pdmesh bench transfer`: it makes the pool that a reader asks for, and offers blocks."""
+
+import asyncio
+import contextlib
+import resource
+import sys
+import time
+from collections.abc import AsyncGenerator, AsyncIterator
+
+import msgspec
+from msgspec import Struct
+
+from pdmesh.address import Address
+from pdmesh.bench.link import limits
+from pdmesh.bench.link.workload import fill
+from pdmesh.config.schema import TransferConfig
+from pdmesh.connector.connector import Connector
+from pdmesh.connector.manifest import Manifest
+from pdmesh.control.endpoint import Endpoint
+from pdmesh.control.keys import Secrets
+from pdmesh.control.messages import Method
+from pdmesh.control.server import Session
+from pdmesh.data.pool import KVPool
+from pdmesh.errors import InvalidRequest, Overloaded
+from pdmesh.layout import KVLayout
+
+MAX_POOL_BYTES = 32 << 30
+
+
+class Host(Struct):
+    layout: KVLayout
+    blocks: int
+
+
+class Limit(Struct):
+    tool: limits.Tool
+
+
+class CpuUsage(Struct):
+    cpu_seconds: float
+    peak_bytes: int
+
+    @classmethod
+    def now(cls) -> "CpuUsage":
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return cls(time.process_time(), peak if sys.platform == "darwin" else peak * 1024)
+
+
+HOST: Method[Host, None] = Method("bench.host", Host, None)  # the pool lasts as long as the call
+OFFER: Method[list[int], Manifest] = Method("bench.offer", list[int], Manifest)
+LIMIT: Method[Limit, int] = Method("bench.limit", Limit, int)  # the port of a server that lasts as the call
+USAGE: Method[bool, CpuUsage] = Method("bench.usage", bool, CpuUsage)
+
+
+class _FarEnd:
+    def __init__(self, listen: Address, config: TransferConfig, secret: Secrets) -> None:
+        self._listen = listen
+        self._secret = secret
+        self._config = config
+        self._busy = asyncio.Lock()
+        self._connector: Connector | None = None
+
+    def _port(self, offset: int) -> Address:
+        """The ports after its own, so that a firewall can allow them."""
+        return self._listen._replace(port=self._listen.port and self._listen.port + offset)
+
+    async def host(self, session: Session, host: Host) -> AsyncGenerator[None, None]:
+        if host.blocks * host.layout.block_bytes > MAX_POOL_BYTES:
+            raise InvalidRequest(f"a pool may hold at most {MAX_POOL_BYTES >> 30} GiB")
+        if self._busy.locked():
+            raise Overloaded("another benchmark is running against this end")
+        async with self._busy:
+            pool = KVPool(host.layout, host.blocks)
+            await asyncio.to_thread(fill, pool)
+            options = msgspec.structs.asdict(self._config)
+            listen, data_port = str(self._port(1)), self._port(2).port
+            async with Connector(
+                pool, listen=listen, data_port=data_port, secret=self._secret, insecure=True, **options
+            ) as connector:
+                self._connector = connector
+                try:
+                    yield None
+                    await asyncio.Future()
+                finally:
+                    self._connector = None
+
+    def _hosting(self) -> Connector:
+        if not self._connector:
+            raise InvalidRequest("there is no pool yet")
+        return self._connector
+
+    async def offer(self, session: Session, blocks: list[int]) -> AsyncGenerator[Manifest, None]:
+        yield (await self._hosting().offer(blocks)).manifest
+
+    async def limit(self, session: Session, limit: Limit) -> AsyncGenerator[int, None]:
+        listen = limits.free_port(self._port(3))
+        async with limits.running(
+            limits.server_command(limit.tool, listen, self._config, self._hosting().pool)
+        ):
+            yield listen.port
+            await asyncio.Future()
+
+
+@contextlib.asynccontextmanager
+async def far_end(
+    listen: Address, config: TransferConfig, *, secret: Secrets = None, insecure: bool = False
+) -> AsyncIterator[Address]:
+    numeric = await listen.for_listening(insecure=insecure or bool(secret))
+    end = _FarEnd(numeric, config, secret)
+    async with Endpoint(secret=secret, silence_seconds=config.silence_seconds) as endpoint:
+        endpoint.server.stream(HOST, end.host)
+        endpoint.server.stream(OFFER, end.offer)
+        endpoint.server.stream(LIMIT, end.limit)
+        endpoint.server.answer(USAGE, lambda session, _: CpuUsage.now())
+        yield endpoint.server.listen(numeric)
+
+
+async def _as_child() -> None:
+    """Under a local benchmark. The end of standard input is the end of the parent, however that came."""
+    config = msgspec.json.decode(sys.argv[1], type=TransferConfig)
+    secret = msgspec.json.decode(sys.stdin.buffer.readline(), type=list[str])
+    async with far_end(Address("127.0.0.1", 0), config, secret=secret) as address:
+        print(address, flush=True)
+        await asyncio.to_thread(sys.stdin.buffer.read)
+
+
+if __name__ == "__main__":
+    import uvloop
+
+    uvloop.run(_as_child())

@@ -1,0 +1,1 @@
+"""The owner's side of a transfer: it offers blocks under leases."""

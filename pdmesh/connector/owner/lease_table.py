@@ -1,0 +1,95 @@
+"""The rules of leases. It does no I/O, and takes the time as an argument."""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from typing import Literal, get_args
+
+from pdmesh.errors import InvalidRequest, LeaseLost, Overloaded
+
+Outcome = Literal["released", "expired", "cancelled"]
+MAX_LEASES = 1 << 17  # also bounds what is remembered of keys
+
+
+@dataclass(eq=False)
+class LeaseRecord:
+    """One lease. It is open until it has an outcome, and never opens again."""
+
+    id: str
+    key: str | None
+    readers: int | None  # None: every rank of the engine that reads it
+    deadline: float
+    released_by: set[str] = field(default_factory=set)
+    outcome: Outcome | None = None
+
+
+@dataclass
+class _KeyNote:
+    """What is known of a key that has no open lease."""
+
+    until: float
+    spent: bool = False
+    declined_by: dict[str, int] = field(default_factory=dict)  # each reader, and its engine's ranks
+
+
+class LeaseTable:
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self.open: dict[str, LeaseRecord] = {}
+        self.ended: dict[str, int] = dict.fromkeys(get_args(Outcome), 0)
+        self._by_key: dict[str, LeaseRecord] = {}
+        self._notes: OrderedDict[str, _KeyNote] = OrderedDict()  # oldest first
+
+    def grant(self, lease: str, *, key: str | None, readers: int | None, now: float) -> LeaseRecord:
+        """Open a lease. If its readers have all declined its key already, it ends at once."""
+        if key in self._by_key:
+            raise InvalidRequest("that key is already on offer")
+        if len(self.open) >= MAX_LEASES:
+            raise Overloaded(f"{MAX_LEASES} leases are already open")
+        term = self.open[lease] = LeaseRecord(lease, key, readers, now + self.seconds)
+        if key is not None:
+            self._by_key[key] = term
+            self._forget(now)
+            for reader, ranks in self._notes.pop(key, _KeyNote(now)).declined_by.items():
+                self.release(term, reader, now, ranks)
+        return term
+
+    def find(self, key: str, now: float) -> LeaseRecord | None:
+        """The open lease with this key, or None if one may yet come."""
+        self._forget(now)
+        if key in self._notes and self._notes[key].spent:
+            raise LeaseLost("the lease with that key has ended")
+        return self._by_key.get(key)
+
+    def renew(self, term: LeaseRecord, budget: float, now: float) -> None:
+        """Extend a lease, but not past the end of its reader's time budget."""
+        term.deadline = max(term.deadline, now + min(self.seconds, budget))
+
+    def release(self, term: LeaseRecord, reader: str, now: float, ranks: int = 1) -> None:
+        term.released_by.add(reader)
+        if len(term.released_by) >= (term.readers or ranks):
+            self.end(term, "released", now)
+
+    def decline(self, key: str, reader: str, now: float, ranks: int = 1) -> None:
+        """A release has overtaken its offer. It counts if the offer comes within a lease's time."""
+        self._forget(now)
+        self._notes.setdefault(key, _KeyNote(now + self.seconds)).declined_by[reader] = ranks
+
+    def expire(self, term: LeaseRecord, now: float) -> None:
+        if now >= term.deadline:
+            self.end(term, "expired", now)
+
+    def end(self, term: LeaseRecord, outcome: Outcome, now: float) -> None:
+        if term.outcome:
+            return
+        term.outcome = outcome
+        self.ended[outcome] += 1
+        del self.open[term.id]
+        if term.key is not None:
+            del self._by_key[term.key]
+            self._notes[term.key] = _KeyNote(now + self.seconds, spent=True)
+
+    def _forget(self, now: float) -> None:
+        while self._notes and (
+            len(self._notes) > MAX_LEASES or next(iter(self._notes.values())).until <= now
+        ):
+            self._notes.popitem(last=False)

@@ -1,0 +1,70 @@
+"""Host to device: a read lands in a slot, and the copy engine takes it from there to the pool."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+import numpy as np
+import torch
+
+from pdmesh.data.memory import Memory, Region, allocate
+from pdmesh.data.plan import Geometry, Pages
+from pdmesh.data.staging.copier import Copier
+from pdmesh.data.transport import SMALL_BYTES, Link, Read
+from pdmesh.errors import TransferError
+from pdmesh.tasks import uninterruptible
+
+SLOTS = 16
+
+
+class ReceiveStaging:
+    def __init__(self, pool: Memory, slot_bytes: int) -> None:
+        self.slot_bytes = slot_bytes
+        self._pool = pool
+        self._copier = Copier(pool.device)
+        host = torch.device("cpu")
+        memory = allocate(SLOTS * slot_bytes, host, pinned=pool.device.type == "cuda")
+        self.region = Region(memory.data_ptr(), memory.numel(), host)
+        self._free: asyncio.LifoQueue[torch.Tensor] = asyncio.LifoQueue()  # the last one used is still cached
+        for slot in memory.split(slot_bytes):  # type: ignore[no-untyped-call]
+            self._free.put_nowait(slot)
+
+    def before(self, link: Link) -> Callable[[Read], Awaitable[None]]:
+        """`link.read`, through the slots. One link gets only some, so that a stalled peer cannot take all."""
+        small, large = asyncio.Semaphore(SLOTS // 8), asyncio.Semaphore(SLOTS // 4)
+
+        async def read(read: Read) -> None:
+            async with small if read.into.nbytes <= SMALL_BYTES else large:
+                await self._receive(read, link)
+
+        return read
+
+    async def _receive(self, read: Read, link: Link) -> None:
+        _, layers, blocks, heads = read.into
+        slot = await self._free.get()
+        try:
+            pages = slot[: read.into.nbytes].view(
+                len(layers), len(blocks), len(heads), *read.into.geometry.shape[1:]
+            )
+            await link.read(read._replace(into=_whole(pages)))
+            try:
+                copy = self._copier.submit(
+                    lambda: self._pool.scatter(layers, blocks, heads, pages), after_kernels=False
+                )
+                await uninterruptible(asyncio.wrap_future(copy))
+            except RuntimeError as error:
+                raise TransferError(f"the copy from the staging pool failed: {error}") from error
+        finally:
+            self._free.put_nowait(slot)
+
+    def close(self) -> None:
+        self._copier.close()
+
+
+def _whole(pages: torch.Tensor) -> Pages:
+    """All of a dense [layer, block, head, half, row, byte] tensor."""
+    layers, blocks, heads, halves, rows, row_bytes = pages.shape
+    layer_stride, block_stride, head_stride, half_stride, row_stride, _ = pages.stride()
+    starts = range(pages.data_ptr(), pages.data_ptr() + pages.numel(), layer_stride)
+    bases = tuple(tuple(start + half * half_stride for half in range(halves)) for start in starts)
+    geometry = Geometry(bases, (heads, halves, rows, row_bytes), block_stride, head_stride, row_stride)
+    return Pages(geometry, range(layers), np.arange(blocks), range(heads))

@@ -1,0 +1,221 @@
+"""The model thread: schedule, run, sample, and tell the event loop."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Protocol
+
+import torch
+
+from pdmesh.cache.tiers.device import PoolLoad
+from pdmesh.engine.runner import Runner
+from pdmesh.engine.sampler import sample
+from pdmesh.engine.scheduler.scheduler import Scheduler, SchedulerStats
+from pdmesh.engine.scheduler.sequence import Request, Sample, Sequence, Step
+from pdmesh.errors import EngineError, Error, Unavailable
+from pdmesh.tasks import uninterruptible
+
+log = logging.getLogger(__name__)
+
+
+class OnReady(Protocol):
+    def __call__(self, *, layers: int, blocks: int) -> object: ...
+
+
+class _Unwanted(Exception):
+    """Every request in the step has ended, so the rest of it can be skipped."""
+
+
+class ModelThread:
+    """Shares the scheduler with the event loop, under a lock that is never held while the model runs."""
+
+    def __init__(self, scheduler: Scheduler, runner: Runner, threads: int | None) -> None:
+        self.after_step: Callable[[], None] | None = None
+        self.progress: object | None = None  # new at each layer, and None between steps
+        self.lock = threading.Condition()
+        self.loads: dict[Sequence, PoolLoad] = {}  # the tiers' copies that the scheduler has not seen end
+        self._scheduler = scheduler
+        self._runner = runner
+        self._threads = threads
+        self._news: dict[Request, asyncio.Event] = {}
+        self._on_ready: dict[Request, OnReady] = {}
+        self._serving = False
+        self._ended = asyncio.Event()
+
+    def start(self) -> None:
+        if self._serving:
+            raise RuntimeError("the engine is already running")
+        self._serving = True
+        self._ended = asyncio.Event()
+        loop = asyncio.get_running_loop()
+        threading.Thread(target=self._main, args=[loop], name="pdmesh-model", daemon=True).start()
+
+    async def close(self) -> None:
+        """Fail the open requests, and return when the thread has done its last work."""
+        with self.scheduler():
+            self._shut(Unavailable("the engine is shutting down"))
+        await uninterruptible(self._ended.wait())
+
+    @contextmanager
+    def scheduler(self) -> Iterator[Scheduler]:
+        """Change the scheduler from the event loop, and wake whoever that concerns."""
+        with self.lock:
+            yield self._scheduler
+            self.lock.notify()
+        self._deliver()
+
+    def stats(self) -> SchedulerStats:
+        with self.lock:
+            return self._scheduler.stats()
+
+    def check_room(self) -> None:
+        with self.lock:
+            if not self._serving:
+                raise Unavailable("the engine is not running")
+            self._scheduler.check_room()
+
+    def open(self, request: Request, news: asyncio.Event) -> None:
+        """Queue the request. Until `forget`, `news` is set whenever its state may have changed."""
+        with self.lock:
+            self.check_room()
+            self._scheduler.add(request)
+            self._news[request] = news
+
+    def watch(self, request: Request, on_ready: OnReady) -> None:
+        self._on_ready[request] = on_ready
+
+    def forget(self, request: Request) -> None:
+        with self.lock:
+            del self._news[request]
+            self._on_ready.pop(request, None)
+
+    def on_load(self, sequence: Sequence) -> None:
+        """The sequence's load has ended. If a step is using it, the model thread takes that up."""
+        with self.scheduler():
+            if sequence in self.loads and not sequence.busy:
+                self._settle(sequence)
+
+    def _settle(self, sequence: Sequence) -> None:
+        self._scheduler.loaded(sequence, intact=not self.loads.pop(sequence).done.exception())
+
+    def _deliver(self) -> None:
+        with self.lock:
+            changed, self._scheduler.changed = self._scheduler.changed, set()
+        for request in changed:
+            if news := self._news.get(request):
+                news.set()
+
+    def _shut(self, error: Error) -> None:
+        self._serving = False
+        for request in self._news:
+            self._scheduler.fail(request, error)
+
+    def _main(self, loop: asyncio.AbstractEventLoop) -> None:
+        try:
+            if self._threads:
+                torch.set_num_threads(self._threads)  # OpenMP keeps this for each thread
+            if self._runner.pool.device.type == "cuda":
+                torch.cuda.set_device(self._runner.pool.device)
+            with torch.inference_mode():
+                while step := self._next_step():
+                    if self._take(step):
+                        loop.call_soon_threadsafe(self._deliver)
+        except Exception as error:
+            log.exception("the model thread ended")
+            with self.lock:
+                self._shut(EngineError(f"the model thread ended: {error!r}"))
+            loop.call_soon_threadsafe(self._deliver)
+        finally:
+            loop.call_soon_threadsafe(self._ended.set)
+
+    def _next_step(self) -> Step | None:
+        with self.lock:
+            while self._serving:
+                if step := self._scheduler.schedule():
+                    return step
+                self.lock.wait()
+        return None
+
+    def _take(self, step: Step) -> bool:
+        """Compute a step and hand it back to the scheduler. True if any caller has news."""
+        loads = {each: self.loads[each] for each in step.sequences if each.loading}
+        samples, failure, self.progress = [], None, object()
+        try:
+            samples = self._compute(step, list(loads.values()))
+        except Exception as error:
+            failure = error
+        spoilt = [lost for load in loads.values() if (lost := load.done.exception())]  # waits for each
+        self.progress = None
+        if spoilt:
+            log.warning("a step is computed again: %s", spoilt[0])
+        elif failure and not isinstance(failure, _Unwanted):
+            log.error("a step of %d sequences failed", len(step.sequences), exc_info=failure)
+        with self.lock:
+            for sequence in loads:
+                self._settle(sequence)
+            if spoilt:
+                self._scheduler.rewind(step)
+            elif failure:
+                self._scheduler.abandon(step, EngineError(f"the model failed: {failure!r}"))
+            else:
+                self._scheduler.finish(step, samples)
+            return bool(self._scheduler.changed)
+
+    def _compute(self, step: Step, loads: list[PoolLoad]) -> list[Sample]:
+        watched = self._prepare_hand_offs(step)
+        announced, last = 0, self._runner.pool.layout.layers - 1
+
+        def on_layer(layers: int) -> None:
+            nonlocal announced
+            self.progress = object()
+            if not any(sequence.runnable for sequence in step.sequences):
+                raise _Unwanted
+            if watched and layers > announced:
+                announced = layers
+                for request, blocks in watched:
+                    self._announce(request, layers, blocks)
+            for load in loads:
+                load.wait(min(layers, last))
+
+        try:
+            try:
+                for load in loads:
+                    load.wait(0)
+                logits = self._runner.forward(step, on_layer)
+            finally:
+                if announced and self.after_step:
+                    self.after_step()
+            return sample(logits, step.sequences[: step.complete])
+        finally:
+            # Blocks and input buffers are reused once the step has ended, sampled or not.
+            if self._runner.pool.device.type == "cuda":
+                torch.cuda.current_stream().synchronize()
+
+    def _prepare_hand_offs(self, step: Step) -> list[tuple[Request, int]]:
+        """The watched prompts that gain blocks in this step, and how many each then has."""
+        pool = self._runner.pool
+        size = pool.layout.block_size
+        watched = []
+        for sequence, count in zip(step.sequences, step.counts, strict=True):
+            if not sequence.request.pinned:
+                continue
+            blocks, tail = divmod(sequence.computed + count, size)
+            if tail and sequence.computed + count == len(sequence.tokens):
+                for layer in range(pool.layout.layers):  # no other request's KV may leave with this block
+                    pool.layer(layer)[sequence.blocks[blocks], :, :, tail:] = 0
+                blocks += 1
+            if blocks > sequence.computed // size and sequence.request in self._on_ready:
+                watched.append((sequence.request, blocks))
+        return watched
+
+    def _announce(self, request: Request, layers: int, blocks: int) -> None:
+        if request.error or not request.pinned:
+            return
+        try:
+            self._on_ready[request](layers=layers, blocks=blocks)
+        except Exception as error:  # one caller's trouble is not its neighbours'
+            failure = error if isinstance(error, Error) else EngineError(f"on_ready failed: {error!r}")
+            with self.lock:
+                self._scheduler.fail(request, failure)

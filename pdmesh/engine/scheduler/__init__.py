@@ -1,0 +1,1 @@
+"""The scheduler: continuous batching and prefix caching, with no I/O and no tensors."""

@@ -1,0 +1,102 @@
+"""A step's inputs, built and padded on the host and sent to the device in one copy."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pdmesh.engine.scheduler.sequence import Step
+from pdmesh.engine.torch.request_table import RequestTable, Upload
+from pdmesh.layout import KVLayout
+
+# Decode attention cuts every context into tiles of this many tokens, and works on all tiles at once. Its
+# cost then follows the sum of the contexts, and not the batch times the longest.
+TILE = 64
+NOWHERE = 2**31  # where a padding tile starts: beyond every context
+
+
+@dataclass(frozen=True, slots=True)
+class PromptChunk:
+    """`count` tokens of a prompt, from position `start`. They lie at `offset` among the step's tokens."""
+
+    offset: int
+    count: int
+    start: int
+    row: int
+
+
+class Inputs(NamedTuple):
+    """Decodes come first, then chunks. Without chunks, shapes and addresses depend only on the buckets."""
+
+    tokens: Tensor
+    positions: Tensor
+    slots: Tensor  # for each token: block * block_size + its place in the block
+    lasts: Tensor  # for each sequence: its last token in the step
+    rows: Tensor  # for each decode: its row of the request table
+    tile_owners: Tensor  # for each tile: its decode
+    tile_starts: Tensor  # for each tile: its first position
+    chunks: list[PromptChunk]
+
+
+def bucket(count: int) -> int:
+    """The next of 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on."""
+    step = 1 << max(0, (count - 1).bit_length() - 2)
+    return -(-count // step) * step
+
+
+class InputBuilder:
+    def __init__(
+        self, layout: KVLayout, blocks: int, rows: int, max_length: int, budget: int, device: torch.device
+    ) -> None:
+        """`blocks` may be given to sequences; the one after them is for padding."""
+        self._block_size = layout.block_size
+        length = min(max_length, blocks * layout.block_size)
+        self.table = RequestTable(rows, -(-length // layout.block_size), blocks, device)
+        sequences = bucket(rows)
+        tokens = max(sequences, min(budget, rows * length))
+        tiles = bucket(sequences * -(-length // TILE))
+        self._upload = Upload(3 * tokens + 2 * sequences + 2 * tiles, device)
+
+    def build(self, step: Step, pad: bool = True) -> Inputs:
+        """A step of decodes alone is padded to buckets. Padding is token 0 at position 0 of its own row."""
+        self.table.update(step.sequences)
+        decodes = step.sequences[: step.decodes]
+        pad = pad and len(decodes) == len(step.sequences)
+        batch = bucket(len(decodes)) if pad else len(decodes)
+        facts = [(each.tokens[each.computed], each.computed, each.row) for each in decodes]
+        facts += [(0, 0, self.table.padding_row)] * (batch - len(decodes))
+        columns = np.array(facts, np.int64).reshape(batch, 3).T
+
+        spans = columns[1] // TILE + 1
+        used = int(spans.sum())
+        tiles = bucket(used) if pad else used
+        counts = step.counts[len(decodes) :]
+        length = batch + sum(counts)
+        sizes = [length, length, length, batch + len(counts), batch, tiles, tiles]
+        ends = np.cumsum(sizes).tolist()
+        parts = [self._upload.host[end - size : end] for size, end in zip(sizes, ends, strict=True)]
+        tokens, positions, slots, lasts, rows, owners, starts = parts
+
+        tokens[:batch], positions[:batch], rows[:] = columns
+        slots[:batch] = rows  # each token's row, until it is looked up below
+        lasts[:batch] = np.arange(batch)
+        owners[:used], owners[used:] = np.repeat(lasts[:batch], spans), 0
+        starts[:used] = (np.arange(used) - np.repeat(spans.cumsum() - spans, spans)) * TILE
+        starts[used:] = NOWHERE
+
+        chunks: list[PromptChunk] = []
+        offset = batch
+        for sequence, count in zip(step.sequences[len(decodes) :], counts, strict=True):
+            start, here = sequence.computed, slice(offset, offset + count)
+            tokens[here] = np.frombuffer(sequence.tokens[start : start + count], np.int64)
+            positions[here] = np.arange(start, start + count)
+            slots[here] = sequence.row
+            lasts[batch + len(chunks)] = offset + count - 1
+            chunks.append(PromptChunk(offset, count, start, sequence.row))
+            offset += count
+
+        size = self._block_size
+        slots[:] = self.table.host[slots, positions // size].astype(np.int64) * size + positions % size
+        return Inputs._make([*self._upload.send(ends[-1]).split_with_sizes(sizes), chunks])

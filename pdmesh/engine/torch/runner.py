@@ -1,0 +1,71 @@
+"""A stock Hugging Face model, run directly on the paged pool."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from pdmesh.config import Config
+from pdmesh.engine.pool_size import allocate_pool
+from pdmesh.engine.runner import OnLayer
+from pdmesh.engine.scheduler.sequence import Step
+from pdmesh.engine.torch.attention import PagedStep
+from pdmesh.engine.torch.cuda_graphs import DecodeGraphs
+from pdmesh.engine.torch.fused import fuse_norms, pack_linears
+from pdmesh.engine.torch.inputs import InputBuilder, Inputs, bucket
+from pdmesh.engine.torch.loader import load_model
+from pdmesh.layout import KVLayout
+
+
+class TorchRunner:
+    def __init__(self, config: Config, progress: Callable[[str], None]) -> None:
+        model = load_model(config.model, progress)
+        text = model.text_config
+        layout = KVLayout(
+            layers=text.num_hidden_layers,
+            kv_heads=getattr(text, "num_key_value_heads", None) or text.num_attention_heads,
+            head_dim=getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads,
+            block_size=config.cache.block_size,
+            dtype=str(model.dtype),
+        )
+        self.model_id = model.id
+        self.max_length = model.max_length
+        self.vocab_size: int = text.vocab_size
+        self.eos_ids = model.eos_ids
+        self.module = model.module
+        fuse_norms(self.module)
+        if config.node.role != "prefill":
+            pack_linears(self.module)
+
+        limits = config.scheduler
+        useful = limits.max_running * math.ceil(model.max_length / layout.block_size)
+        self.pool = allocate_pool(config, layout, model.device, useful)
+        blocks = self.pool.blocks - 1
+        rows = min(limits.max_running, blocks)
+        self.builder = InputBuilder(layout, blocks, rows, model.max_length, limits.token_budget, model.device)
+        self._graphs = None
+        if model.device.type == "cuda":
+            logits = torch.empty(bucket(rows), self.vocab_size, device=model.device)
+            self._graphs = DecodeGraphs(self.compute, logits)
+
+    def forward(self, step: Step, on_layer: OnLayer) -> Tensor:
+        inputs = self.builder.build(step, pad=self._graphs is not None)  # padding only pays for a graph
+        # A graph cannot stop between layers for KV that is still arriving.
+        if self._graphs is None or inputs.chunks or any(each.loading for each in step.sequences):
+            return self.compute(inputs, on_layer)
+        logits = self._graphs.run(inputs)
+        on_layer(self.pool.layout.layers)  # a prompt's last token may be among the decodes
+        return logits
+
+    def compute(self, inputs: Inputs, on_layer: OnLayer = lambda layers: None) -> Tensor:
+        """The device's part of a step. It never waits for the device, and reads no tensor's values."""
+        output = self.module(
+            input_ids=inputs.tokens[None],
+            position_ids=inputs.positions[None],
+            logits_to_keep=inputs.lasts,
+            use_cache=False,
+            paged=PagedStep(self.pool, self.builder.table.mirror, inputs, on_layer),
+        )
+        logits: Tensor = output.logits[0]
+        return logits

@@ -1,0 +1,149 @@
+"""What a node's cache stores and removes, as a stream on the control plane. It needs no torch.
+
+A subscriber starts from nothing, and applies a snapshot and then changes. The first changes may already be
+in the snapshot, which does no harm: of a hash in a medium, only the last word counts.
+"""
+
+import asyncio
+import secrets
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from pdmesh.cache.events import Event, Stored
+from pdmesh.control.messages import Method
+from pdmesh.control.peer import Peer
+from pdmesh.control.server import Server, Session
+from pdmesh.errors import InvalidRequest, Overloaded, ProtocolError
+from pdmesh.mesh.protocol.discovery import ASK_SECONDS
+from pdmesh.mesh.protocol.messages import Name
+
+BATCH_HASHES = 8192  # a reply takes changes until it has so many
+MAX_SUBSCRIBERS = 256
+
+Snapshot = Callable[[], Mapping[str, Iterable[bytes]]]
+
+
+class Change(Struct, frozen=True):
+    kind: Literal["stored", "removed"]
+    medium: Name
+    hashes: list[Annotated[bytes, Meta(min_length=32, max_length=32)]]
+
+
+class Changes(Struct, frozen=True):
+    """Changes are numbered one by one from `sequence`. The parts of a snapshot use up no numbers."""
+
+    sequence: int
+    changes: list[Change]
+    snapshot: bool = False
+
+
+class Subscription(Struct, frozen=True):
+    id: Name  # chosen by the subscriber
+
+
+EVENTS: Method[Subscription, Changes] = Method("events", Subscription, Changes)
+APPLIED: Method[Subscription, None] = Method("applied", Subscription, None)
+
+
+async def follow(peer: Peer) -> AsyncGenerator[Changes, None]:
+    """A node's snapshot, and then its changes. After any Error, forget what it said and follow again."""
+    subscription, expected = Subscription(secrets.token_hex(8)), None
+    with peer.open(EVENTS, subscription) as replies:
+        async for reply in replies:
+            if expected not in (None, reply.sequence):
+                raise ProtocolError(f"change {reply.sequence} came in place of {expected}")
+            expected = reply.sequence + (0 if reply.snapshot else len(reply.changes))
+            yield reply
+            await peer.call(APPLIED, subscription, ASK_SECONDS)
+
+
+class _Backlog:
+    """The changes that one subscriber has not been sent. Once over its limit, it keeps nothing."""
+
+    def __init__(self, sequence: int, limit: int) -> None:
+        self.sequence = sequence
+        self.applied = True  # whether the subscriber is done with the last reply
+        self.news = asyncio.Event()
+        self._limit = limit
+        self._changes: deque[Change] = deque()
+        self._hashes = 0
+
+    def add(self, change: Change) -> None:
+        self._hashes += len(change.hashes)
+        self._changes.append(change)
+        if self._hashes > self._limit:
+            self._changes.clear()
+        self.news.set()
+
+    async def turn(self, *, with_changes: bool) -> None:
+        """Wait until a reply may be sent. Only one is ever in flight, so no queue on the way can grow."""
+        while self._hashes <= self._limit:
+            if self.applied and (self._changes or not with_changes):
+                self.applied = False
+                return
+            self.news.clear()
+            await self.news.wait()
+        raise Overloaded(f"the subscriber is over {self._limit} hashes behind (events.backlog): start again")
+
+    def take(self) -> Changes:
+        reply, left = Changes(self.sequence, []), self._hashes - BATCH_HASHES
+        while self._changes and self._hashes > left:
+            reply.changes.append(self._changes.popleft())
+            self._hashes -= len(reply.changes[-1].hashes)
+        self.sequence += len(reply.changes)
+        return reply
+
+
+class EventFeed:
+    """The node's side, on its event loop. `snapshot` gives the hashes in each medium, on another thread."""
+
+    def __init__(self, server: Server, snapshot: Snapshot, limit: int) -> None:
+        self._snapshot = snapshot
+        self._limit = limit
+        self._sequence = 0
+        self._backlogs: dict[tuple[Session, str], _Backlog] = {}
+        server.stream(EVENTS, self._serve)
+        server.answer(APPLIED, self._applied)
+
+    def publish(self, events: Sequence[Event]) -> None:
+        self._sequence += len(events)
+        for event in events if self._backlogs else ():
+            kind: Literal["stored", "removed"] = "stored" if isinstance(event, Stored) else "removed"
+            change = Change(kind, event.medium, list(event.hashes))
+            for backlog in self._backlogs.values():
+                backlog.add(change)
+
+    async def _serve(self, session: Session, subscription: Subscription) -> AsyncGenerator[Changes, None]:
+        key = (session, subscription.id)
+        if key in self._backlogs:
+            raise InvalidRequest("that subscription is already open")
+        if len(self._backlogs) >= MAX_SUBSCRIBERS:
+            raise Overloaded(f"the node already has {MAX_SUBSCRIBERS} subscribers")
+        # Before the snapshot is taken, so that no change falls between the two.
+        backlog = self._backlogs[key] = _Backlog(self._sequence, self._limit)
+        try:
+            for part in _parts(await asyncio.to_thread(self._snapshot)):
+                await backlog.turn(with_changes=False)
+                yield Changes(backlog.sequence, [part], snapshot=True)
+            await backlog.turn(with_changes=False)  # even an empty reply says that the snapshot is whole
+            while True:
+                yield backlog.take()
+                await backlog.turn(with_changes=True)
+        finally:
+            del self._backlogs[key]
+
+    def _applied(self, session: Session, subscription: Subscription) -> None:
+        if backlog := self._backlogs.get((session, subscription.id)):
+            backlog.applied = True
+            backlog.news.set()
+
+
+def _parts(snapshot: Mapping[str, Iterable[bytes]]) -> Iterator[Change]:
+    for medium, hashes in snapshot.items():
+        left = iter(hashes)
+        while part := list(islice(left, BATCH_HASHES)):
+            yield Change("stored", medium, part)

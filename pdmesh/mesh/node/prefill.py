@@ -1,0 +1,87 @@
+"""The prefill role: compute what it lacks of a prompt, and lend the blocks to a decode node."""
+
+from collections.abc import AsyncGenerator
+
+from msgspec import Struct
+
+from pdmesh.connector.connector import Connector, endpoint_of
+from pdmesh.connector.manifest import Manifest
+from pdmesh.control.messages import Method
+from pdmesh.control.server import Session
+from pdmesh.engine.engine import Engine
+from pdmesh.engine.job import Job
+from pdmesh.engine.model_thread import OnReady
+from pdmesh.mesh.drain import Lifecycle
+from pdmesh.mesh.node.prefix_fetch import PrefixFetcher, leased
+from pdmesh.mesh.protocol.messages import Count, Name
+from pdmesh.request import Sampling, Token, TokenId
+from pdmesh.tracing import Trace
+
+
+class PrefillRequest(Struct, frozen=True, omit_defaults=True):
+    prompt: list[TokenId]
+    sampling: Sampling
+    peer: Name | None = None  # a node that may have a prefix
+    have: Count = 0  # the leading blocks that the caller holds, and will not read
+    caller: Name | None = None  # its control address, where those can be fetched
+    request_id: Name = ""
+    traceparent: Name | None = None
+
+    @property
+    def needs_kv(self) -> bool:
+        return self.sampling.max_tokens != 1
+
+
+class PrefillOffer(Struct, frozen=True, tag="offer"):
+    manifest: Manifest
+
+
+class FirstTokens(Struct, frozen=True, tag="first"):
+    tokens: list[Token]  # one for each choice
+    cached_tokens: Count = 0
+
+
+PREFILL: Method[PrefillRequest, PrefillOffer | FirstTokens] = Method(
+    "prefill", PrefillRequest, PrefillOffer | FirstTokens
+)
+
+
+class PrefillRole:
+    def __init__(self, engine: Engine, connector: Connector, gate: Lifecycle, peers: PrefixFetcher) -> None:
+        self._engine = engine
+        self._connector = connector
+        self._gate = gate
+        self._peers = peers
+
+    async def serve(
+        self, session: Session, request: PrefillRequest
+    ) -> AsyncGenerator[PrefillOffer | FirstTokens, None]:
+        """The call lasts as long as its lease, and a caller that cancels, leaves or times out revokes it."""
+        with Trace("remote_prefill", request.traceparent, request.request_id) as trace:
+            endpoint_of(self._connector).hello.check_kv(session.hello)
+            trace.set(prompt_tokens=len(request.prompt))
+            async with (
+                self._gate.work(),
+                self._engine.submit(request.prompt, request.sampling, prefill_only=True) as job,
+            ):
+                trace.stage("queue")
+                blocks = await job.reserve()
+                if not request.needs_kv:
+                    yield await self._compute(job, request, trace)
+                    return
+                async with leased(self._connector, blocks, ready=False) as lease:
+                    yield PrefillOffer(lease.manifest)
+                    yield await self._compute(job, request, trace, lease.mark_ready)
+                    await lease.wait()
+
+    async def _compute(
+        self, job: Job, request: PrefillRequest, trace: Trace, on_ready: OnReady | None = None
+    ) -> FirstTokens:
+        # A named peer that fails is not followed by the caller, so that there is one bounded wait.
+        if peer := request.peer or (request.caller if request.have > job.cached else None):
+            await self._peers.fetch(peer, job, request.prompt, request.sampling.cache_salt, trace)
+        trace.stage("prefill")
+        first = FirstTokens(await job.prefill(on_ready), job.cached_tokens)
+        trace.set(cached_tokens=job.cached_tokens)
+        trace.end()  # what is left is the reader's work
+        return first

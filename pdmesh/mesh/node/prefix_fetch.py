@@ -1,0 +1,121 @@
+"""Prefixes that are cached on another node: lending them, and fetching them instead of computing them."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager
+
+from msgspec import Struct
+
+from pdmesh.address import Address
+from pdmesh.connector.connector import Connector, endpoint_of
+from pdmesh.connector.manifest import Manifest
+from pdmesh.connector.owner.lease import Lease
+from pdmesh.control.messages import Method
+from pdmesh.control.server import Session
+from pdmesh.engine.engine import Engine
+from pdmesh.engine.job import Job
+from pdmesh.errors import Error
+from pdmesh.mesh.drain import Lifecycle
+from pdmesh.mesh.protocol.messages import Count, Name, Nothing
+from pdmesh.request import TokenId
+from pdmesh.tasks import uninterruptible
+from pdmesh.tracing import Trace
+
+log = logging.getLogger(__name__)
+
+
+class Lend(Struct, frozen=True):
+    """It names tokens and a salt, never hashes: those are public in events, and would be keys to the KV."""
+
+    prompt: list[TokenId]
+    cache_salt: Name | None
+    have: Count
+    request_id: Name = ""
+    traceparent: Name | None = None
+
+
+LEND: Method[Lend, Manifest | None] = Method("lend", Lend, Manifest | None)
+PROBE: Method[Nothing, Manifest] = Method("probe", Nothing, Manifest)
+
+
+@asynccontextmanager
+async def leased(connector: Connector, blocks: list[int], *, ready: bool) -> AsyncIterator[Lease]:
+    """A lease that ends with the `async with`, at the latest. Only after that may its blocks be freed."""
+    lease = await connector.offer(blocks, ready=ready)
+    try:
+        yield lease
+    finally:
+        lease.cancel()
+        await uninterruptible(lease.wait())
+
+
+class PrefixFetcher:
+    """Lending needs no free block and no place in the queue, so full nodes never wait for each other."""
+
+    def __init__(self, engine: Engine, connector: Connector, gate: Lifecycle, seconds: float) -> None:
+        self.fetches = dict.fromkeys(("hits", "misses", "errors", "blocks"), 0)
+        self._engine = engine
+        self._connector = connector
+        self._endpoint = endpoint_of(connector)
+        self._gate = gate
+        self._seconds = seconds
+
+    async def lend(self, session: Session, request: Lend) -> AsyncGenerator[Manifest | None, None]:
+        """The call lasts as long as its lease."""
+        with Trace("lend", request.traceparent, request.request_id) as trace:
+            self._endpoint.hello.check_kv(session.hello)
+            async with self._gate.work():
+                with self._engine.lend(request.prompt, request.cache_salt) as blocks:
+                    trace.set(blocks=max(0, len(blocks) - request.have))
+                    trace.end()  # what is left is the reader's work
+                    if len(blocks) <= request.have:
+                        yield None
+                        return
+                    async with leased(self._connector, list(blocks), ready=True) as lease:
+                        yield lease.manifest
+                        await lease.wait()
+
+    async def probe(self, session: Session, request: Nothing) -> AsyncGenerator[Manifest, None]:
+        """Lease the padding block, which holds nobody's KV, so that `pdmesh doctor` can try a real read."""
+        self._endpoint.hello.check_kv(session.hello)
+        async with leased(self._connector, [self._engine.pool.blocks - 1], ready=True) as lease:
+            yield lease.manifest
+            await lease.wait()
+
+    async def fetch(
+        self, peer: str, job: Job, prompt: list[int], cache_salt: str | None, trace: Trace
+    ) -> None:
+        """Extend the job's prefix with what `peer` has. Whatever goes wrong with the peer is only a miss."""
+        size = self._engine.pool.layout.block_size
+        blocks = (await job.reserve())[: (len(prompt) - 1) // size]  # a token is left to compute
+        have = job.cached
+        if have >= len(blocks):
+            return
+        trace.stage("fetch")
+        request = Lend(prompt, cache_salt, have, trace.request_id, trace.traceparent)
+        try:
+            async with asyncio.timeout(self._seconds):
+                count = await self._read(Address.parse(peer), request, blocks)
+        except (Error, TimeoutError) as error:
+            self.fetches["errors"] += 1
+            reason = str(error) or f"not done in {self._seconds:g} s"
+            log.warning(
+                "cannot fetch a prefix from %r, so this node computes it: %r", peer, reason, extra=trace.extra
+            )
+            return
+        self.fetches["hits" if count > have else "misses"] += 1
+        if count > have:
+            self.fetches["blocks"] += count - have
+            job.fill(count)
+
+    async def _read(self, address: Address, request: Lend, blocks: list[int]) -> int:
+        """How many of `blocks` then hold confirmed KV. However it ends, nothing writes to them afterwards."""
+        peer = await self._endpoint.connect(address)
+        self._endpoint.hello.check_kv(peer.hello)
+        with peer.open(LEND, request, self._seconds) as replies:
+            if not (manifest := await replies.one()):
+                return request.have
+            into = blocks[request.have : len(manifest.blocks)]
+            await self._connector.load(manifest, into, skip=request.have, timeout=self._seconds)
+            return request.have + len(into)

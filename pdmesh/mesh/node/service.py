@@ -1,0 +1,266 @@
+"""A node: one engine and one connector behind one control port.
+
+Every node can prefill for another and can answer. Its role only tells routers which to ask of it.
+"""
+
+import asyncio
+import logging
+import os
+import typing
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, asynccontextmanager
+from importlib import import_module, metadata
+from typing import TYPE_CHECKING
+
+from msgspec.structs import asdict, replace
+
+from pdmesh.address import Address
+from pdmesh.cache.events import Event
+from pdmesh.config import Config
+from pdmesh.config.secrets import secrets_of
+from pdmesh.control.server import Server
+from pdmesh.errors import ConfigError, InvalidRequest, Unavailable
+from pdmesh.mesh.drain import Lifecycle
+from pdmesh.mesh.node.heartbeat import HeartbeatSender, NodeReport, routers_of
+from pdmesh.mesh.node.kv_events import EventFeed
+from pdmesh.mesh.node.vllm_events import VllmEventPublisher, subscriber_address
+from pdmesh.mesh.protocol.messages import (
+    SET_ROLE,
+    Blocks,
+    Chunk,
+    Generate,
+    LinkStatus,
+    Model,
+    NodeRole,
+    NodeStatus,
+    Ticket,
+)
+from pdmesh.mesh.router.placement import NodeLoad
+from pdmesh.mesh.service import Ports, Service
+from pdmesh.tasks import Tasks
+from pdmesh.threads import in_thread
+
+if TYPE_CHECKING:
+    from pdmesh.connector.connector import Connector
+    from pdmesh.engine.engine import Engine
+    from pdmesh.mesh.node.decode import DecodeRole
+    from pdmesh.mesh.node.prefix_fetch import PrefixFetcher
+    from pdmesh.mesh.node.two_leg import TwoLeg
+    from pdmesh.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+Progress = Callable[[str], None]
+
+
+class NodeService(Service):
+    engine: "Engine"
+    connector: "Connector"
+    _decoder: "DecodeRole"
+    _peers: "PrefixFetcher"
+    _tickets: "TwoLeg"
+    _model: Model
+
+    def __init__(self, config: Config, progress: Progress) -> None:
+        node = config.node
+        if node.role == "router":
+            raise ConfigError("a node's node.role is prefill, decode or both, not router")
+        routers_of(config)  # a mistake shows before the model loads
+        self._config = config
+        self._progress = progress
+        self._secrets = secrets_of(config.security)
+        self._subscriber = subscriber_address(config.events.endpoint) if config.events.endpoint else None
+        self._identity = NodeStatus(node.id or "", node.role, "loading", os.getpid(), "", version=_version())
+        self._gate = Lifecycle(self._announce)
+        self._presence: HeartbeatSender | None = None
+
+    @asynccontextmanager
+    async def running(self, http: Address) -> AsyncIterator[None]:
+        config, node = self._config, self._config.node
+        self._identity = replace(self._identity, id=node.id or f"{node.role}@{http}", http=str(http))
+        self._gate.set("loading")
+        await in_thread(self._load)
+
+        from pdmesh.connector.connector import endpoint_of
+
+        self._assemble()
+        endpoint = endpoint_of(self.connector)
+        presence = HeartbeatSender(endpoint, config, self.engine.tokenizer, self._report)
+        async with self._publishing(endpoint.server), self.engine, self.connector, presence:
+            self._presence, self.address = presence, Address.parse(self.connector.address)
+            self._identity = replace(self._identity, address=self.connector.address)
+            self._gate.set("ready")
+            watchdog = Tasks()
+            watchdog.spawn(self._watch_model())
+            try:
+                yield
+            finally:
+                self.address = None
+                self._gate.set("stopped")
+                try:
+                    await watchdog.close()
+                    await self._decoder.close()
+                finally:
+                    await self._tickets.close()
+
+    def _assemble(self) -> None:
+        from pdmesh.connector.connector import Connector, endpoint_of
+        from pdmesh.mesh.node.decode import DecodeRole
+        from pdmesh.mesh.node.prefill import PREFILL, PrefillRole
+        from pdmesh.mesh.node.prefix_fetch import LEND, PROBE, PrefixFetcher
+        from pdmesh.mesh.node.two_leg import CLAIM, TwoLeg
+
+        config, node, engine, gate = self._config, self._config.node, self.engine, self._gate
+        ports = Ports.of(node)
+        connector = self.connector = Connector(
+            engine.pool,
+            listen=str(Address.parse(node.host, 0)._replace(port=ports.control)),
+            advertise=node.advertise,
+            data_port=ports.data,
+            secret=self._secrets,
+            insecure=node.insecure,
+            model_id=engine.model_id,
+            **asdict(config.transfer),
+        )
+        engine.after_step = connector.flush
+        self._peers = PrefixFetcher(engine, connector, gate, config.routing.peer_wait_seconds)
+        self._tickets = TwoLeg(config, connector, engine.simulation)
+        self._decoder = DecodeRole(config, engine, connector, gate, self._peers, self._tickets)
+        server = endpoint_of(connector).server
+        self.answer_on(server)
+        server.answer(SET_ROLE, lambda session, request: self.set_role(request.role))
+        server.stream(PREFILL, PrefillRole(engine, connector, gate, self._peers).serve)
+        server.stream(LEND, self._peers.lend)
+        server.stream(PROBE, self._peers.probe)
+        server.answer(CLAIM, self._tickets.serve_claim)
+
+    @asynccontextmanager
+    async def _publishing(self, server: Server) -> AsyncIterator[None]:
+        """Pass the cache's events, from whichever thread, to the subscribers on this loop."""
+        events, loop = self._config.events, asyncio.get_running_loop()
+        sinks = [EventFeed(server, self.engine.cached_hashes, events.backlog).publish]
+
+        def on_events(batch: list[Event]) -> None:
+            for sink in sinks:
+                loop.call_soon_threadsafe(sink, batch)
+
+        async with AsyncExitStack() as stack:
+            if self._subscriber:
+                topic = events.topic or f"kv@{self._identity.http}@{self._model.name}"
+                publisher = VllmEventPublisher(self._subscriber, topic, self._config.cache.block_size)
+                sinks.append((await stack.enter_async_context(publisher)).publish)
+            self.engine.on_cache_event = on_events
+            try:
+                yield
+            finally:
+                self.engine.on_cache_event = None
+
+    def check_ready(self) -> None:
+        self._gate.check()
+
+    def admitted(self) -> AbstractAsyncContextManager[None]:
+        return self._gate.work()
+
+    async def stream(self, request: Generate) -> AsyncGenerator[list[Chunk], None]:
+        self._check_running()
+        async with aclosing(self._decoder.stream(request)) as batches:
+            async for batch in batches:
+                yield batch
+
+    def decline(self, ticket: Ticket) -> None:
+        if self.address:
+            self._tickets.decline(ticket)
+
+    async def drain(self, seconds: float | None) -> int:
+        return await self._gate.drain(self._config.node.drain_seconds if seconds is None else seconds)
+
+    def set_role(self, role: NodeRole | None) -> None:
+        """Take work again after a drain, in this role or else the present one. Open requests go on."""
+        if role not in (None, *typing.get_args(NodeRole)):
+            raise InvalidRequest(f"a node's role is prefill, decode or both, not {role!r}")
+        self._check_running()
+        self._identity = replace(self._identity, role=role or self._identity.role)
+        self._gate.set("ready")
+        log.info("ready, in the role %s", self._identity.role)
+
+    async def tokenizer(self) -> "Tokenizer":
+        self._check_running()
+        return self.engine.tokenizer
+
+    async def nodes(self) -> list[NodeStatus]:
+        if not self.address:
+            return [self._identity]
+        from pdmesh.connector.connector import stats_of
+
+        stats, transfers = self.engine.stats(), stats_of(self.connector)
+        status = replace(
+            self._identity,
+            blocks=Blocks(stats.total, stats.free, stats.cached, stats.held),
+            block_size=self.engine.pool.layout.block_size,
+            leases=self.connector.leases,
+            running=stats.running,
+            kv_bytes_read=dict(self.connector.bytes_read),
+            requests=dict(self._decoder.outcomes),
+            tiers={name: counts._asdict() for name, counts in self.engine.tier_stats().items()},
+            peer_fetches=dict(self._peers.fetches),
+            waiting=stats.waiting,
+            preemptions=stats.preemptions,
+            prefix_cache={"queries": stats.prefix_queries, "hits": stats.prefix_hits},
+            links={address: LinkStatus(*link) for address, link in transfers.links.items()},
+            fallbacks=transfers.fallbacks,
+            leases_ended=transfers.leases_ended,
+            rejected=transfers.rejected,
+        )
+        return [status]
+
+    def counts(self) -> dict[str, int]:
+        return {"spare_prefills": self._decoder.spare_prefills if self.address else 0}
+
+    def models(self) -> list[Model]:
+        return [self._model] if self.address else []
+
+    def _check_running(self) -> None:
+        if not self.address:
+            raise Unavailable(f"the node is {self._gate.state}")
+
+    async def _watch_model(self) -> None:
+        """A hung device cannot be interrupted, and heartbeats go on, so the node gives its work away."""
+        stuck = f"the model made no progress for {self._config.scheduler.stall_seconds:g} s"
+        async for stalled in self.engine.stalls():
+            self._gate.set_stalled(stalled)
+            if stalled:
+                log.error("%s, so the node takes no work until it does", stuck)
+                self._decoder.give_up(Unavailable(stuck))
+            else:
+                log.warning("the model has moved on")
+
+    def _announce(self) -> None:
+        self._identity = replace(self._identity, state=self._gate.state)
+        if self._presence:
+            self._presence.announce()
+
+    def _report(self) -> NodeReport:
+        stats = self.engine.stats()
+        load = NodeLoad(stats.running, stats.waiting, stats.pending_tokens, stats.free + stats.cached)
+        return NodeReport(self._identity, self._model, load, stats.total * self.engine.pool.layout.block_size)
+
+    def _load(self) -> None:
+        """On a thread, imports included: torch alone would hold up the loop, and so `/live`, for seconds."""
+        self._progress("Importing torch")
+        import_module("pdmesh.mesh.node.decode")
+        from pdmesh.engine.engine import Engine
+
+        model = self._config.model
+        self.engine = Engine.load(self._config, self._progress)
+        try:
+            chat = bool(self.engine.tokenizer.encode_chat([{"role": "user", "content": "Hello"}]))
+        except InvalidRequest:
+            chat = False
+        self._model = Model("sim" if model.engine == "sim" else model.name, self.engine.max_length, chat)
+
+
+def _version() -> str | None:
+    try:
+        return metadata.version("pdmesh")
+    except metadata.PackageNotFoundError:  # it runs from a source tree
+        return None

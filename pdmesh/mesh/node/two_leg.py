@@ -1,0 +1,152 @@
+"""The two-leg protocol: a lease that outlives its request, and the ticket by which another node takes it.
+
+A ticket passes through a client's hands. Its signature decides whether its address is dialled. Anyone can
+sign where there is no secret, so the owner also checks that the lease is for the claimant's prompt.
+"""
+
+import asyncio
+import logging
+from contextlib import suppress
+from hashlib import sha256
+
+from msgspec import Struct, msgpack
+from msgspec.structs import replace
+
+from pdmesh.address import Address
+from pdmesh.config import Config
+from pdmesh.connector.connector import Connector, endpoint_of
+from pdmesh.connector.manifest import Manifest
+from pdmesh.control.messages import Method
+from pdmesh.control.server import Session
+from pdmesh.engine.sim.simulation import Simulation
+from pdmesh.errors import Error, LeaseLost, Mismatch, Timeout, Unauthorized
+from pdmesh.mesh.node.prefix_fetch import leased
+from pdmesh.mesh.node.request import RequestState
+from pdmesh.mesh.protocol.messages import Count, Name, Summary, Ticket
+from pdmesh.tasks import Tasks
+
+log = logging.getLogger(__name__)
+
+MAX_RELEASES = 1024  # under way at once. Further leases are left to lapse
+GRACE_SECONDS = 1.0  # for those to leave, when the node stops
+
+
+class Claim(Struct, frozen=True):
+    lease: Name
+    prompt_hash: Name  # of the prompt that the claimant is about to answer
+
+
+class Claimed(Struct, frozen=True):
+    manifest: Manifest
+    cached_tokens: Count
+
+
+CLAIM: Method[Claim, Claimed] = Method("claim", Claim, Claimed)
+
+
+class TwoLeg:
+    def __init__(self, config: Config, connector: Connector, simulation: Simulation | None) -> None:
+        self._config = config
+        self._connector = connector
+        self._endpoint = endpoint_of(connector)
+        self._simulation = simulation
+        self._kept: dict[Claim, Claimed] = {}
+        self._releases = Tasks()
+
+    async def close(self) -> None:
+        await self._releases.close(GRACE_SECONDS)
+
+    async def issue(self, work: RequestState) -> None:
+        """The first leg: compute the prompt, answer with a ticket, and return when its lease has ended."""
+        blocks = await work.job.reserve()
+        work.trace.stage("prefill")
+        first = await work.job.prefill()
+        async with leased(self._connector, blocks, ready=True) as lease:
+            manifest, claim = lease.manifest, Claim(lease.manifest.lease, _prompt_hash(work))
+            address = Address.parse(manifest.address)
+            ticket = Ticket(*address, manifest.epoch, claim.lease, blocks, "", claim.prompt_hash)
+            self._kept[claim] = Claimed(manifest, work.job.cached_tokens)
+            try:
+                work.answer.ticket = replace(
+                    ticket, signature=self._endpoint.keys.sign("ticket", _text(ticket))
+                )
+                work.answer.add_first(first)
+                work.close()
+                if await lease.wait() == "expired":
+                    log.warning("a ticket lapsed before any node read its KV", extra=work.trace.extra)
+            finally:
+                del self._kept[claim]
+
+    def serve_claim(self, session: Session, claim: Claim) -> Claimed:
+        self._endpoint.hello.check_kv(session.hello)
+        if claim not in self._kept:
+            raise LeaseLost("the ticket is spent or has lapsed, or its lease is for another prompt")
+        return self._kept[claim]
+
+    async def redeem(self, ticket: Ticket, work: RequestState) -> None:
+        """The second leg: load what the job lacks, or say in the Work's summary why not."""
+        try:
+            owner = self._owner(ticket)
+            if ticket.prompt_hash != _prompt_hash(work):
+                raise Mismatch("the ticket is for another prompt or cache_salt")
+            await self._load(owner, Claim(ticket.lease, ticket.prompt_hash), await self._reserve(work), work)
+        except Error as error:
+            work.summary = Summary.recomputed(error)
+            self.decline(ticket)
+
+    def decline(self, ticket: Ticket) -> None:
+        """Release the lease in the background, if the ticket is genuine. A second release does nothing."""
+        with suppress(Error):
+            manifest = Manifest(address=str(self._owner(ticket)), lease=ticket.lease)
+            if len(self._releases) < MAX_RELEASES:
+                self._releases.spawn(self._release(manifest))
+
+    async def _release(self, manifest: Manifest) -> None:
+        with suppress(Error):  # it is left to lapse
+            await self._connector.release(manifest)
+
+    def _owner(self, ticket: Ticket) -> Address:
+        """The address to dial, and the only way to it."""
+        keys = self._endpoint.keys
+        if not keys.verify("ticket", _text(ticket), ticket.signature):
+            raise Unauthorized(
+                "the ticket's signature is wrong: it was altered, or made under another secret"
+            )
+        owner = Address(ticket.host, ticket.port)
+        if not (keys or owner.is_loopback):
+            raise Unauthorized("the ticket's host is not loopback, and no other is dialled without a secret")
+        return owner
+
+    async def _reserve(self, work: RequestState) -> list[int]:
+        """The request holds blocks at the owner, so it waits only so long for blocks here."""
+        seconds = self._config.routing.prefill_wait_seconds
+        try:
+            async with asyncio.timeout(seconds):
+                return await work.job.reserve()
+        except TimeoutError:
+            raise Timeout(f"waited {seconds:g} s for blocks on the decode node") from None
+
+    async def _load(self, owner: Address, claim: Claim, blocks: list[int], work: RequestState) -> None:
+        work.trace.stage("transfer")
+        peer = await self._endpoint.connect(owner)
+        self._endpoint.hello.check_kv(peer.hello)
+        claimed = await peer.call(CLAIM, claim, self._config.transfer.timeout_seconds)
+        # The last token is computed here, for its logits, so a block that has no other is not read.
+        size, tokens, have = self._connector.pool.layout.block_size, len(work.prompt) - 1, work.job.cached
+        into = blocks[have : -(-tokens // size)]
+        done = await self._connector.load(replace(claimed.manifest, address=str(owner)), into, skip=have)
+        seconds = done.seconds
+        if self._simulation and into:
+            seconds += await self._simulation.transfer(len(work.prompt) - have * size)
+        work.summary = Summary("split", done.transport if into else None, done.nbytes, seconds, seconds)
+        work.loaded, work.cached_there = True, claimed.cached_tokens
+
+
+def _prompt_hash(work: RequestState) -> str:
+    return sha256(msgpack.encode([work.sampling.cache_salt, work.prompt])).hexdigest()
+
+
+def _text(ticket: Ticket) -> bytes:
+    """What a signature covers."""
+    fields = ticket.host, str(ticket.port), ticket.epoch, ticket.lease, ticket.prompt_hash
+    return msgpack.encode([field.encode(errors="replace") for field in fields])

@@ -1,0 +1,1 @@
+"""The messages that clients, routers and nodes exchange. None of it needs torch."""

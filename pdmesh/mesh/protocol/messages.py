@@ -1,0 +1,164 @@
+"""What clients, routers and nodes say to each other. None of it needs torch."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from pdmesh.control.messages import Method
+from pdmesh.errors import Error
+from pdmesh.request import FinishReason, Sampling, TokenId
+from pdmesh.request import Sent as Sent
+
+MAX_MESSAGES = 16384
+
+Count = Annotated[int, Meta(ge=0, lt=2**31)]
+Name = Annotated[str, Meta(max_length=4096)]
+NodeRole = Literal["prefill", "decode", "both"]
+Outcome = Literal["split", "local", "recomputed"]
+Prompt = str | list[TokenId]
+Messages = Annotated[list[dict[str, str]], Meta(min_length=1, max_length=MAX_MESSAGES)]
+
+
+class Ticket(Struct, frozen=True):
+    """Names a lease on a prompt's KV, on its way through someone else's router. Only `signature` vouches."""
+
+    host: Name
+    port: Annotated[int, Meta(ge=0, le=65535)]
+    epoch: Name
+    lease: Name
+    blocks: list[Count]  # only for show: a reader gets the manifest from the owner
+    signature: Name
+    prompt_hash: Name = ""
+
+
+class Generate(Struct, frozen=True, omit_defaults=True):
+    """One request: `messages` if there are any, else `prompt`."""
+
+    prompt: Prompt = ""
+    messages: Messages | None = None
+    sampling: Sampling = Sampling()
+    model: Name | None = None  # a router sends it only to nodes that serve this name
+    prefill: Name | None = None  # a control address, which a router fills in
+    peer: Name | None = None  # the control address of a node that may have a prefix of the prompt
+    spare_prefill: Name | None = None  # asked if `prefill` fails
+    min_split_tokens: Count = 0  # the router's
+    sent: Annotated[tuple[Sent, ...], Meta(max_length=128)] = ()  # resumes a stream: one for each choice
+    remote_decode: bool = False  # the first of two legs: only prefill, and end with a ticket
+    ticket: Ticket | None = None  # the second leg
+    request_id: Name = ""  # for logs and spans; a client may choose it, so nothing is keyed by it
+    traceparent: Name | None = None  # W3C trace context
+
+
+class Logprob(Struct, frozen=True, omit_defaults=True):
+    id: TokenId
+    text: str
+    logprob: float
+    top: tuple["Logprob", ...] = ()  # the likeliest tokens in this one's place
+
+
+class Usage(Struct, frozen=True):
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int = 0  # of the prompt, those that some cache had; a hand-off is not a hit
+
+
+class Summary(Struct, frozen=True):
+    """Where the prompt's KV came from."""
+
+    outcome: Outcome = "local"
+    transport: str | None = None  # None: no read was completed
+    nbytes: int = 0
+    seconds: float = 0.0  # the whole load, which follows the prefill layer by layer
+    wait_seconds: float = 0.0  # the part of it that came after the first token
+    reason: str | None = None  # why the prompt was recomputed
+
+    @classmethod
+    def recomputed(cls, error: Error) -> "Summary":
+        return cls("recomputed", reason=f"{type(error).__name__}: {error}")
+
+
+class Chunk(Struct, frozen=True, omit_defaults=True):
+    """A piece of choice number `index`. Only a request's very last chunk has `usage` and `handoff`."""
+
+    token_ids: list[TokenId]
+    text: str
+    index: int = 0
+    finish_reason: FinishReason | None = None
+    logprobs: list[Logprob] | None = None  # one for each token
+    usage: Usage | None = None
+    handoff: Summary | None = None
+    ticket: Ticket | None = None  # on the last chunk of a `remote_decode` request
+
+
+class Model(Struct, frozen=True):
+    name: Name
+    max_length: int
+    chat: bool  # whether it has a chat template
+
+
+class Blocks(Struct, frozen=True):
+    total: int
+    free: int
+    cached: int
+    held: int
+
+
+class LinkStatus(Struct, frozen=True):
+    """How a node reads from one peer."""
+
+    transport: Name
+    reason: str = ""  # why no better transport is in use
+
+
+class NodeStatus(Struct, frozen=True, omit_defaults=True):
+    """A node that is loading, or cannot be reached, has no `blocks`, nor any field after it."""
+
+    id: Name
+    role: NodeRole
+    state: Name
+    pid: int
+    http: Name
+    address: Name | None = None  # of the control port
+    version: Name | None = None  # of the package
+    refused: dict[str, str] | None = None  # from a router: the nodes that it never pairs this with, and why
+    blocks: Blocks | None = None
+    block_size: int | None = None
+    leases: int | None = None
+    running: int | None = None
+    kv_bytes_read: dict[str, int] | None = None
+    requests: dict[str, int] | None = None
+    tiers: dict[str, dict[str, int]] | None = None
+    peer_fetches: dict[str, int] | None = None
+    waiting: int | None = None
+    preemptions: int | None = None
+    prefix_cache: dict[str, int] | None = None  # prompt tokens: "queries", and of those, "hits"
+    links: dict[str, LinkStatus] | None = None  # by the peer's control address
+    fallbacks: int | None = None  # loads that went on over TCP when their transport failed
+    leases_ended: dict[str, int] | None = None  # by outcome
+    rejected: dict[str, int] | None = None  # junk and strangers, on the "control" and "data" ports
+
+
+class Drain(Struct, frozen=True):
+    seconds: Annotated[float, Meta(ge=0, le=86400)] | None = None  # None: the daemon's node.drain_seconds
+
+
+class Drained(Struct, frozen=True):
+    cut: int  # requests and leases that were still open at the time-out
+
+
+class SetRole(Struct, frozen=True):
+    """It also ends a drain."""
+
+    role: NodeRole | None = None  # None: the one that it has
+
+
+class Nothing(Struct, frozen=True):
+    """A request that has no fields yet."""
+
+
+# A reply is all the chunks that are waiting, so a busy loop sends fewer messages.
+GENERATE: Method[Generate, list[Chunk]] = Method("generate", Generate, list[Chunk])
+STATUS: Method[Nothing, list[NodeStatus]] = Method("status", Nothing, list[NodeStatus])
+MODELS: Method[Nothing, list[Model]] = Method("models", Nothing, list[Model])
+DRAIN: Method[Drain, Drained] = Method("drain", Drain, Drained)
+SET_ROLE: Method[SetRole, None] = Method("set_role", SetRole, None)

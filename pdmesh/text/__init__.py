@@ -1,0 +1,1 @@
+"""Text handling: tokenizers, chat templates, detokenizing and stop strings."""

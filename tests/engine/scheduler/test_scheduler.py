@@ -1,0 +1,429 @@
+"""The scheduler by itself, with a dictionary for a pool and a hash for a model."""
+
+import random
+import subprocess
+import sys
+from collections import Counter
+from itertools import takewhile
+from unittest.mock import patch
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pdmesh.cache.events import Stored
+from pdmesh.cache.hashes import block_hashes
+from pdmesh.config.schema import SchedulerConfig
+from pdmesh.engine.scheduler.rows import Rows
+from pdmesh.engine.scheduler.scheduler import Scheduler
+from pdmesh.engine.scheduler.sequence import Request
+from pdmesh.errors import EngineError, Overloaded
+from pdmesh.request import Sampling, Token
+
+SIZE = 4
+EOS = 0
+ROOTS = (bytes(32), bytes(range(32)))
+
+
+def next_token(context, index):
+    return hash((index, *context)) % 23
+
+
+def lone_answer(prompt, index, max_tokens):
+    tokens = []
+    while len(tokens) < max_tokens and EOS not in tokens:
+        tokens.append(next_token(prompt + tokens, index))
+    return tokens
+
+
+def kv(root, tokens, start, end):
+    return [hash((root, *tokens[: at + 1])) for at in range(start, end)]
+
+
+class Machine:
+    """A token's KV is a hash of all the text up to it, and every step checks all the KV that it reads."""
+
+    def __init__(self, blocks, lookahead=256, **limits):
+        with patch("pdmesh.engine.scheduler.scheduler.LOOKAHEAD", lookahead):
+            self.scheduler = Scheduler(SchedulerConfig(**limits), blocks, SIZE)
+        self.pool = {}
+        self.computed = 0
+
+    def add(self, prompt, max_tokens, n=1, **options):
+        request = Request(prompt, Sampling(n=n), max_tokens=max_tokens, **options)
+        self.scheduler.add(request)
+        return request
+
+    def start(self, length, max_tokens, n=1):
+        request = self.add(range(length), max_tokens, n)
+        self.scheduler.run(request)
+        return request
+
+    def write(self, sequence, start, end):
+        for at, value in enumerate(kv(sequence.request.root, sequence.tokens, start, end), start):
+            self.pool[sequence.blocks[at // SIZE], at % SIZE] = value
+
+    def spoil(self, blocks):
+        self.pool.update({(block, 0): None for block in blocks})
+
+    def page(self, block):
+        return [self.pool.get((block, at)) for at in range(SIZE)]
+
+    def read(self, sequence):
+        tokens = sequence.tokens
+        found = [value for block in sequence.blocks for value in self.page(block)]
+        assert found[: len(tokens)] == kv(sequence.request.root, tokens, 0, len(tokens))
+        return tokens
+
+    def finish(self, step):
+        for sequence, count in zip(step.sequences, step.counts, strict=True):
+            self.write(sequence, sequence.computed, sequence.computed + count)
+        self.computed += sum(step.counts)
+        done = step.sequences[: step.complete]
+        samples = [(next_token(self.read(each), index), None) for each in done for index in each.choices]
+        self.scheduler.finish(step, samples)
+
+    def step(self):
+        if step := self.scheduler.schedule():
+            self.finish(step)
+        return step
+
+    def drain(self):
+        for _ in range(20_000):
+            if not self.step():
+                return
+        raise AssertionError("the scheduler makes no progress")
+
+
+class SlowTiers:
+    """A Copier whose copies move their bytes only when a test ends them."""
+
+    def __init__(self, machine):
+        self.machine, self.scheduler = machine, machine.scheduler
+        self.scheduler.cache.copier = self
+        self.pages, self.gathered, self.looking, self.loads, self.saves = {}, {}, {}, {}, []
+
+    def prefetch(self, sequence, hashes):
+        self.gathered[sequence] = self.looking[sequence] = hashes
+
+    def load(self, sequence, start, blocks):
+        self.loads[sequence] = list(zip(blocks, self.gathered.pop(sequence)[start:], strict=False))
+        self.machine.spoil(blocks)
+
+    def drop(self, sequence):
+        self.gathered.pop(sequence, None)
+        self.looking.pop(sequence, None)
+
+    def save(self, hashes, blocks):
+        self.saves.append((hashes, blocks))
+
+    def end_prefetch(self, sequence, most=None):
+        found = list(takewhile(self.pages.__contains__, self.looking.pop(sequence)))
+        self.scheduler.prefetched(sequence, len(found[:most]))
+
+    def end_load(self, sequence, intact=True):
+        for block, digest in self.loads.pop(sequence)[: None if intact else -1]:
+            self.machine.pool.update({(block, at): value for at, value in enumerate(self.pages[digest])})
+        self.scheduler.loaded(sequence, intact)
+
+    def end_save(self, at=0):
+        hashes, blocks = self.saves.pop(at)
+        self.pages.update(zip(hashes, map(self.machine.page, blocks), strict=True))
+        self.scheduler.saved(blocks)
+
+    def end_all(self):
+        while self.looking or self.loads or self.saves:
+            if self.saves:
+                self.end_save()
+            elif self.loads:
+                self.end_load(next(iter(self.loads)))
+            else:
+                self.end_prefetch(next(iter(self.looking)))
+
+
+class Callers:
+    """Random use of a scheduler, at any point before, during and after a step."""
+
+    def __init__(self, seed, blocks, lookahead, budget, running, cache):
+        self.random, self.blocks, self.budget = random.Random(seed), blocks, budget
+        self.machine = Machine(blocks, lookahead, token_budget=budget, max_running=running, max_waiting=12)
+        self.scheduler = self.machine.scheduler
+        self.roots = ROOTS if cache else [None]
+        self.tiers = SlowTiers(self.machine)
+        if cache != "tiers":
+            self.scheduler.cache.copier = None
+        self.scheduler.cache.on_event = self.hear
+        self.heard = {}  # for each hash that the events say is in the pool: its root and its whole text
+        self.lent = []
+        self.prompts = {}
+        self.stages = {}
+        self.pins = {}
+        self.step = None
+        self.step_blocks = []
+
+    def some(self, *stages):
+        found = [each for each, stage in self.stages.items() if stage in stages and not each.error]
+        return [self.random.choice(found)] if found else []
+
+    def hear(self, events):
+        for event in events:
+            if not isinstance(event, Stored):
+                for digest in event.hashes:
+                    del self.heard[digest]
+                continue
+            starts = [self.heard[event.parent]] if event.parent else [(root, []) for root in ROOTS]
+            ((root, before),) = [
+                (root, before)
+                for root, before in starts
+                if block_hashes(event.parent or root, event.token_ids, SIZE) == event.hashes
+            ]
+            for number, digest in enumerate(event.hashes, 1):
+                assert digest not in self.heard
+                self.heard[digest] = root, before + event.token_ids[: number * SIZE]
+
+    def text(self, length):
+        """It mostly starts as an earlier request did, and may go on into that one's answer."""
+        start = []
+        if self.prompts and self.random.random() < 0.8:
+            earlier = self.random.choice(list(self.prompts))
+            start = self.prompts[earlier] + [token.id for token in earlier.output if not token.index]
+        return (start + self.random.choices(range(99), k=length))[:length]
+
+    def lend(self):
+        if self.lent and self.random.random() < 0.7:
+            self.scheduler.release(self.lent.pop()[0])
+        else:
+            blocks = self.scheduler.lend(block_hashes(ROOTS[0], self.text(30), SIZE))
+            self.lent.append((blocks, [self.machine.page(block) for block in blocks]))
+
+    def copy(self):
+        tiers, choose = self.tiers, self.random.choice
+        idle = [each for each in tiers.loads if not each.busy]
+        if tiers.looking and self.random.random() < 0.6:
+            tiers.end_prefetch(choose(list(tiers.looking)), choose([None, None, None, 1]))
+        elif idle and self.random.random() < 0.3:
+            tiers.end_load(choose(idle), self.random.random() < 0.7)
+        elif tiers.saves:
+            tiers.end_save(self.random.randrange(len(tiers.saves)))
+
+    def arrive(self):
+        length = self.random.randint(1, min(30, self.blocks * SIZE))
+        max_tokens = self.random.randint(1, min(30, self.blocks * SIZE - length + 1))
+        prompt, n = self.text(length), self.random.choice([1, 1, 2, 5])
+        stage = self.random.choice(["local", "local", "decode", "prefill"])
+        try:
+            options = {"stop_ids": frozenset([EOS]), "prefill_only": stage == "prefill"}
+            request = self.machine.add(prompt, max_tokens, n, root=self.random.choice(self.roots), **options)
+        except Overloaded:
+            assert self.scheduler.stats().waiting >= 12
+            return
+        self.prompts[request], self.stages[request] = prompt, stage
+        if stage != "local":
+            self.scheduler.reserve(request)
+
+    def proceed(self):
+        for request in self.some("local", "decode", "prefill"):
+            lead, stage = request.sequences[0], self.stages[request]
+            reserved = bool(lead.blocks) and (stage == "prefill" or not lead.loading)
+            if reserved and self.random.random() < 0.2:
+                self.fill(request)
+            if stage == "prefill":
+                if lead.blocks:
+                    self.scheduler.prefill(request)
+                    self.stages[request] = "prefilling"
+                continue
+            loaded, first = reserved and self.random.random() < 0.7, None
+            if loaded:
+                self.machine.write(lead, lead.computed, request.prompt_length)
+            else:  # a failed load leaves anything behind
+                self.machine.spoil(lead.blocks[lead.computed // SIZE :])
+            if stage == "decode" and self.random.random() < 0.8:
+                ids = [next_token(self.prompts[request], index) for index in lead.choices]
+                first = [Token(id, index, None, request.finish_reason(id, 1)) for index, id in enumerate(ids)]
+                request.output += first
+            self.pins.pop(request, None)
+            self.stages[request] = "running"
+            self.scheduler.run(request, first, loaded)
+
+    def fill(self, request):
+        lead = request.sequences[0]
+        start, end = lead.computed // SIZE, self.random.randint(0, request.prompt_length // SIZE)
+        self.machine.write(lead, start * SIZE, end * SIZE)
+        if lead.loading and self.random.random() < 0.5:  # it fails while the peer is being read
+            self.tiers.end_load(lead, intact=False)
+        self.scheduler.fill(request, start, end)
+
+    def abort(self):
+        if self.stages:
+            request = self.random.choice(list(self.stages))
+            self.leave(request)
+
+    def leave(self, request):
+        self.scheduler.abort(request)
+        self.pins.pop(request, None)
+        if request.error or self.stages[request] != "running" or self.step or not self.ended(request):
+            self.stages[request] = "aborted"
+
+    def stop(self):
+        for request in self.some("running", "decode"):
+            self.scheduler.stop(request, self.random.randrange(request.sampling.n))
+
+    def turn(self):
+        if not self.step:
+            self.step = self.scheduler.schedule()
+            self.step_blocks = [list(each.blocks) for each in self.step.sequences] if self.step else []
+            assert not self.step or sum(self.step.counts) <= self.budget
+            return
+        loads = {each: self.random.random() < 0.7 for each in self.step.sequences if each.loading}
+        for sequence, intact in loads.items():
+            self.tiers.end_load(sequence, intact)
+        if not all(loads.values()):
+            self.scheduler.rewind(self.step)
+        elif self.random.random() < 0.02:
+            self.scheduler.abandon(self.step, EngineError("injected"))
+        else:
+            self.machine.finish(self.step)
+        self.step = None
+
+    def ended(self, request):
+        ended = {token.index for token in request.output if token.finish_reason}
+        return len(ended | request.stopped) == request.sampling.n
+
+    def check(self):
+        live = [sequence for request in self.stages for sequence in request.sequences]
+        holders = Counter(block for sequence in live for block in sequence.blocks)
+        holders.update(block for _, blocks in self.tiers.saves for block in blocks)
+        holders.update(block for blocks, _ in self.lent for block in blocks)
+        assert all(each.blocks for each in self.tiers.loads)
+        assert all(list(map(self.machine.page, blocks)) == pages for blocks, pages in self.lent)
+        stats, rows = self.scheduler.stats(), [sequence.row for sequence in live if sequence.blocks]
+        assert (stats.held, stats.free + stats.cached + stats.held) == (len(holders), self.blocks)
+        assert len(set(rows)) == len(rows) == stats.running == len(live) - stats.waiting
+        assert self.scheduler.rows.free + len(rows) == self.scheduler.rows.total
+        for request in self.stages:
+            if request.pinned and request.sequences and request.sequences[0].blocks:
+                self.pins.setdefault(request, list(request.sequences[0].blocks))
+        assert all(request.sequences[0].blocks == blocks for request, blocks in self.pins.items())
+        if self.step:
+            assert [each.blocks for each in self.step.sequences] == self.step_blocks
+            assert all(
+                holders[b] == 1 for each in self.step.sequences for b in each.blocks[each.computed // SIZE :]
+            )
+        self.check_cache()
+
+    def check_cache(self):
+        """The events add up to the pool, where each block is matched after its parents and holds its KV."""
+        allocator = self.scheduler.allocator
+        assert set(allocator.hashes()) == set(self.heard)
+        texts = {(root, *text) for root, text in self.heard.values()}
+        for digest, (root, text) in self.heard.items():
+            (block,) = allocator.match([digest])
+            assert self.machine.page(block) == kv(root, text, len(text) - SIZE, len(text))
+            assert len(text) == SIZE or (root, *text[:-SIZE]) in texts
+
+
+@settings(max_examples=200, deadline=None, derandomize=True, database=None)
+@given(
+    seed=st.integers(0, 2**32),
+    blocks=st.integers(1, 30),
+    lookahead=st.sampled_from([0, 4, 256]),
+    budget=st.sampled_from([1, 5, 16, 2048]),
+    running=st.sampled_from([1, 3, 256]),
+    cache=st.sampled_from(["tiers", "tiers", "pool", None]),
+)
+def test_blocks_add_up_and_answers_are_right_whatever_callers_do(
+    seed, blocks, lookahead, budget, running, cache
+):
+    callers = Callers(seed, blocks, lookahead, budget, running, cache)
+    actions = [callers.arrive, callers.proceed, callers.abort, callers.stop, callers.turn]
+    weights = [3, 5, 1, 0.5, 14, 0.5, 6 if cache == "tiers" else 0]
+    for action in callers.random.choices([*actions, callers.lend, callers.copy], weights, k=300):
+        action()
+        callers.check()
+    if callers.step:
+        callers.turn()
+    for request, stage in list(callers.stages.items()):
+        if stage != "running" or request.error:
+            callers.leave(request)
+    while callers.lent:
+        callers.scheduler.release(callers.lent.pop()[0])
+    callers.tiers.end_all()
+    while callers.machine.step():
+        callers.tiers.end_all()
+    callers.check_cache()
+
+    stats = callers.scheduler.stats()
+    assert not callers.tiers.gathered
+    assert (stats.free + stats.cached, stats.held, stats.running, stats.waiting) == (blocks, 0, 0, 0)
+    for request, stage in callers.stages.items():
+        assert stage == "aborted" or callers.ended(request)
+        assert 0 <= request.cached_tokens <= request.prompt_length
+        for index in range(request.sampling.n):
+            got = [token.id for token in request.output if token.index == index]
+            expected = lone_answer(callers.prompts[request], index, request.max_tokens)
+            cut_short = stage == "aborted" or index in request.stopped
+            assert got == (expected[: len(got)] if cut_short else expected)
+
+
+def test_streams_come_first_and_prompts_share_the_rest_of_the_budget():
+    machine = Machine(64, token_budget=10)
+    machine.start(3, 9)
+    machine.step()
+    machine.start(20, 9)
+    machine.start(30, 9)
+    steps = [machine.step() for _ in range(4)]
+    assert [step.counts for step in steps] == [[1, 9], [1, 9], [1, 2, 7], [1, 1, 8]]
+    assert [(step.decodes, step.complete) for step in steps] == [(1, 1), (1, 1), (1, 2), (2, 2)]
+
+
+def test_admission_counts_reserved_blocks_and_those_still_to_grow():
+    machine = Machine(10)
+    growing, small = machine.add(range(SIZE), 6 * SIZE + 1), machine.add(range(SIZE), SIZE + 1)
+    late = machine.add(range(SIZE), SIZE + 1)
+    for request in (growing, small, late):
+        machine.scheduler.reserve(request)
+    assert (machine.scheduler.stats().free, machine.scheduler.stats().waiting) == (8, 1)
+    machine.scheduler.abort(small)
+    assert late.sequences[0].blocks
+
+
+def test_a_full_pool_preempts_the_youngest_but_never_a_pinned_sequence():
+    machine = Machine(6, lookahead=0)
+    old, young = machine.start(2 * SIZE, 5), machine.start(2 * SIZE, 5)
+    pinned = machine.add(range(2 * SIZE), 1)
+    machine.scheduler.reserve(pinned)
+    machine.step()
+    assert [each.request for each in machine.step().sequences] == [old]
+    assert (machine.scheduler.stats().preemptions, len(pinned.sequences[0].blocks)) == (1, 2)
+    machine.drain()
+    assert list(young.output) == list(old.output)
+
+
+@pytest.mark.parametrize("max_tokens", [2, 4])
+@pytest.mark.parametrize("first", [None, [Token(5, index) for index in range(8)]])
+def test_choices_compute_the_prompt_once_and_share_its_blocks(first, max_tokens):
+    machine = Machine(10 + 8, token_budget=16)
+    request = machine.add(range(10 * SIZE), max_tokens, n=8)
+    machine.scheduler.run(request, first)
+    machine.drain()
+    assert machine.computed == 10 * SIZE + 8 * (max_tokens - 1)
+    assert sum(bool(token.finish_reason) for token in request.output) == 8
+
+
+def test_rows_are_reused_last_freed_first_and_cannot_be_released_twice():
+    rows = Rows(4)
+    taken = [rows.take() for _ in range(3)]
+    rows.release(taken[2])
+    rows.release(taken[0])
+    for row in (taken[0], 4):
+        with pytest.raises(ValueError, match="is not taken"):
+            rows.release(row)
+    assert [rows.take() for _ in range(3)] == [taken[0], taken[2], 3]
+
+
+def test_the_scheduler_and_the_sim_tokenizer_need_no_tensors():
+    code = (
+        "import sys, pdmesh.engine.scheduler.scheduler, pdmesh.text.detokenizer;"
+        "print(*sorted({'torch', 'numpy', 'transformers'} & set(sys.modules)))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "\n"

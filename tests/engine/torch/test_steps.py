@@ -1,0 +1,129 @@
+"""The torch runner's inputs, and what makes its decode steps fit for CUDA graphs."""
+
+import asyncio
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from pdmesh.engine.sampler import sample
+from pdmesh.engine.scheduler.scheduler import Scheduler
+from pdmesh.engine.scheduler.sequence import Request
+from pdmesh.engine.torch.inputs import bucket
+from pdmesh.engine.torch.request_table import Upload
+from pdmesh.engine.torch.runner import TorchRunner
+from tests.engine.harness import BLOCK, answer, greedily, ids, prompt_of, serving, settings, split_answer
+from tests.models import FAMILIES, greedy, reference_model, tiny_model
+
+LENGTHS = [3, 15, 70, 130, 260]  # five sequences in twelve tiles, padded to six in sixteen
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+class Batch:
+    """Sequences whose prompts are computed, in a pool that began as NaN."""
+
+    def __init__(self, name, lengths, device="cpu"):
+        config = settings(name, device=device)
+        self.runner = TorchRunner(config, lambda line: None)
+        self.layers = [self.runner.pool.layer(layer).fill_(float("nan")) for layer in range(2)]
+        self.scheduler = Scheduler(config.scheduler, config.cache.blocks, BLOCK)
+        for length in lengths:
+            request = Request(prompt_of(length, length), greedily(50), max_tokens=50)
+            self.scheduler.add(request)
+            self.scheduler.run(request)
+        self.advance(self.scheduler.schedule())
+
+    def advance(self, step):
+        logits = self.runner.forward(step, lambda layers: None)
+        self.scheduler.finish(step, sample(logits, step.sequences))
+
+
+def test_buckets_are_few_and_waste_under_half():
+    assert sorted({bucket(count) for count in range(1, 33)}) == [1, 2, 3, 4, 6, 8, 12, 16, 24, 32]
+    assert all(count <= bucket(count) < 1.5 * count for count in range(1, 5000))
+
+
+def test_a_padded_step_equals_the_unpadded_one_and_pads_into_the_reserved_block(llama):
+    batch = Batch(llama, LENGTHS)
+    step, runner = batch.scheduler.schedule(), batch.runner
+    plain = runner.compute(runner.builder.build(step, pad=False))
+    written = [layer.clone() for layer in batch.layers]
+    inputs = runner.builder.build(step)
+    padded = runner.compute(inputs)
+    assert (len(plain), len(padded), len(inputs.tile_owners)) == (5, 6, 16)
+    torch.testing.assert_close(padded[:5], plain)
+    for layer, before in zip(batch.layers, written, strict=True):
+        torch.testing.assert_close(layer[:-1], before[:-1], equal_nan=True)
+        assert before[-1].isnan().all()
+        assert layer[-1, :, :, 0].isfinite().all()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_decode_step_runs_on_fake_tensors(family, tmp_path):
+    """Fake tensors have no values, so anything that would wait for the device to get one raises."""
+    name = tiny_model(tmp_path, family)
+    for lengths in (LENGTHS, [70]) if family == "llama" else (LENGTHS,):
+        batch = Batch(name, lengths)
+        inputs = batch.runner.builder.build(batch.scheduler.schedule())
+        with FakeTensorMode(allow_non_fake_inputs=True) as mode:
+            fake = inputs._make([*map(mode.from_tensor, inputs[:-1]), []])
+            logits = batch.runner.compute(fake)
+            assert logits.shape == (bucket(len(lengths)), batch.runner.vocab_size)
+            with pytest.raises(RuntimeError, match="local_scalar_dense"):
+                logits.sum().item()
+
+
+def test_a_recorded_step_replays_on_later_inputs(llama):
+    """As a CUDA graph does: the same operations on the same addresses, with no Python in between."""
+    batch = Batch(llama, [3, 15, 70, 130, 200, 9])
+    step, runner = batch.scheduler.schedule(), batch.runner
+    first = runner.builder.build(step)
+    replay = make_fx(lambda: runner.compute(first))()
+    batch.advance(step)
+    batch.scheduler.abort(step.sequences[1].request)
+    for _ in range(BLOCK):  # another batch in the same buckets, whose sequences gain blocks
+        step = batch.scheduler.schedule()
+        inputs = runner.builder.build(step)
+        assert [each.data_ptr() for each in inputs[:-1]] == [each.data_ptr() for each in first[:-1]]
+        torch.testing.assert_close(replay(), runner.compute(inputs))
+        batch.advance(step)
+
+
+def test_only_new_blocks_are_uploaded_and_in_one_copy(llama, monkeypatch):
+    batch, sent, send = Batch(llama, [BLOCK - 1, 2 * BLOCK - 1, 5]), [], Upload.send
+    table = batch.runner.builder.table
+    monkeypatch.setattr(Upload, "send", lambda self, count: sent.append(count) or send(self, count))
+    for expected in ([], [2 * 2], []):  # two sequences gain a block: an entry and a number for each
+        step = batch.scheduler.schedule()
+        sent.clear()
+        table.update(step.sequences)
+        assert sent == expected
+        assert table.mirror.tolist() == table.host.tolist()
+        assert all(
+            table.host[each.row, : len(each.blocks)].tolist() == each.blocks for each in step.sequences
+        )
+        batch.advance(step)
+
+
+@needs_cuda
+def test_on_cuda_a_decode_step_replays_without_waiting(llama):
+    batch = Batch(llama, LENGTHS, "cuda")
+    batch.advance(batch.scheduler.schedule())
+    step, runner = batch.scheduler.schedule(), batch.runner
+    assert torch.from_numpy(runner.builder.table.host).is_pinned()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        replayed = runner.forward(step, lambda layers: None)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    torch.testing.assert_close(replayed, runner.compute(runner.builder.build(step)))
+
+
+@needs_cuda
+async def test_on_cuda_answers_equal_generate(llama):
+    prompts, reference = [prompt_of(length) for length in LENGTHS], reference_model(llama)
+    async with serving(llama, device="cuda") as source, serving(llama, device="cuda") as target:
+        local = await asyncio.gather(*(answer(target, prompt, greedily(40)) for prompt in prompts))
+        split = [await split_answer(source, target, prompt, greedily(40)) for prompt in prompts]
+    assert list(map(ids, local + split)) == [greedy(reference, prompt, 40) for prompt in prompts] * 2
