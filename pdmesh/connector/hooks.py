@@ -13,14 +13,14 @@ def connector_of(sync: SyncConnector) -> Connector:
 
 
 def loop_of(connector: Connector) -> asyncio.AbstractEventLoop:
-    return connector._loop
+    return connector._core.loop
 
 
 def lapse(connector: Connector, lease: Lease) -> None:
     """On the connector's loop: end the lease now, as "expired", unless it has ended."""
-    connector._owner.end(lease._offer.term, "expired")
+    connector._core.owner.end(lease._offer.term, "expired")
 
 
 def gate_reads(connector: Connector, gate: Callable[[], Awaitable[None]]) -> None:
     """Once the connector is open: every slice awaits `gate()` before it is read, on any transport."""
-    connector._reader.target.gates.append(gate)
+    connector._core._reader.target.gates.append(gate)

@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 import uvloop
 
 from pdmesh.connector.arguments import snapshot
-from pdmesh.connector.connector import Connector, loading
+from pdmesh.connector.connector import Connector
 from pdmesh.connector.future import LoopFuture, check_may_block
 from pdmesh.connector.owner.lease import Lease
 from pdmesh.connector.reader.load import Loaded, Manifests
@@ -29,6 +29,7 @@ class SyncConnector:
 
     def __init__(self, pool: KVPool, **options: Any) -> None:
         self._connector = Connector(pool, **options)
+        self._core = self._connector._core
         self._lock = threading.Lock()  # so that no call is queued on a loop that has stopped
         self._closed = False
         self._pending: set[Future[Any]] = set()
@@ -80,7 +81,8 @@ class SyncConnector:
         """Start Connector.load. The future ends, even when cancelled, only once nothing writes to `into`."""
         with contextlib.suppress(TypeError):  # the load refuses it, and releases the manifests
             into = snapshot(into)
-        return self._call(loading(self._connector, manifest, into, skip, timeout, offer_timeout))
+        load = self._core.load(manifest, into, skip=skip, timeout=timeout, offer_timeout=offer_timeout)
+        return self._call(load)
 
     def load_sync(
         self,
@@ -92,7 +94,8 @@ class SyncConnector:
         offer_timeout: float | None = None,
     ) -> Loaded:
         check_may_block(self._loop, "load_sync")
-        return self._call(loading(self._connector, manifest, into, skip, timeout, offer_timeout)).outwait()
+        load = self._core.load(manifest, into, skip=skip, timeout=timeout, offer_timeout=offer_timeout)
+        return self._call(load).outwait()
 
     def release(self, manifest: Manifests) -> Future[None]:
         """Start Connector.release."""

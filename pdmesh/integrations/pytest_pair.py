@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 import pytest
 
 from pdmesh.connector import hooks
-from pdmesh.connector.connector import Connector, endpoint_of, stats_of
+from pdmesh.connector.connector import Connector
 from pdmesh.connector.future import LoopFuture, on_loop
 from pdmesh.connector.owner.lease import Lease
 from pdmesh.connector.sync import SyncConnector
@@ -101,13 +101,13 @@ class _Ends(Generic[C]):
             )
 
     def _lapsed(self) -> int:
-        return sum(core_stats.leases_ended["expired"] for core_stats in map(stats_of, self._cores.values()))
+        return sum(core._core.stats().leases_ended["expired"] for core in self._cores.values())
 
     def _open(self) -> list[str]:
         return [
             f"{name} has {count} {what}"
             for name, core in self._cores.items()
-            for count, what in ((core.leases, "lease(s) open"), (stats_of(core).loads, "load(s) running"))
+            for count, what in ((core.leases, "lease(s) open"), (core._core.stats().loads, "load(s) running"))
             if count
         ]
 
@@ -115,7 +115,7 @@ class _Ends(Generic[C]):
 class AsyncEnds(_Ends[Connector]):
     async def drop(self, end: Connector) -> None:
         """Close one end with no word to the other, as if its process had died."""
-        await endpoint_of(self._core(end)).close()
+        await self._core(end)._endpoint.close()
         await end.__aexit__()
 
 
@@ -124,7 +124,7 @@ class SyncEnds(_Ends[SyncConnector]):
         """Close one end with no word to the other, as if its process had died."""
         core = self._core(end)
         if not (loop := hooks.loop_of(core)).is_closed():
-            LoopFuture(loop, endpoint_of(core).close()).outwait()
+            LoopFuture(loop, core._endpoint.close()).outwait()
         end.close()
 
 

@@ -2,11 +2,11 @@
 
 from contextlib import AsyncExitStack
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from pdmesh.address import Address
 from pdmesh.config import Config
-from pdmesh.connector.connector import Connector, endpoint_of
+from pdmesh.connector.core import ConnectorCore, endpoint_for
 from pdmesh.connector.transports import TRANSPORTS
 from pdmesh.data.pool import KVPool
 from pdmesh.errors import Error, Mismatch, Unauthorized
@@ -74,15 +74,16 @@ async def _read(daemon: Dialled, transport: str, config: Config) -> Finding:
     assert hello.layout
     if missing := hello.transports.get(transport, "it does not know this transport"):
         return Finding(False, "the peer does not have it", f"at the peer, {missing}")
-    settings = asdict(replace(config.transfer, transport=transport, verify=False))
-    connector = Connector(KVPool(hello.layout, 1), model_id=hello.model_id, secret=daemon.secrets, **settings)
-    async with AsyncExitStack() as stack:
+    transfer = replace(config.transfer, transport=transport, verify=False)
+    pool = KVPool(hello.layout, 1)
+    endpoint = endpoint_for(pool, transfer, secret=daemon.secrets, model_id=hello.model_id)
+    async with endpoint, AsyncExitStack() as stack:
         try:
-            await stack.enter_async_context(connector)
+            connector = await stack.enter_async_context(ConnectorCore(pool, endpoint, transfer))
         except Error as error:
             return Finding(False, "this machine does not have it", error.message)
         try:
-            peer = await endpoint_of(connector).connect(address)
+            peer = await endpoint.connect(address)
             with peer.open(PROBE, Nothing(), 2 * ASK_SECONDS) as replies:
                 manifest = replace(await replies.one(), address=str(address))
                 done = await connector.load(manifest, [0], timeout=ASK_SECONDS)

@@ -21,7 +21,6 @@ from pdmesh import (
 )
 from pdmesh.address import Address
 from pdmesh.connector import protocol
-from pdmesh.connector.connector import endpoint_of
 from pdmesh.connector.owner import offer
 from tests.connector.conformance import connected
 from tests.pools import LAYOUT, filled, open_descriptors, same, untouched
@@ -52,7 +51,7 @@ async def test_a_mismatch_names_the_field_moves_no_byte_and_frees_the_blocks(cha
 
 async def test_the_owner_refuses_a_link_to_an_unlike_reader_that_asks_anyway():
     async with connected(owner={"model_id": "a"}) as (prefill, decode):
-        peer = await endpoint_of(decode).connect(Address.parse(prefill.address))
+        peer = await decode._endpoint.connect(Address.parse(prefill.address))
         with pytest.raises(Mismatch, match="model_id"):
             await peer.call(protocol.LINK, {"transport": "tcp", "ask": {}})
 
@@ -188,7 +187,7 @@ async def test_small_notices_are_coalesced(monkeypatch):
     layout = KVLayout(layers=32, kv_heads=8, head_dim=128)  # 16 pages are worth a notice
     async with connected(KVPool(layout, 1)) as (prefill, decode):
         lease = await prefill.offer([0], ready=False)
-        peer = await endpoint_of(decode).connect(Address.parse(prefill.address))
+        peer = await decode._endpoint.connect(Address.parse(prefill.address))
         with peer.open(protocol.FOLLOW, protocol.Follow(lease.manifest.lease, "", False, 0)) as notices:
             for layers in range(1, 33):
                 lease.mark_ready(layers=layers)

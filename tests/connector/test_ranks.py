@@ -7,7 +7,6 @@ import dataclasses
 import pytest
 
 from pdmesh import Connector, KVPool, LeaseLost, Manifest, Timeout
-from pdmesh.connector.connector import stats_of
 from tests.connector.conformance import connected
 from tests.pools import LAYOUT, contents, filled
 from tests.waiting import until
@@ -72,7 +71,7 @@ async def test_a_lease_for_every_rank_ends_with_the_last_of_them(options):
         await readers[1].release((await prefill.offer([], ready=False)).manifest)
         assert lease.outcome is None
         await asyncio.gather(first, readers[1].load(lease.manifest, range(32)))
-        assert stats_of(prefill).leases_ended == {"released": 2, "expired": 0, "cancelled": 0}
+        assert prefill._core.stats().leases_ended == {"released": 2, "expired": 0, "cancelled": 0}
     assert contents(readers[1].pool).equal(contents(prefill.pool)[:, :, 2:])
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from pdmesh import Connector, KVPool, LeaseLost, SyncConnector, TransferError
-from pdmesh.connector import connector
+from pdmesh.connector import core
 from pdmesh.data.memory import Memory
 from pdmesh.data.staging import copier
 from tests.connector.conformance import connected
@@ -182,7 +182,7 @@ def test_a_fence_is_taken_only_on_the_callers_thread_and_a_load_waits_for_its_ow
         takers.append(threading.current_thread())
         return SimpleNamespace(query=lambda: False, synchronize=synchronize) if len(takers) == 2 else None
 
-    for module in (copier, connector):
+    for module in (copier, core):
         monkeypatch.setattr(module, "fence", fence)
     with SyncConnector(filled(), **TIGHT) as prefill, SyncConnector(KVPool(LAYOUT, 32), **TIGHT) as decode:
         loading = decode.load(prefill.offer(range(32)).manifest, range(32))

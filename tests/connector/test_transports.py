@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import pytest
 
 from pdmesh import Connector, KVPool, Unavailable
-from pdmesh.connector.connector import stats_of
 from pdmesh.connector.reader import links as routes
 from pdmesh.data import iovec, shm
 from pdmesh.data.shm import ShmTransport
@@ -115,7 +114,7 @@ async def test_a_better_transport_is_retried_ever_less_often_holds_up_no_load_an
             assert await transport_of_a_load(*pair) == "tcp"
             clock.now += 1
         assert trials == [0, 1, 3, 7, 15]
-        (transport, reason) = stats_of(pair[1]).links[pair[0].address]
+        (transport, reason) = pair[1]._core.stats().links[pair[0].address]
         assert transport == "tcp"
         assert reason.endswith("; no shm: the path is down")
 
@@ -128,7 +127,7 @@ async def test_a_better_transport_is_retried_ever_less_often_holds_up_no_load_an
         async with asyncio.timeout(30):
             while await transport_of_a_load(*pair) != "shm":
                 clock.now += 60
-        assert "shm" not in stats_of(pair[1]).links[pair[0].address][1]
+        assert "shm" not in pair[1]._core.stats().links[pair[0].address][1]
 
 
 @linux
@@ -136,5 +135,5 @@ async def test_a_link_that_connects_but_cannot_read_is_not_tried_by_every_load(m
     async with connected(reader=NO_RDMA) as pair:
         monkeypatch.setattr(shm._ShmLink, "_read", refuse)
         assert [await transport_of_a_load(*pair) for _ in range(6)] == ["tcp"] * 6
-        assert stats_of(pair[1]).fallbacks == 2
-        assert "no shm: the read failed" in stats_of(pair[1]).links[pair[0].address][1]
+        assert pair[1]._core.stats().fallbacks == 2
+        assert "no shm: the read failed" in pair[1]._core.stats().links[pair[0].address][1]

@@ -12,7 +12,6 @@ import msgspec
 import pdmesh.mesh
 from pdmesh.address import Address
 from pdmesh.connector import protocol
-from pdmesh.connector.connector import endpoint_of
 from pdmesh.control import messages
 from pdmesh.control.endpoint import Endpoint
 from pdmesh.control.messages import Method
@@ -86,7 +85,7 @@ class Mesh:
             allowed.add(self.node.address)
             await self.router.joined()
             self.connector = self.node._service.connector
-            hello = endpoint_of(self.connector).hello
+            hello = self.node._service.endpoint.hello
             self.caller = Endpoint(secret=SECRET, layout=hello.layout, model_id=hello.model_id)
             await stack.enter_async_context(self.caller)
             self.faults = Faults()
@@ -169,7 +168,7 @@ class DataPort:
             self.lease.mark_ready(layers=1)
             self.lease.mark_ready(layers=2, blocks=2)
             self.pages = contents(self.owner.pool, self.BLOCKS).numpy()
-            self.answer, hang_up = self.owner._transports.opened["tcp"].accept(tcp.TcpAsk())
+            self.answer, hang_up = self.owner._core.transports.opened["tcp"].accept(tcp.TcpAsk())
             yield self
             hang_up()
 

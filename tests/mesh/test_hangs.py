@@ -6,7 +6,6 @@ import pytest
 
 import pdmesh
 from pdmesh.address import Address
-from pdmesh.connector.connector import endpoint_of
 from pdmesh.control.endpoint import Endpoint
 from pdmesh.mesh.client.base import make_request
 from pdmesh.mesh.protocol.messages import GENERATE
@@ -162,7 +161,7 @@ async def test_a_stopped_prefill_node_holds_up_only_its_own_requests():
     ):
         reference = await ask(decode, PROMPT)
         await splits(router)
-        peer = await endpoint_of(decode._service.connector).connect(Address.parse(stopped.address))
+        peer = await decode._service.endpoint.connect(Address.parse(stopped.address))
         await stopped.stop()
         for _ in range(32):
             peer.open(GENERATE, make_request("x" * 2**20, None, {}))

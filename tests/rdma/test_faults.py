@@ -7,7 +7,6 @@ import time
 import pytest
 
 from pdmesh import Connector, KVPool, LeaseLost, Manifest, Timeout, TransferError, Unavailable
-from pdmesh.connector.connector import stats_of
 from tests.connector.conformance import connected
 from tests.pools import filled, refill, same, untouched
 from tests.rdma.fabric import CUT, OWNER, READER, SLOW, WIDE, arrived, in_flight
@@ -96,10 +95,10 @@ async def test_auto_passes_over_rdma_that_fails_its_proof_says_why_and_returns_t
     async with pair("auto") as (prefill, decode):
         wire.shape(CUT)
         assert (await decode.load((await prefill.offer([5])).manifest, [0])).transport == "shm"
-        assert stats_of(decode).links[prefill.address][1].startswith("no rdma: a trial read")
+        assert decode._core.stats().links[prefill.address][1].startswith("no rdma: a trial read")
         wire.mend()
         await until(lambda: a_small_load_goes_over_rdma(prefill, decode))
-        assert stats_of(decode).links[prefill.address] == ("rdma", "")
+        assert decode._core.stats().links[prefill.address] == ("rdma", "")
 
 
 def own(tickets):

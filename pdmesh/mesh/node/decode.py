@@ -11,7 +11,8 @@ from msgspec.structs import replace
 
 from pdmesh.address import Address
 from pdmesh.config import Config
-from pdmesh.connector.connector import Connector, endpoint_of
+from pdmesh.connector.core import ConnectorCore
+from pdmesh.control.endpoint import Endpoint
 from pdmesh.engine.engine import Engine
 from pdmesh.engine.sim.latency import random_stream
 from pdmesh.errors import ConfigError, Error, InvalidRequest, Timeout, Unavailable, with_context
@@ -40,7 +41,8 @@ class DecodeRole:
         self,
         config: Config,
         engine: Engine,
-        connector: Connector,
+        endpoint: Endpoint,
+        connector: ConnectorCore,
         gate: Lifecycle,
         peers: PrefixFetcher,
         tickets: TwoLeg,
@@ -49,6 +51,7 @@ class DecodeRole:
         self.spare_prefills = 0
         self._config = config
         self._engine = engine
+        self._endpoint = endpoint
         self._connector = connector
         self._gate = gate
         self._peers = peers
@@ -168,7 +171,16 @@ class DecodeRole:
             if reason := work.summary.reason:
                 self.spare_prefills += 1
                 log.warning("a hand-off failed, so %s is asked: %r", prefill, reason, extra=trace.extra)
-            pull = HandOff(self._config, self._connector, self._engine.simulation, prefill, ask, blocks, work)
+            pull = HandOff(
+                self._config,
+                self._endpoint,
+                self._connector,
+                self._engine.simulation,
+                prefill,
+                ask,
+                blocks,
+                work,
+            )
             try:
                 await pull.settle()
             finally:
@@ -185,7 +197,7 @@ class DecodeRole:
             with suppress(Error):
                 for _ in range(REDIALS):
                     with suppress(Timeout):
-                        await endpoint_of(self._connector).connect(prefill)
+                        await self._endpoint.connect(prefill)
                         return
         finally:
             self._silent.remove(prefill)

@@ -8,9 +8,10 @@ from msgspec.structs import replace
 
 from pdmesh.address import Address
 from pdmesh.config import Config
-from pdmesh.connector.connector import Connector, endpoint_of
+from pdmesh.connector.core import ConnectorCore
 from pdmesh.connector.manifest import Manifest
 from pdmesh.connector.reader.load import Loaded
+from pdmesh.control.endpoint import Endpoint
 from pdmesh.engine.sim.simulation import Simulation
 from pdmesh.errors import Error, ProtocolError, Timeout, with_context
 from pdmesh.mesh.node.handoff_state import HandOffState
@@ -25,7 +26,8 @@ class HandOff:
     def __init__(
         self,
         config: Config,
-        connector: Connector,
+        endpoint: Endpoint,
+        connector: ConnectorCore,
         simulation: Simulation | None,
         prefill: Address,
         ask: PrefillRequest,
@@ -35,6 +37,7 @@ class HandOff:
         self._now = asyncio.get_running_loop().time
         wait, budget = config.routing.prefill_wait_seconds, config.transfer.timeout_seconds
         self._handoff = HandOffState(self._now(), needs_kv=ask.needs_kv, wait=wait, budget=budget)
+        self._endpoint = endpoint
         self._connector = connector
         self._simulation = simulation
         self._delay = 0.0  # what the simulation adds to the transfer
@@ -98,7 +101,7 @@ class HandOff:
         self._tasks.spawn(report())
 
     async def _call(self) -> None:
-        endpoint, ask = endpoint_of(self._connector), self._ask
+        endpoint, ask = self._endpoint, self._ask
         peer = await endpoint.connect(self._prefill)
         endpoint.hello.check_kv(peer.hello)
         with peer.open(PREFILL, ask, self._handoff.ends_at - self._now()) as replies:

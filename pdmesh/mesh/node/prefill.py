@@ -4,8 +4,9 @@ from collections.abc import AsyncGenerator
 
 from msgspec import Struct
 
-from pdmesh.connector.connector import Connector, endpoint_of
+from pdmesh.connector.core import ConnectorCore
 from pdmesh.connector.manifest import Manifest
+from pdmesh.control.endpoint import Endpoint
 from pdmesh.control.messages import Method
 from pdmesh.control.server import Session
 from pdmesh.engine.engine import Engine
@@ -47,8 +48,16 @@ PREFILL: Method[PrefillRequest, PrefillOffer | FirstTokens] = Method(
 
 
 class PrefillRole:
-    def __init__(self, engine: Engine, connector: Connector, gate: Lifecycle, peers: PrefixFetcher) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        endpoint: Endpoint,
+        connector: ConnectorCore,
+        gate: Lifecycle,
+        peers: PrefixFetcher,
+    ) -> None:
         self._engine = engine
+        self._endpoint = endpoint
         self._connector = connector
         self._gate = gate
         self._peers = peers
@@ -58,7 +67,7 @@ class PrefillRole:
     ) -> AsyncGenerator[PrefillOffer | FirstTokens, None]:
         """The call lasts as long as its lease, and a caller that cancels, leaves or times out revokes it."""
         with Trace("remote_prefill", request.traceparent, request.request_id) as trace:
-            endpoint_of(self._connector).hello.check_kv(session.hello)
+            self._endpoint.hello.check_kv(session.hello)
             trace.set(prompt_tokens=len(request.prompt))
             async with (
                 self._gate.work(),

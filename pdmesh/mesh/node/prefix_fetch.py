@@ -8,9 +8,10 @@ from contextlib import asynccontextmanager
 from msgspec import Struct
 
 from pdmesh.address import Address
-from pdmesh.connector.connector import Connector, endpoint_of
+from pdmesh.connector.core import ConnectorCore
 from pdmesh.connector.manifest import Manifest
 from pdmesh.connector.owner.lease import Lease
+from pdmesh.control.endpoint import Endpoint
 from pdmesh.control.messages import Method
 from pdmesh.control.server import Session
 from pdmesh.engine.engine import Engine
@@ -40,7 +41,7 @@ PROBE: Method[Nothing, Manifest] = Method("probe", Nothing, Manifest)
 
 
 @asynccontextmanager
-async def leased(connector: Connector, blocks: list[int], *, ready: bool) -> AsyncIterator[Lease]:
+async def leased(connector: ConnectorCore, blocks: list[int], *, ready: bool) -> AsyncIterator[Lease]:
     """A lease that ends with the `async with`, at the latest. Only after that may its blocks be freed."""
     lease = await connector.offer(blocks, ready=ready)
     try:
@@ -53,11 +54,13 @@ async def leased(connector: Connector, blocks: list[int], *, ready: bool) -> Asy
 class PrefixFetcher:
     """Lending needs no free block and no place in the queue, so full nodes never wait for each other."""
 
-    def __init__(self, engine: Engine, connector: Connector, gate: Lifecycle, seconds: float) -> None:
+    def __init__(
+        self, engine: Engine, endpoint: Endpoint, connector: ConnectorCore, gate: Lifecycle, seconds: float
+    ) -> None:
         self.fetches = dict.fromkeys(("hits", "misses", "errors", "blocks"), 0)
         self._engine = engine
+        self._endpoint = endpoint
         self._connector = connector
-        self._endpoint = endpoint_of(connector)
         self._gate = gate
         self._seconds = seconds
 

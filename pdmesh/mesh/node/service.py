@@ -12,12 +12,13 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, as
 from importlib import import_module, metadata
 from typing import TYPE_CHECKING
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from pdmesh.address import Address
 from pdmesh.cache.events import Event
 from pdmesh.config import Config
 from pdmesh.config.secrets import secrets_of
+from pdmesh.control.endpoint import Endpoint
 from pdmesh.control.server import Server
 from pdmesh.errors import ConfigError, InvalidRequest, Unavailable
 from pdmesh.mesh.drain import Lifecycle
@@ -41,7 +42,7 @@ from pdmesh.tasks import Tasks
 from pdmesh.threads import in_thread
 
 if TYPE_CHECKING:
-    from pdmesh.connector.connector import Connector
+    from pdmesh.connector.core import ConnectorCore
     from pdmesh.engine.engine import Engine
     from pdmesh.mesh.node.decode import DecodeRole
     from pdmesh.mesh.node.prefix_fetch import PrefixFetcher
@@ -55,7 +56,8 @@ Progress = Callable[[str], None]
 
 class NodeService(Service):
     engine: "Engine"
-    connector: "Connector"
+    endpoint: Endpoint  # the control port, which the connector and the roles borrow
+    connector: "ConnectorCore"
     _decoder: "DecodeRole"
     _peers: "PrefixFetcher"
     _tickets: "TwoLeg"
@@ -80,13 +82,10 @@ class NodeService(Service):
         self._identity = replace(self._identity, id=node.id or f"{node.role}@{http}", http=str(http))
         self._gate.set("loading")
         await in_thread(self._load)
-
-        from pdmesh.connector.connector import endpoint_of
-
         self._assemble()
-        endpoint = endpoint_of(self.connector)
+        endpoint = self.endpoint
         presence = HeartbeatSender(endpoint, config, self.engine.tokenizer, self._report)
-        async with self._publishing(endpoint.server), self.engine, self.connector, presence:
+        async with self._publishing(endpoint.server), self.engine, endpoint, self.connector, presence:
             self._presence, self.address = presence, Address.parse(self.connector.address)
             self._identity = replace(self._identity, address=self.connector.address)
             self._gate.set("ready")
@@ -104,7 +103,7 @@ class NodeService(Service):
                     await self._tickets.close()
 
     def _assemble(self) -> None:
-        from pdmesh.connector.connector import Connector, endpoint_of
+        from pdmesh.connector.core import ConnectorCore, endpoint_for
         from pdmesh.mesh.node.decode import DecodeRole
         from pdmesh.mesh.node.prefill import PREFILL, PrefillRole
         from pdmesh.mesh.node.prefix_fetch import LEND, PROBE, PrefixFetcher
@@ -112,24 +111,26 @@ class NodeService(Service):
 
         config, node, engine, gate = self._config, self._config.node, self.engine, self._gate
         ports = Ports.of(node)
-        connector = self.connector = Connector(
+        endpoint = endpoint_for(engine.pool, config.transfer, secret=self._secrets, model_id=engine.model_id)
+        connector = ConnectorCore(
             engine.pool,
-            listen=str(Address.parse(node.host, 0)._replace(port=ports.control)),
+            endpoint,
+            config.transfer,
+            listen=Address.parse(node.host, 0)._replace(port=ports.control),
             advertise=node.advertise,
             data_port=ports.data,
-            secret=self._secrets,
             insecure=node.insecure,
-            model_id=engine.model_id,
-            **asdict(config.transfer),
         )
+        self.endpoint = endpoint
+        self.connector = connector
         engine.after_step = connector.flush
-        self._peers = PrefixFetcher(engine, connector, gate, config.routing.peer_wait_seconds)
-        self._tickets = TwoLeg(config, connector, engine.simulation)
-        self._decoder = DecodeRole(config, engine, connector, gate, self._peers, self._tickets)
-        server = endpoint_of(connector).server
+        self._peers = PrefixFetcher(engine, endpoint, connector, gate, config.routing.peer_wait_seconds)
+        self._tickets = TwoLeg(config, endpoint, connector, engine.simulation)
+        self._decoder = DecodeRole(config, engine, endpoint, connector, gate, self._peers, self._tickets)
+        server = endpoint.server
         self.answer_on(server)
         server.answer(SET_ROLE, lambda session, request: self.set_role(request.role))
-        server.stream(PREFILL, PrefillRole(engine, connector, gate, self._peers).serve)
+        server.stream(PREFILL, PrefillRole(engine, endpoint, connector, gate, self._peers).serve)
         server.stream(LEND, self._peers.lend)
         server.stream(PROBE, self._peers.probe)
         server.answer(CLAIM, self._tickets.serve_claim)
@@ -190,9 +191,7 @@ class NodeService(Service):
     async def nodes(self) -> list[NodeStatus]:
         if not self.address:
             return [self._identity]
-        from pdmesh.connector.connector import stats_of
-
-        stats, transfers = self.engine.stats(), stats_of(self.connector)
+        stats, transfers = self.engine.stats(), self.connector.stats()
         status = replace(
             self._identity,
             blocks=Blocks(stats.total, stats.free, stats.cached, stats.held),

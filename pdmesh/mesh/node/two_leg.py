@@ -14,8 +14,9 @@ from msgspec.structs import replace
 
 from pdmesh.address import Address
 from pdmesh.config import Config
-from pdmesh.connector.connector import Connector, endpoint_of
+from pdmesh.connector.core import ConnectorCore
 from pdmesh.connector.manifest import Manifest
+from pdmesh.control.endpoint import Endpoint
 from pdmesh.control.messages import Method
 from pdmesh.control.server import Session
 from pdmesh.engine.sim.simulation import Simulation
@@ -45,10 +46,12 @@ CLAIM: Method[Claim, Claimed] = Method("claim", Claim, Claimed)
 
 
 class TwoLeg:
-    def __init__(self, config: Config, connector: Connector, simulation: Simulation | None) -> None:
+    def __init__(
+        self, config: Config, endpoint: Endpoint, connector: ConnectorCore, simulation: Simulation | None
+    ) -> None:
         self._config = config
+        self._endpoint = endpoint
         self._connector = connector
-        self._endpoint = endpoint_of(connector)
         self._simulation = simulation
         self._kept: dict[Claim, Claimed] = {}
         self._releases = Tasks()

@@ -102,7 +102,7 @@ async def test_a_load_that_was_not_confirmed_leaves_nothing_cached(ending):
         if ending == "abort":
             request.cancel()
         if ending == "revoked":  # every byte then arrives, and only the owner's word is missing
-            mesh.prefill._service.connector._owner.close()
+            mesh.prefill._service.connector.owner.close()
             mesh.relay.resume()
             assert await request == reference
         await asyncio.wait([request])

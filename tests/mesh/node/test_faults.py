@@ -12,7 +12,6 @@ import pytest
 
 import pdmesh
 from pdmesh.address import Address
-from pdmesh.connector.connector import endpoint_of
 from pdmesh.control.endpoint import Endpoint
 from pdmesh.mesh.node.prefill import PREFILL, PrefillRequest
 from pdmesh.request import Sampling
@@ -246,9 +245,7 @@ async def test_other_weights_under_one_name_are_refused(tmp_path):
 
 async def test_another_protocol_is_refused():
     async with pair() as mesh:
-        msgspec.structs.force_setattr(
-            endpoint_of(mesh.prefill._service.connector).hello, "versions", (98, 99)
-        )
+        msgspec.structs.force_setattr(mesh.prefill._service.endpoint.hello, "versions", (98, 99))
         await refused_naming("protocol", mesh)
 
 

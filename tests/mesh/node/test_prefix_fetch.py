@@ -179,7 +179,7 @@ async def test_a_fetch_that_was_not_confirmed_is_neither_used_nor_cached(ending)
         request = asyncio.create_task(warm(reader, PROMPT, peer=owner.address))
         await asyncio.to_thread(mesh.relay.holding.wait)
         if ending == "lapse":
-            owner._service.connector._owner.close()
+            owner._service.connector.owner.close()
         if ending == "abort":
             request.cancel()
         await idle(owner)

@@ -1,0 +1,194 @@
+"""A connector's working parts, assembled on a control endpoint that belongs to someone else."""
+
+import asyncio
+import contextlib
+from collections.abc import Coroutine, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from pdmesh.address import Address
+from pdmesh.config.schema import TransferConfig
+from pdmesh.connector.arguments import block_list, count
+from pdmesh.connector.future import on_loop
+from pdmesh.connector.manifest import MAX_KEY
+from pdmesh.connector.owner.lease import Lease
+from pdmesh.connector.owner.offer import OwnerContext
+from pdmesh.connector.owner.service import Owner
+from pdmesh.connector.reader.links import LinkPool
+from pdmesh.connector.reader.load import Loaded, Manifests, Reader
+from pdmesh.connector.reader.slice_pump import ReaderContext
+from pdmesh.connector.transports import TRANSPORTS, Transports
+from pdmesh.control.endpoint import Endpoint
+from pdmesh.control.keys import Secrets
+from pdmesh.data.plan import Blocks
+from pdmesh.data.pool import KVPool, memory_of
+from pdmesh.data.staging.copier import fence
+from pdmesh.errors import InvalidRequest
+from pdmesh.tasks import uninterruptible
+
+ANY_LOOPBACK_PORT = Address("127.0.0.1", 0)
+
+
+@dataclass(frozen=True)
+class ConnectorStats:
+    """A snapshot of a connector's counters, for a node's status."""
+
+    links: dict[str, tuple[str, str]]  # by the owner's address: the transport, and why no better one
+    fallbacks: int  # loads that went on over TCP when their transport failed
+    leases_ended: dict[str, int]  # by outcome
+    rejected: dict[str, int]  # strangers and junk, on the "control" and "data" ports
+    loads: int  # that are running
+
+
+class ConnectorCore:
+    """One pool's owner, reader and transports. `Connector` is its public face, and documents its calls.
+
+    The endpoint is borrowed, so that a node's own calls can share the control port. Its hello must carry the
+    pool's layout. Its server listens only inside this object's `async with`, since the handlers need the
+    transports. The lender closes the endpoint afterwards: `async with endpoint, core`.
+    """
+
+    loop: asyncio.AbstractEventLoop  # these two exist once it has opened
+    owner: Owner
+
+    def __init__(
+        self,
+        pool: KVPool,
+        endpoint: Endpoint,
+        config: TransferConfig,
+        *,
+        listen: Address = ANY_LOOPBACK_PORT,
+        advertise: str | None = None,
+        data_port: int = 0,
+        insecure: bool = False,
+    ) -> None:
+        self.pool = pool
+        self.address = ""  # what peers dial, once it is open
+        self.bytes_read = dict.fromkeys(TRANSPORTS, 0)
+        self.transports = Transports(pool, config, endpoint.server)
+        self.links = LinkPool(self.transports, endpoint.hello, config)
+        self._reader = Reader(
+            ReaderContext(pool.layout, memory_of(pool), endpoint, self.links, config, self.bytes_read)
+        )
+        self._server = endpoint.server
+        self._config = config
+        self._listen = listen
+        self._advertise = advertise
+        self._data_port = data_port
+        self._may_expose = insecure or bool(endpoint.keys)
+        self._open = False
+
+    async def __aenter__(self) -> Self:
+        self.loop = asyncio.get_running_loop()
+        # Closing runs upwards: loads and leases end, then the handlers, and only then what they all use.
+        async with contextlib.AsyncExitStack() as stack:
+            stack.push_async_callback(self.transports.close)
+            stack.push_async_callback(self.links.close)
+            stack.push_async_callback(self._server.close)
+            numeric = await self._listen.for_listening(insecure=self._may_expose)
+            await self.transports.open(numeric._replace(port=self._data_port), self._leased)
+            bound = self._listen._replace(port=self._server.listen(numeric).port)
+            self.address = str(bound.advertised(self._advertise))
+            self.owner = self._new_owner()
+            stack.callback(self.owner.close)
+            stack.push_async_callback(self._reader.close)
+            self._exit = stack.pop_all()
+        self._open = True
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        self._open = False
+        await uninterruptible(self._exit.aclose())
+
+    @property
+    def leases(self) -> int:
+        """The number of open leases."""
+        return len(self.owner.table.open) if self.address else 0
+
+    async def offer(
+        self, blocks: Sequence[int], *, ready: bool = True, readers: int | None = 1, key: str | None = None
+    ) -> Lease:
+        self.check_open()
+        readers = None if readers is None else count("readers", readers, least=1)
+        if key is not None and not (isinstance(key, str) and len(key) <= MAX_KEY):
+            raise InvalidRequest(f"a key must be a string of at most {MAX_KEY} characters")
+        offer, lease = self.owner.offer(
+            block_list("blocks", blocks, self.pool.blocks), readers=readers, key=key
+        )
+        copy = offer.mark_ready(self.pool.layout.layers, len(offer.blocks)) if ready else None
+        if copy and offer.source.wait_for_copies:
+            try:
+                await uninterruptible(asyncio.wrap_future(copy))
+            except asyncio.CancelledError:
+                lease.cancel()
+                raise
+        return lease
+
+    def flush(self) -> None:
+        copier = self.transports.copier
+        if self._open and copier and self._config.staging == "non_blocking" and not on_loop(self.loop):
+            copier.submit(lambda: None, after_kernels=False).result()
+
+    def load(
+        self,
+        manifest: Manifests,
+        into: Sequence[int],
+        *,
+        skip: int = 0,
+        timeout: float | None = None,
+        offer_timeout: float | None = None,
+    ) -> Coroutine[Any, Any, Loaded]:
+        """Make a load, to be awaited on the connector's loop. Any thread may call this.
+
+        It is no `async def`, because the load must follow the kernels that the calling thread has queued.
+        """
+        kernels_done = fence(self.pool.device)
+        seconds = self._config.timeout_seconds if timeout is None else timeout
+
+        async def run() -> Loaded:
+            self.check_open()
+            return await self._reader.load(manifest, into, skip, seconds, offer_timeout, kernels_done)
+
+        return run()
+
+    async def release(self, manifest: Manifests) -> None:
+        self.check_open()
+        await self._reader.release(manifest)
+
+    def stats(self) -> ConnectorStats:
+        """The counters as they stand. The connector must have opened."""
+        rejected_data = sum(transport.rejected for transport in self.transports.opened.values())
+        return ConnectorStats(
+            links=self.links.links,
+            fallbacks=self.links.fallbacks,
+            leases_ended=dict(self.owner.table.ended),
+            rejected={"control": self._server.rejected, "data": rejected_data},
+            loads=self._reader.running,
+        )
+
+    def check_open(self) -> None:
+        if not self._open:
+            raise InvalidRequest("the connector is not open: use it inside its `with` block")
+
+    def _new_owner(self) -> Owner:
+        transports = self.transports
+        always_staged = transports.staged == set(transports.opened)
+        context = OwnerContext(
+            self.pool.layout,
+            transports.copier,
+            transports.outbox,
+            always_staged,
+            wait_for_copies=always_staged and self._config.staging == "sync",
+        )
+        return Owner(self._server, memory_of(self.pool), context, self.address, self._config.lease_seconds)
+
+    def _leased(self, lease: str, layers: range, positions: range, *, staged: bool) -> Blocks:
+        """The transports' lease check. They open before the owner exists, so it is looked up late."""
+        return self.owner.leased(lease, layers, positions, staged=staged)
+
+
+def endpoint_for(pool: KVPool, config: TransferConfig, *, secret: Secrets, model_id: str) -> Endpoint:
+    """A new endpoint whose hello describes `pool`, as a ConnectorCore needs."""
+    return Endpoint(
+        secret=secret, layout=pool.layout, model_id=model_id, silence_seconds=config.silence_seconds
+    )
