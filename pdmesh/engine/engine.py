@@ -41,7 +41,7 @@ class Engine:
         self.max_length = runner.max_length
         self.tokenizer = tokenizer
         self.simulation = runner.simulation if isinstance(runner, SimRunner) else None
-        self._runner = runner
+        self.runner = runner
         blocks, block_size = self.pool.blocks - 1, self.pool.layout.block_size
         self._capacity = blocks * block_size
         self._cache_config = config.cache
@@ -164,8 +164,8 @@ class Engine:
             sampling = replace(sampling, seed=secrets.randbits(63))
         stop_ids = frozenset(sampling.stop_token_ids)
         if not sampling.ignore_eos:
-            stop_ids |= self._runner.eos_ids
-        if sampling.min_tokens and len(stop_ids) >= self._runner.vocab_size:
+            stop_ids |= self.runner.eos_ids
+        if sampling.min_tokens and len(stop_ids) >= self.runner.vocab_size:
             raise InvalidRequest("min_tokens cannot be met, since stop_token_ids has every token")
         request = Request(
             prompt,
@@ -180,7 +180,7 @@ class Engine:
             self._check_sent(sent, request)
         block_size = self.pool.layout.block_size
         request.sequences[0].hash(block_size)  # here, so that the model thread does not wait for it
-        return Job(self._worker, request, self._runner.vocab_size, block_size)
+        return Job(self._worker, request, self.runner.vocab_size, block_size)
 
     async def _open_tiers(self) -> None:
         def open_tiers() -> None:  # kept on that thread, so that a cancelled caller still closes them
@@ -248,7 +248,7 @@ class Engine:
                 raise InvalidRequest(f"{where} is not finished, but has a token that ends a choice")
 
     def _check_ids(self, where: str, ids: Collection[int]) -> None:
-        size = self._runner.vocab_size
+        size = self.runner.vocab_size
         for token in (min(ids), max(ids)) if ids else ():
             if not 0 <= token < size:
                 raise InvalidRequest(f"token id {token} in {where} is outside the vocabulary of {size}")

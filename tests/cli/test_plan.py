@@ -134,13 +134,13 @@ async def test_each_point_times_the_step_that_it_names(seconds):
     limits = {"scheduler.token_budget": 24, "scheduler.max_running": 3, "cache.prefix_caching": False}
     config = as_config({"model.engine": "sim", "cache.blocks": 40, **limits})
     async with Engine.load(config) as engine:
-        seen, forward = set(), engine._runner.forward
+        seen, forward = set(), engine.runner.forward
 
         def watched(step, on_layer):
             seen.add((sum(step.counts), step.sequences[-1].computed, bool(step.decodes)))
             return forward(step, on_layer)
 
-        engine._runner.forward = watched
+        engine.runner.forward = watched
         steps = Steps(engine, config, lambda line: None)
         steps.now = iter(range(10**6)).__next__
         prefill, decode = await steps.measure(seconds)

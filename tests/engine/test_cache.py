@@ -159,8 +159,8 @@ async def test_a_copy_that_fails_halfway_is_recomputed(model, role, monkeypatch)
         expected, _ = await reuse(engine)
         await empty_pool(engine)
         stepping = threading.Event()
-        forward = engine._runner.forward
-        monkeypatch.setattr(engine._runner, "forward", lambda *args: stepping.set() or forward(*args))
+        forward = engine.runner.forward
+        monkeypatch.setattr(engine.runner, "forward", lambda *args: stepping.set() or forward(*args))
 
         def fail():
             assert role == "decode" or stepping.wait(10)

@@ -98,7 +98,7 @@ async def status_of(daemon):
 @contextmanager
 def computing(daemon):
     """Yields a list that gets the number of tokens in each of the node's forward passes."""
-    runner, counts = daemon._service.engine._runner, []
+    runner, counts = daemon._service.engine.runner, []
     forward = runner.forward
 
     def counted(step, *rest):

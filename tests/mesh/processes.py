@@ -54,7 +54,7 @@ def _main(settings, steps):
     if settings["node.role"] == "router":
         serve(pdmesh.Router(settings))
     else:
-        serve(pdmesh.Node(settings), lambda node: steps.govern(node._service.engine._runner))
+        serve(pdmesh.Node(settings), lambda node: steps.govern(node._service.engine.runner))
 
 
 class Process:

@@ -35,7 +35,7 @@ HOUR = 3600
 @contextmanager
 def paused(daemon):
     """The model takes no step inside the block."""
-    runner, go = daemon._service.engine._runner, threading.Event()
+    runner, go = daemon._service.engine.runner, threading.Event()
     forward = runner.forward
     runner.forward = lambda *step: go.wait() and forward(*step)
     try:

@@ -54,7 +54,7 @@ async def test_a_reader_stopped_past_its_lease_gives_the_right_answer():
         await router.joined()
         reference = await ask(prefill, PROMPT)
         assert await ask(router, prompt_of(4 * B, 9)) == await ask(prefill, prompt_of(4 * B, 9))
-        runner, stopped = prefill._service.engine._runner, []
+        runner, stopped = prefill._service.engine.runner, []
 
         def stop_the_reader_and_compute(*step):
             del runner.forward
@@ -104,7 +104,7 @@ async def test_blocks_that_a_load_left_half_written_are_computed_again():
 
 async def test_a_failed_prefill_step_revokes_the_lease():
     async with pair() as mesh:
-        mesh.prefill._service.engine._runner.forward = lambda *step: 1 / 0
+        mesh.prefill._service.engine.runner.forward = lambda *step: 1 / 0
         result = await ask(mesh.router, PROMPT)
         assert result.handoff.outcome == "recomputed"
         assert result == await ask(mesh.decode, PROMPT)

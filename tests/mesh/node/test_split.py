@@ -43,7 +43,7 @@ async def test_the_spare_node_takes_over(trouble, caplog):
         elif trouble == "draining":
             await first._service.drain(0)
         elif trouble == "broken":
-            first._service.engine._runner.forward = lambda *step: 1 / 0
+            first._service.engine.runner.forward = lambda *step: 1 / 0
         else:
             hog = first.generate(PROMPT, max_tokens=8)
             stack.push_async_callback(hog.aclose)
