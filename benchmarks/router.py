@@ -29,7 +29,7 @@ import pdmesh
 from pdmesh.cache.events import POOL
 from pdmesh.cache.hashes import block_hashes
 from pdmesh.config.schema import RoutingConfig
-from pdmesh.control.messages import Hello
+from pdmesh.control.messages import Hello, LayoutMessage
 from pdmesh.launch.process import allow_many_descriptors, serve, start_logging
 from pdmesh.mesh.node.heartbeat import Heartbeat, NodeReport
 from pdmesh.mesh.protocol.messages import Model, NodeStatus
@@ -160,7 +160,7 @@ async def placement(_):
         role = "prefill" if number % 2 else "decode"
         node = NodeStatus(str(number), role, "ready", 0, "", f"127.0.0.1:{number + 1}")
         load = NodeLoad(rng.randrange(32), 0, rng.randrange(8192), 4096)
-        hello = Hello(epoch=str(number), layout=layout, transports={"tcp": ""})
+        hello = Hello(epoch=str(number), layout_message=LayoutMessage.of(layout), transports={"tcp": ""})
         member = members.add(hello, Heartbeat(NodeReport(node, model, load), 1))
         members.reached(member, peer=object())
         for _ in range(4):

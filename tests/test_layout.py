@@ -1,9 +1,10 @@
 import dataclasses
 
+import msgspec
 import pytest
 import torch
 
-from pdmesh import ConfigError, KVLayout
+from pdmesh import ConfigError, KVLayout, Manifest
 
 LLAMA = KVLayout(layers=32, kv_heads=8, head_dim=128, dtype=torch.bfloat16)
 
@@ -35,3 +36,13 @@ def test_a_rank_holds_its_share_of_the_heads(size, rank, heads):
 def test_an_impossible_layout_names_its_fault(change, complaint):
     with pytest.raises(ConfigError, match=complaint):
         dataclasses.replace(LLAMA, **change)
+
+
+@pytest.mark.parametrize("page", [{}, {"page_bytes": 4096, "page_format": "mla"}])
+def test_every_public_field_crosses_the_wire_and_no_other(page):
+    manifest = Manifest(
+        address="127.0.0.1:1", layout=dataclasses.replace(LLAMA, tp_size=2, tp_rank=1, **page)
+    )
+    public = {field.name for field in dataclasses.fields(KVLayout) if not field.name.startswith("_")}
+    assert msgspec.msgpack.decode(manifest.to_bytes())["layout"].keys() == public
+    assert Manifest.from_bytes(manifest.to_bytes()) == manifest

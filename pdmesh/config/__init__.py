@@ -1,5 +1,29 @@
-"""Settings: `schema` says what they are, and `sources` reads them from files, variables and flags."""
+"""Settings: `Config` and its sections. `schema` defines them; `sources` reads files, variables and flags."""
 
-from pdmesh.config.schema import Config
+from pdmesh.config.schema import (
+    CacheConfig,
+    Config,
+    EventsConfig,
+    LogConfig,
+    ModelConfig,
+    NodeConfig,
+    RoutingConfig,
+    SchedulerConfig,
+    SecurityConfig,
+    TransferConfig,
+)
+from pdmesh.config.sim import SimConfig
 
-__all__ = ["Config"]
+__all__ = [
+    "CacheConfig",
+    "Config",
+    "EventsConfig",
+    "LogConfig",
+    "ModelConfig",
+    "NodeConfig",
+    "RoutingConfig",
+    "SchedulerConfig",
+    "SecurityConfig",
+    "SimConfig",
+    "TransferConfig",
+]

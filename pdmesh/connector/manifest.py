@@ -1,21 +1,23 @@
-"""The ticket that lets a reader load a lease's blocks."""
+"""The manifest, which lets a reader load a lease's blocks, and its form on the wire."""
 
 from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Struct
 
-from pdmesh.control.messages import decode, encode
+from pdmesh.control.messages import LayoutMessage, decode, encode
 from pdmesh.errors import InvalidRequest, ProtocolError
 from pdmesh.layout import KVLayout
 
 LeaseId = Annotated[str, Meta(pattern="^([0-9a-f]{32})?$")]
 MAX_KEY = 1024
 Key = Annotated[str, Meta(max_length=MAX_KEY)]
+BlockIds = tuple[Annotated[int, Meta(ge=0, lt=2**31)], ...]
+LeaseSeconds = Annotated[float, Meta(ge=0, le=86400)]
 
 
 class Manifest(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """Says where blocks are on offer. Whoever holds one can read them.
+    """The description of a lease: its blocks, and where their owner is. Whoever holds it can read them.
 
     `lease.manifest` is complete. `Manifest(address=connector.address, key=key)` may be written before the
     offer of that key, in any process; the reader then asks the owner for the rest.
@@ -26,21 +28,47 @@ class Manifest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     epoch: str = ""
     lease: LeaseId = ""
     layout: KVLayout | None = None
-    blocks: tuple[Annotated[int, Meta(ge=0, lt=2**31)], ...] = ()
-    seconds: Annotated[float, Meta(ge=0, le=86400)] = 0.0  # how long the lease lasts from each renewal
-    ready: bool = False  # every block was, so the reader need not ask
+    blocks: BlockIds = ()
+    seconds: LeaseSeconds = 0.0  # how long the lease lasts from each renewal
+    ready: bool = False  # every block was ready when this was made, so the reader need not ask
 
     def to_bytes(self) -> bytes:
-        return encode(self)
+        """Serialize it, to send it to a reader by any means."""
+        return encode(ManifestMessage.of(self))
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Manifest":
+        """Read what `to_bytes` wrote, or raise ProtocolError."""
         if not isinstance(data, bytes | bytearray | memoryview):
             raise InvalidRequest(f"a ticket is the bytes from Manifest.to_bytes, not {type(data).__name__}")
         try:
-            return decode(_DECODER, data)
+            return decode(_DECODER, data).to_manifest()
         except ProtocolError as error:
             raise ProtocolError(f"these bytes are not a manifest: {error.message}") from None
 
 
-_DECODER = msgspec.msgpack.Decoder(Manifest)
+class ManifestMessage(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A Manifest on the wire."""
+
+    address: str
+    key: Key | None = None
+    epoch: str = ""
+    lease: LeaseId = ""
+    layout: LayoutMessage | None = None
+    blocks: BlockIds = ()
+    seconds: LeaseSeconds = 0.0
+    ready: bool = False
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> "ManifestMessage":
+        fields = msgspec.structs.asdict(manifest)
+        fields["layout"] = LayoutMessage.of(manifest.layout) if manifest.layout else None
+        return cls(**fields)
+
+    def to_manifest(self) -> Manifest:
+        fields = msgspec.structs.asdict(self)
+        fields["layout"] = self.layout.to_layout() if self.layout else None
+        return Manifest(**fields)
+
+
+_DECODER = msgspec.msgpack.Decoder(ManifestMessage)

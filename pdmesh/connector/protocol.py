@@ -6,7 +6,7 @@ from typing import Annotated
 import numpy as np
 from msgspec import Meta, Raw, Struct
 
-from pdmesh.connector.manifest import Key, LeaseId, Manifest
+from pdmesh.connector.manifest import Key, LeaseId, ManifestMessage
 from pdmesh.control.messages import Budget, Method
 from pdmesh.data.plan import Blocks
 
@@ -71,10 +71,10 @@ def ring_blocks(ring: range, positions: range) -> Blocks:
     return ring.start + np.arange(positions.start, positions.stop) % len(ring)
 
 
-LINK: Method[LinkAsk, LinkAnswer] = Method("link", LinkAsk, LinkAnswer)
-FIND: Method[str, Manifest] = Method("find", str, Manifest)
-FOLLOW: Method[Follow, Ready] = Method("follow", Follow, Ready)
+LINK: Method[LinkAsk, LinkAnswer] = Method("link", LinkAsk, LinkAnswer, needs_same_kv=True)
+FIND: Method[str, ManifestMessage] = Method("find", str, ManifestMessage, needs_same_kv=True)
+FOLLOW: Method[Follow, Ready] = Method("follow", Follow, Ready, needs_same_kv=True)
 CONSUMED: Method[Consumed, None] = Method("consumed", Consumed, None)
 RENEW: Method[Renew, None] = Method("renew", Renew, None)
-CHECKSUM: Method[Checksum, int] = Method("checksum", Checksum, int)
+CHECKSUM: Method[Checksum, int] = Method("checksum", Checksum, int, needs_same_kv=True)
 RELEASE: Method[Release, bool] = Method("release", Release, bool)  # whether the lease was intact

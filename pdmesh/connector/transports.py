@@ -93,7 +93,6 @@ class Transports:
 
     def _admit(self, session: Session, link: protocol.LinkAsk) -> protocol.LinkAnswer:
         """A peer has one link for each transport: a new one ends the old."""
-        self._hello.check_kv(session.hello)
         if not (transport := self.opened.get(link.transport)):
             raise Unavailable(self._hello.transports.get(link.transport, "the peer does not know it"))
         if session not in self._admitted:

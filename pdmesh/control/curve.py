@@ -25,6 +25,8 @@ _GREETING = b"\xff" + bytes(8) + b"\x7f\x03"
 
 
 class KeyPair(NamedTuple):
+    """A CURVE key pair, which its repr does not show."""
+
     public: bytes
     secret: bytes
 
@@ -37,7 +39,7 @@ class KeyPair(NamedTuple):
 
 
 class Curve:
-    """Without a secret it has no `callers`, and changes no socket."""
+    """The CURVE settings of an endpoint's sockets. Without a secret it leaves them as they are."""
 
     def __init__(self, keys: Keys) -> None:
         self.keys = keys
@@ -61,20 +63,23 @@ class Curve:
             return None
         admitted = {caller.public for caller in self.callers}
 
-        def judge(request: list[bytes]) -> None:
+        def authenticate(request: list[bytes]) -> None:
             version, number, _domain, _host, _identity, mechanism, *key = request
             status = b"200" if mechanism == b"CURVE" and key[0] in admitted else b"400"
             authenticator.send(version, number, status, b"", b"", b"")
 
         zap = sock.context.socket(zmq.REP)
         zap.bind("inproc://zeromq.zap.01")
-        authenticator = AsyncSocket(zap, judge)
+        authenticator = AsyncSocket(zap, authenticate)
         sock.curve_server = True
         sock.curve_secretkey = self._server.secret
         return authenticator
 
-    async def one_sided(self, numeric: Address) -> Unauthorized | None:
-        """Why a peer hung up, if it is that only one end has a secret. ZeroMQ often closes before it says."""
+    async def explain_hang_up(self, numeric: Address) -> Unauthorized | None:
+        """Return the error to raise if a peer hung up because only one end has a secret.
+
+        ZeroMQ often closes without a reason, so this reads the mechanism from the peer's ZMTP greeting.
+        """
         mechanism = b""
         with contextlib.suppress(OSError, EOFError):
             async with asyncio.timeout(PROBE_SECONDS):

@@ -1,6 +1,5 @@
 """One party to the control plane: a server, and one pooled connection to each peer that it calls."""
 
-import asyncio
 import secrets
 from typing import Any, Self
 
@@ -9,27 +8,32 @@ import zmq
 from pdmesh.address import Address
 from pdmesh.control.curve import Curve
 from pdmesh.control.keys import Keys, Secrets
-from pdmesh.control.messages import Hello
+from pdmesh.control.messages import Hello, LayoutMessage
 from pdmesh.control.peer import Peer
 from pdmesh.control.server import Server
 from pdmesh.control.sockets import Socket
 from pdmesh.errors import Unavailable, with_context
-from pdmesh.tasks import uninterruptible
+from pdmesh.layout import KVLayout
+from pdmesh.threads import in_thread
 
 MAX_SOCKETS = 32768  # a connection takes three: its own, and the two ends of its monitor
 
 
 class Endpoint:
-    """The further keywords are the fields of its Hello. It only calls out until `server.listen`."""
+    """A control-plane server, and a pool of connections to other servers.
 
-    def __init__(self, *, secret: Secrets = None, **hello: Any) -> None:
+    Further keywords are fields of its Hello. Until `server.listen` is called, it only calls out.
+    """
+
+    def __init__(self, *, secret: Secrets = None, layout: KVLayout | None = None, **hello: Any) -> None:
         self.keys = Keys(secret)
         self._curve = Curve(self.keys)
         self._context: zmq.Context[Socket] = zmq.Context()
         self._context.set(zmq.MAX_SOCKETS, MAX_SOCKETS)
         self._peers: dict[Address, Peer] = {}
         self._closing = False
-        self.hello = Hello(epoch=secrets.token_hex(8), **hello)
+        layout_message = LayoutMessage.of(layout) if layout else None
+        self.hello = Hello(epoch=secrets.token_hex(8), layout_message=layout_message, **hello)
         self.server = Server(self._context, self._curve, self.hello)
 
     async def __aenter__(self) -> Self:
@@ -39,14 +43,14 @@ class Endpoint:
         await self.close()
 
     async def connect(self, address: Address) -> Peer:
-        """The connection to `address`, made anew if the last one failed. The wait is bounded."""
+        """Return the connection to `address`, or a new one if the last has failed. The wait is bounded."""
         peer = self._live(address)
         if not peer:
             numeric = await address.resolve()
             peer = self._live(address) or self._dial(address, numeric)
         await peer.greeted.wait()
         if peer.failure:
-            cause = await self._curve.one_sided(peer.numeric) if peer.snubbed else None
+            cause = await self._curve.explain_hang_up(peer.numeric) if peer.closed_before_hello else None
             raise with_context(cause or peer.failure, address, "hello")
         return peer
 
@@ -77,7 +81,4 @@ class Endpoint:
             self._closing = True
             for peer in list(self._peers.values()):
                 peer.close(Unavailable("this end is shutting down"), flush=peer.greeted.is_set())
-            try:
-                await uninterruptible(asyncio.to_thread(self._context.destroy))
-            except RuntimeError:  # the interpreter is exiting, and lends no thread
-                self._context.destroy()
+            await in_thread(self._context.destroy)

@@ -11,7 +11,10 @@ Secrets = str | Sequence[str] | None
 
 
 class Keys:
-    """Falsy without a secret. The first secret signs; a second is accepted too, which allows rotation."""
+    """The keys derived from one or two shared secrets. It is falsy if there is no secret.
+
+    The first secret signs. A second is accepted too, which allows rotation.
+    """
 
     def __init__(self, secrets: Secrets) -> None:
         given = () if secrets is None else (secrets,) if isinstance(secrets, str) else secrets
@@ -33,7 +36,7 @@ class Keys:
         return "Keys(...)" if self else "Keys(None)"
 
     def derive(self, purpose: str) -> list[bytes]:
-        """32 bytes from each secret. Without a secret there is one key, which anyone can derive."""
+        """Derive a 32-byte key from each secret. With no secret there is one, which anyone can derive."""
         label = f"pdmesh 1 {purpose}".encode()
         return [hmac.digest(secret, label, "sha256") for secret in self._secrets or [b""]]
 
@@ -41,7 +44,7 @@ class Keys:
         return self.signatures(purpose, data)[0]
 
     def signatures(self, purpose: str, data: bytes) -> list[str]:
-        """One under each secret."""
+        """Sign `data` with each secret."""
         return [hmac.digest(key, data, "sha256").hex() for key in self.derive(f"sign {purpose}")]
 
     def verify(self, purpose: str, data: bytes, signature: str) -> bool:

@@ -3,12 +3,13 @@
 Everything is a msgpack map. Unknown fields are ignored, so a later version can add some.
 """
 
+from functools import cached_property
 from typing import Annotated, Any, Generic, TypeVar
 
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from pdmesh.errors import ConfigError, Error, InvalidRequest, Mismatch, ProtocolError, error_class
+from pdmesh.errors import Error, InvalidRequest, Mismatch, ProtocolError, error_class
 from pdmesh.layout import KVLayout, check_compatible, check_equal
 
 VERSIONS = (1, 1)  # the oldest and the newest that this release speaks
@@ -20,17 +21,54 @@ T = TypeVar("T")
 Budget = Annotated[float, Meta(ge=0, le=1e9)]  # seconds left: clocks never cross the wire
 
 
+class LayoutMessage(Struct, frozen=True, kw_only=True, dict=True):
+    """A KVLayout on the wire. One that describes no valid layout fails to decode.
+
+    An older peer ignores a field that it does not know, and would read the wrong bytes. So a field that
+    changes what a page means needs a higher protocol version, and may be sent only to peers that have it.
+    """
+
+    layers: int
+    kv_heads: int
+    head_dim: int
+    block_size: int = 16
+    dtype: str = "bfloat16"
+    tp_size: int = 1
+    tp_rank: int = 0
+    page_bytes: int = 0
+    page_format: str = ""
+
+    def __post_init__(self) -> None:
+        self.to_layout()  # KVLayout checks its fields, once
+
+    @classmethod
+    def of(cls, layout: KVLayout) -> "LayoutMessage":
+        return cls(**{name: getattr(layout, name) for name in cls.__struct_fields__})
+
+    def to_layout(self) -> KVLayout:
+        return self._layout
+
+    @cached_property
+    def _layout(self) -> KVLayout:
+        return KVLayout(**msgspec.structs.asdict(self))
+
+
 class Hello(Struct, frozen=True, kw_only=True, tag="hello"):
-    """Each end's first frame. An end that holds no KV has no layout."""
+    """Each end's first frame, which says who it is and what it can do."""
 
     versions: tuple[int, int] = VERSIONS
     epoch: str  # fresh for every endpoint, so that a restart shows
-    layout: KVLayout | None = None
+    layout_message: LayoutMessage | None = msgspec.field(default=None, name="layout")
     model_id: str = ""
     transports: dict[str, str] = {}  # by name: empty if this end has it, else why not
     silence_seconds: Annotated[float, Meta(gt=0)] = 10.0  # this end hangs up after so long a silence
     challenge: Annotated[str, Meta(max_length=64)] = ""  # a caller's, fresh for each connection
     proofs: Annotated[tuple[str, ...], Meta(max_length=8)] = ()  # that challenge, signed with each secret
+
+    @property
+    def layout(self) -> KVLayout | None:
+        """The layout of this end's pool, or None if it holds no KV."""
+        return self.layout_message.to_layout() if self.layout_message else None
 
     @property
     def ranks(self) -> int:
@@ -53,6 +91,8 @@ class Hello(Struct, frozen=True, kw_only=True, tag="hello"):
 
 
 class Call(Struct, tag="call"):
+    """A request to run a method. The frames that answer or cancel it carry its `id`."""
+
     id: int
     method: str
     budget: Budget | None
@@ -60,18 +100,22 @@ class Call(Struct, tag="call"):
 
 
 class Reply(Struct, tag="reply", omit_defaults=True):
+    """One response to a call. With `last`, no End follows."""
+
     id: int
     body: Raw
     last: bool = False
 
 
 class End(Struct, tag="end"):
-    """A stream has no more replies."""
+    """The end of a stream of replies."""
 
     id: int
 
 
 class Failure(Struct, tag="failure"):
+    """The error that ended a call. `code` is the name of its class."""
+
     id: int
     code: str
     message: str
@@ -88,14 +132,18 @@ class Failure(Struct, tag="failure"):
 
 
 class Cancel(Struct, tag="cancel"):
+    """The caller's notice that it wants no more replies."""
+
     id: int
 
 
 class Ping(Struct, tag="ping"):
-    pass
+    """A keepalive. It is never answered: each end sends its own."""
 
 
 class Goodbye(Struct, tag="goodbye"):
+    """The last frame of a connection."""
+
     reason: str
 
 
@@ -103,10 +151,16 @@ Frame = Hello | Call | Reply | End | Failure | Cancel | Ping | Goodbye
 
 
 class Method(Generic[Request, Response]):
-    """A call's name and types. Annotate the constant, since a response may be a union or None."""
+    """A call's name and types. Annotate the constant, since a response may be a union or None.
 
-    def __init__(self, name: str, request: type[Request], response: Any) -> None:
+    With `needs_same_kv`, both ends refuse the call with Mismatch unless their layouts and models agree.
+    """
+
+    def __init__(
+        self, name: str, request: type[Request], response: Any, *, needs_same_kv: bool = False
+    ) -> None:
         self.name = name
+        self.needs_same_kv = needs_same_kv
         self.request: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(request)
         self.response: msgspec.msgpack.Decoder[Response] = msgspec.msgpack.Decoder(response)
 
@@ -124,5 +178,5 @@ def encode(message: object) -> bytes:
 def decode(decoder: msgspec.msgpack.Decoder[T], data: bytes | Raw) -> T:
     try:
         return decoder.decode(data)
-    except (msgspec.DecodeError, RecursionError, UnicodeError, ConfigError) as error:
+    except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
         raise ProtocolError(f"malformed message: {error}") from None

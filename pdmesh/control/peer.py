@@ -102,9 +102,14 @@ class Replies(Generic[Response]):
 
 
 class Peer:
-    """One TCP connection, never re-established: so nothing that was queued can reach a restarted peer."""
+    """One TCP connection to a server, and the calls in flight on it.
 
-    hello: Hello  # the peer's, once `greeted` is set without a `failure`
+    It never reconnects, so nothing that was queued can reach a peer that has restarted.
+    """
+
+    # These two exist once `greeted` is set without a `failure`.
+    hello: Hello  # the peer's
+    version: int  # of the protocol: the highest that both ends speak
 
     def __init__(
         self, context: zmq.Context[Socket], curve: Curve, own: Hello, address: Address, numeric: Address
@@ -115,28 +120,30 @@ class Peer:
         self.calls: dict[int, Replies[Any]] = {}
         self.greeted = asyncio.Event()
         self.failure: Error | None = None
-        self.snubbed = False  # it hung up before its hello, and gave no reason
+        self.closed_before_hello = False  # by the peer, which gave no reason
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._context = context
         self._curve = curve
-        self._untried = list(curve.callers)
+        self._untried_keys = list(curve.callers)
         self._own = msgspec.structs.replace(own, challenge=secrets.token_hex(16))
         self._numbers = itertools.count(1)
         self._frames: msgspec.msgpack.Decoder[Frame] = msgspec.msgpack.Decoder(Frame)
         self._dial()
         silent = Timeout(f"the peer was silent for {own.silence_seconds:g} s")
-        self._pulse = Keepalive(own.silence_seconds, lambda: self.send(Ping()), lambda: self.close(silent))
+        self._keepalive = Keepalive(
+            own.silence_seconds, lambda: self.send(Ping()), lambda: self.close(silent)
+        )
 
     def _dial(self) -> None:
-        self._sock = new_socket(self._context, zmq.DEALER, ipv6=":" in self.host)
-        self._sock.reconnect_ivl = NEVER_MS
-        if self._untried:
-            self._curve.call_as(self._sock, self._untried.pop(0))
+        self._raw = new_socket(self._context, zmq.DEALER, ipv6=":" in self.host)
+        self._raw.reconnect_ivl = NEVER_MS
+        if self._untried_keys:
+            self._curve.call_as(self._raw, self._untried_keys.pop(0))
         events = zmq.EVENT_CLOSED | zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_FAILED_AUTH
-        self._monitor = Monitor(self._sock, events, self._on_event)
-        self._wire = AsyncSocket(self._sock, self._on_message)
-        self._sock.connect(f"tcp://{self.numeric}")
-        self._wire.send(encode(self._own))  # if it fails, the monitor says why
+        self._monitor = Monitor(self._raw, events, self._on_event)
+        self._socket = AsyncSocket(self._raw, self._on_message)
+        self._raw.connect(f"tcp://{self.numeric}")
+        self._socket.send(encode(self._own))  # if it fails, the monitor says why
 
     def open(
         self, method: Method[Request, Response], request: Request, timeout: float | None = None
@@ -144,6 +151,8 @@ class Peer:
         """Start a call. Both ends give it up after `timeout`, or when the other falls silent."""
         if self.failure:
             raise with_context(self.failure, self.address, method.name)
+        if method.needs_same_kv:
+            self._own.check_kv(self.hello)
         if timeout is not None:
             timeout = min(max(timeout, 0.0), 1e9)
         call = Call(next(self._numbers), method.name, timeout, msgspec.Raw(encode(request)))
@@ -163,7 +172,7 @@ class Peer:
         self._send(encode(frame))
 
     def _send(self, data: bytes) -> None:
-        if not self.failure and not self._wire.send(data):
+        if not self.failure and not self._socket.send(data):
             self.close(Unavailable("the peer is gone, or does not read"))
 
     def close(self, failure: Error, *, flush: bool = False) -> None:
@@ -171,34 +180,34 @@ class Peer:
         if self.failure:
             return
         self.failure = failure
-        self._wire.send(encode(Goodbye("")))
-        self._pulse.stop()
+        self._socket.send(encode(Goodbye("")))
+        self._keepalive.stop()
         self._monitor.close()
-        self._wire.close(flush=flush)
+        self._socket.close(flush=flush)
         for replies in list(self.calls.values()):
             replies.end(failure)
         self.greeted.set()
         self.ended.set_result(None)
 
     def _on_event(self, event: int, value: int) -> None:
-        while not self.failure and self._sock.poll(0):  # the peer's last words count
-            self._wire.drain()
+        while not self.failure and self._raw.poll(0):  # deliver what the peer sent before it closed
+            self._socket.drain()
         if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
             self._on_refusal()
         elif event == zmq.EVENT_CLOSED:
             self.close(Unavailable("cannot connect: nothing listens there, or there is no route"))
         elif not self.greeted.is_set():
-            self.snubbed = True
+            self.closed_before_hello = True
             self.close(Unavailable("the peer hung up before its hello: is this a pdmesh control port?"))
         else:
             self.close(Unavailable("the connection was lost"))
 
     def _on_refusal(self) -> None:
-        if self.failure or not self._untried:
+        if self.failure or not self._untried_keys:
             self.close(Unauthorized("the peer refused our secret: give both ends the same"))
             return
         self._monitor.close()
-        self._wire.close()
+        self._socket.close()
         try:
             self._dial()
         except zmq.ZMQError as error:
@@ -209,8 +218,8 @@ class Peer:
             self._on_frame(decode(self._frames, frames[0]))
         except Error as error:
             self.close(error)
-        if self.greeted.is_set():  # or one that only pings could keep its callers waiting for good
-            self._pulse.heard()
+        if self.greeted.is_set():  # pings before the hello do not count, or a connect could wait for ever
+            self._keepalive.heard()
 
     def _on_frame(self, frame: Frame) -> None:
         match frame:
@@ -226,9 +235,9 @@ class Peer:
                 keys, challenge = self._curve.keys, self._own.challenge.encode()
                 if keys and not any(keys.verify(PROOF, challenge, proof) for proof in frame.proofs):
                     raise Unauthorized("the peer did not prove that it has our secret")
-                self._own.version_with(frame)
+                self.version = self._own.version_with(frame)
                 self.hello = frame
-                self._pulse.suit(frame.silence_seconds)
+                self._keepalive.match_peer(frame.silence_seconds)
                 self.greeted.set()
             case Goodbye():
                 raise Unavailable(f"the peer hung up: {frame.reason[:256]}")

@@ -38,19 +38,20 @@ MAX_STREAMS = 65536  # for one session
 
 
 class Session:
-    """One peer, from its hello until it leaves or falls silent. Its streams end with it."""
+    """One connected peer, from its hello until it leaves or falls silent. Its streams end with it."""
 
-    def __init__(self, server: "Server", route: bytes, hello: Hello) -> None:
+    def __init__(self, server: "Server", route: bytes, hello: Hello, version: int) -> None:
         self.hello = hello
+        self.version = version  # of the protocol: the highest that both ends speak
         self.streams: dict[int, asyncio.Task[None]] = {}
         self.on_end = contextlib.ExitStack()
         self._server = server
         self._route = route
         silence = server.hello.silence_seconds
-        self.pulse = Keepalive(
+        self.keepalive = Keepalive(
             silence, lambda: self.send(Ping()), lambda: self.end(f"silent for {silence:g} s")
         )
-        self.pulse.suit(hello.silence_seconds)
+        self.keepalive.match_peer(hello.silence_seconds)
 
     def send(self, frame: Frame) -> None:
         if self._route in self._server.sessions and not self._server.send(self._route, frame):
@@ -60,13 +61,15 @@ class Session:
         if self._server.sessions.pop(self._route, None):
             log.debug("ended the session of %s: %s", self.hello.epoch, reason)
             self._server.send(self._route, Goodbye(reason))
-            self.pulse.stop()
+            self.keepalive.stop()
             for stream in self.streams.values():
                 stream.cancel()
             self.on_end.close()
 
 
 class Server:
+    """A control port: it admits peers, and runs the handler registered for each method that they call."""
+
     def __init__(self, context: zmq.Context[Socket], curve: Curve, hello: Hello) -> None:
         self.hello = hello
         self.sessions: dict[bytes, Session] = {}
@@ -76,10 +79,10 @@ class Server:
         self._frames: msgspec.msgpack.Decoder[Frame] = msgspec.msgpack.Decoder(Frame)
         self._handlers: dict[str, Callable[[Session, Call], None]] = {}
         self._tasks = Tasks()
-        self._wire: AsyncSocket | None = None
+        self._socket: AsyncSocket | None = None
         self._monitor: Monitor | None = None
         self._authenticator: AsyncSocket | None = None
-        self._spoke: set[int] = set()  # the descriptors of the connections that have sent a message
+        self._heard_from: set[int] = set()  # the descriptors of the connections that have sent a message
 
     def listen(self, address: Address) -> Address:
         """Bind a numeric address, and return it with the port that it got."""
@@ -88,7 +91,7 @@ class Server:
         sock.backlog = 1024
         self._authenticator = self._curve.guard(sock)
         self._monitor = Monitor(sock, zmq.EVENT_DISCONNECTED, self._on_disconnect)
-        self._wire = AsyncSocket(sock, self._on_message)
+        self._socket = AsyncSocket(sock, self._on_message)
         try:
             sock.bind(f"tcp://{address}")
         except zmq.ZMQError as error:
@@ -104,7 +107,7 @@ class Server:
         """Serve `method` with a function that replies at once."""
 
         def handle(session: Session, call: Call) -> None:
-            response = handler(session, decode(method.request, call.body))
+            response = handler(session, self._request_of(method, session, call))
             session.send(Reply(call.id, msgspec.Raw(encode(response)), last=True))
 
         self._handlers[method.name] = handle
@@ -121,14 +124,19 @@ class Server:
                 raise Overloaded(f"{MAX_STREAMS} calls are already in flight")
             if call.id in session.streams:
                 raise ProtocolError(f"call {call.id} is already in flight")
-            responses = handler(session, decode(method.request, call.body))
+            responses = handler(session, self._request_of(method, session, call))
             task = session.streams[call.id] = self._tasks.spawn(self._pump(session, call, responses))
             task.add_done_callback(lambda _: session.streams.pop(call.id))
 
         self._handlers[method.name] = handle
 
+    def _request_of(self, method: Method[Request, Any], session: Session, call: Call) -> Request:
+        if method.needs_same_kv:
+            self.hello.check_kv(session.hello)
+        return decode(method.request, call.body)
+
     def send(self, route: bytes, frame: Frame) -> bool:
-        return self._wire is not None and self._wire.send(route, encode(frame))
+        return self._socket is not None and self._socket.send(route, encode(frame))
 
     async def close(self) -> None:
         for session in list(self.sessions.values()):
@@ -137,9 +145,9 @@ class Server:
         await self._tasks.join()
 
     def _stop_listening(self) -> None:
-        for wire in (self._monitor, self._wire, self._authenticator):
-            if wire:
-                wire.close(flush=wire is self._wire)
+        for sock in (self._monitor, self._socket, self._authenticator):
+            if sock:
+                sock.close(flush=sock is self._socket)
 
     async def _pump(self, session: Session, call: Call, responses: AsyncGenerator[Any, None]) -> None:
         budget = asyncio.timeout(call.budget)
@@ -155,9 +163,9 @@ class Server:
     def _on_message(self, frames: list[bytes]) -> None:
         route = frames[0]
         session = self.sessions.get(route)
-        if not session and self._wire and self._monitor:
-            self._monitor.drain()  # of an earlier connection that had the same descriptor
-            self._spoke.add(self._wire.source())
+        if not session and self._socket and self._monitor:
+            self._monitor.drain()  # first hear of any closed connection that had this descriptor
+            self._heard_from.add(self._socket.source())
         try:
             if len(frames) != 2:
                 raise ProtocolError("a message is one frame")
@@ -177,8 +185,8 @@ class Server:
 
     def _on_disconnect(self, event: int, descriptor: int) -> None:
         """ZeroMQ itself drops a wrong key, junk and an oversized frame, and says only that they are gone."""
-        if descriptor in self._spoke:
-            self._spoke.remove(descriptor)
+        if descriptor in self._heard_from:
+            self._heard_from.remove(descriptor)
         else:
             self._reject("it left or was dropped before its hello, as with a wrong or missing secret")
 
@@ -193,13 +201,12 @@ class Server:
             raise Overloaded(f"it already has {MAX_SESSIONS} peers")
         keys = self._curve.keys
         proofs = tuple(keys.signatures(PROOF, hello.challenge.encode())) if keys else ()
-        # Even before a refusal, so that the peer can name both values.
+        # Sent even if the versions differ, so that the peer's error can name both.
         self.send(route, msgspec.structs.replace(self.hello, proofs=proofs))
-        self.hello.version_with(hello)
-        self.sessions[route] = Session(self, route, hello)
+        self.sessions[route] = Session(self, route, hello, self.hello.version_with(hello))
 
     def _on_frame(self, session: Session, frame: Frame) -> None:
-        session.pulse.heard()
+        session.keepalive.heard()
         match frame:
             case Call():
                 try:

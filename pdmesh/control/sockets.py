@@ -30,7 +30,10 @@ def new_socket(context: zmq.Context[Socket], kind: int, *, ipv6: bool) -> Socket
 
 
 class AsyncSocket:
-    """Passes each message's frames to `on_message`. No receive is awaited, so no cancellation loses one."""
+    """A ZeroMQ socket that the event loop reads, passing each message's frames to `on_message`.
+
+    No receive is ever awaited, so no cancellation can lose a message.
+    """
 
     def __init__(self, sock: Socket, on_message: Callable[[list[bytes]], None]) -> None:
         self._sock = sock
@@ -40,7 +43,7 @@ class AsyncSocket:
         self._scheduled = False
         self._last: zmq.Frame | None = None
         self._loop.add_reader(self._fd, self.drain)
-        self._look_again()
+        self._schedule_drain()
 
     def send(self, *frames: bytes) -> bool:
         """Queue a message without waiting. False if the peer is gone, or its queue is full."""
@@ -51,10 +54,10 @@ class AsyncSocket:
         except zmq.ZMQError:
             return False
         finally:
-            self._look_again()
+            self._schedule_drain()
         return True
 
-    def _look_again(self) -> None:
+    def _schedule_drain(self) -> None:
         # The descriptor signals only changes, and any call on the socket may swallow the signal.
         if not self._scheduled:
             self._scheduled = True
@@ -62,7 +65,7 @@ class AsyncSocket:
 
     def drain(self) -> None:
         """Handle a batch of what has arrived."""
-        self._scheduled = True  # this loop looks again after every message
+        self._scheduled = True  # the loop below polls after every message, so a send need not
         try:
             for _ in range(BATCH):
                 if self._sock.closed or not int(self._sock.get(_EVENTS)) & _POLLIN:
@@ -74,7 +77,7 @@ class AsyncSocket:
                 self._on_message([frame.bytes for frame in frames])
         finally:
             self._scheduled, self._last = False, None
-        self._look_again()
+        self._schedule_drain()
 
     def source(self) -> int:
         """From within `on_message`: the descriptor of the connection that the message came by."""
@@ -91,7 +94,7 @@ class AsyncSocket:
 
 
 class Monitor(AsyncSocket):
-    """Passes each of a socket's `events` to `on_event`, with its value. Close it before the socket."""
+    """A socket's monitor, which passes each of `events` to `on_event`. Close it before the socket."""
 
     def __init__(self, sock: Socket, events: int, on_event: Callable[[int, int], None]) -> None:
         def on_message(frames: list[bytes]) -> None:
@@ -114,25 +117,25 @@ class Monitor(AsyncSocket):
 
 
 class Keepalive:
-    """Heartbeats, and the verdict that a peer has fallen silent.
+    """A timer that pings a peer, and calls `on_timeout` once the peer has been silent for `seconds`.
 
-    ZeroMQ's own heartbeats are answered while Python hangs. Silence is counted in beats, not read from a
-    clock, so that a process that was itself paused does not blame its peers.
+    ZeroMQ's own heartbeats would be answered even while Python hangs. Silence is counted in ticks, not
+    read from a clock, so that a process that was itself paused does not blame its peers.
     """
 
-    BEATS = 10  # in one period of silence
+    PINGS = 10  # in one period of silence
 
-    def __init__(self, seconds: float, beat: Callable[[], object], give_up: Callable[[], None]) -> None:
+    def __init__(self, seconds: float, ping: Callable[[], object], on_timeout: Callable[[], None]) -> None:
         self._seconds = seconds
-        self._interval = seconds / self.BEATS
-        self._beat = beat
-        self._give_up = give_up
+        self._interval = seconds / self.PINGS
+        self._ping = ping
+        self._on_timeout = on_timeout
         self._silent = 0.0
         self._timer = asyncio.get_running_loop().call_later(self._interval, self._tick)
 
-    def suit(self, peer_seconds: float) -> None:
-        """Beat often enough for a peer that has less patience."""
-        self._interval = max(0.005, min(self._seconds, peer_seconds) / self.BEATS)
+    def match_peer(self, peer_seconds: float) -> None:
+        """Ping often enough for a peer whose timeout is shorter than ours."""
+        self._interval = max(0.005, min(self._seconds, peer_seconds) / self.PINGS)
         self.stop()
         self._timer = asyncio.get_running_loop().call_later(self._interval, self._tick)
 
@@ -142,10 +145,10 @@ class Keepalive:
     def _tick(self) -> None:
         self._silent += self._interval
         if self._silent > self._seconds:
-            self._give_up()
+            self._on_timeout()
         else:
             self._timer = asyncio.get_running_loop().call_later(self._interval, self._tick)
-            self._beat()
+            self._ping()
 
     def stop(self) -> None:
         self._timer.cancel()

@@ -85,7 +85,7 @@ async def _read(daemon: Dialled, transport: str, config: Config) -> Finding:
         try:
             peer = await endpoint.connect(address)
             with peer.open(PROBE, Nothing(), 2 * ASK_SECONDS) as replies:
-                manifest = replace(await replies.one(), address=str(address))
+                manifest = replace(await replies.one(), address=str(address)).to_manifest()
                 done = await connector.load(manifest, [0], timeout=ASK_SECONDS)
         except Error as error:
             return Finding(False, error.message, NO_READ[transport])

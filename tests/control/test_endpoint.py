@@ -10,6 +10,7 @@ from pdmesh import (
     ConfigError,
     Error,
     InvalidRequest,
+    KVLayout,
     Mismatch,
     Overloaded,
     ProtocolError,
@@ -185,6 +186,28 @@ async def test_the_hello_takes_the_highest_shared_version_or_names_both_ranges(c
         with pytest.raises(Mismatch, match=r"protocol differs: versions \(1, 1\) here, \(2, 3\) at the peer"):
             await caller.connect(too_new.address)
         assert not too_new.endpoint.server.sessions
+
+
+async def test_both_ends_keep_the_version_that_they_agreed_on():
+    async with serving(versions=(1, 3)) as service, Endpoint(versions=(1, 2)) as caller:
+        peer = await caller.connect(service.address)
+        (session,) = service.endpoint.server.sessions.values()
+        assert (peer.version, session.version) == (2, 2)
+
+
+@pytest.mark.parametrize("checking", ["caller", "server"])
+async def test_either_end_refuses_a_kv_method_between_unlike_models(checking):
+    layout = KVLayout(layers=1, kv_heads=1, head_dim=8)
+    served, called = (Method("kv", int, int, needs_same_kv=checking == end) for end in ("server", "caller"))
+    async with (
+        serving(layout=layout, model_id="a") as service,
+        Endpoint(layout=layout, model_id="b") as caller,
+    ):
+        service.endpoint.server.answer(served, lambda session, number: number)
+        peer = await caller.connect(service.address)
+        with pytest.raises(Mismatch, match="model_id differs"):
+            await peer.call(called, 1)
+        assert await peer.call(ECHO, b"x") == b"x"
 
 
 async def test_an_oversized_message_fails_alone(peer, monkeypatch):

@@ -124,7 +124,7 @@ async def linked(member):
         peer = await reader.connect(member.address)
         link = await peer.call(LINK, LinkAsk("tcp", Raw(encode(tcp.TcpAsk()))))
         with peer.open(PROBE, Nothing()) as offers:
-            yield msgpack.decode(link.answer, type=tcp.TcpAnswer), await offers.one()
+            yield msgpack.decode(link.answer, type=tcp.TcpAnswer), (await offers.one()).to_manifest()
 
 
 async def test_either_secret_of_a_rotation_is_served(daemon):

@@ -15,20 +15,19 @@ from pdmesh.bench.link import limits
 from pdmesh.bench.link.workload import fill
 from pdmesh.config.schema import TransferConfig
 from pdmesh.connector.connector import Connector
-from pdmesh.connector.manifest import Manifest
+from pdmesh.connector.manifest import ManifestMessage
 from pdmesh.control.endpoint import Endpoint
 from pdmesh.control.keys import Secrets
-from pdmesh.control.messages import Method
+from pdmesh.control.messages import LayoutMessage, Method
 from pdmesh.control.server import Session
 from pdmesh.data.pool import KVPool
 from pdmesh.errors import InvalidRequest, Overloaded
-from pdmesh.layout import KVLayout
 
 MAX_POOL_BYTES = 32 << 30
 
 
 class Host(Struct):
-    layout: KVLayout
+    layout: LayoutMessage
     blocks: int
 
 
@@ -47,7 +46,7 @@ class CpuUsage(Struct):
 
 
 HOST: Method[Host, None] = Method("bench.host", Host, None)  # the pool lasts as long as the call
-OFFER: Method[list[int], Manifest] = Method("bench.offer", list[int], Manifest)
+OFFER: Method[list[int], ManifestMessage] = Method("bench.offer", list[int], ManifestMessage)
 LIMIT: Method[Limit, int] = Method("bench.limit", Limit, int)  # the port of a server that lasts as the call
 USAGE: Method[bool, CpuUsage] = Method("bench.usage", bool, CpuUsage)
 
@@ -65,12 +64,13 @@ class _FarEnd:
         return self._listen._replace(port=self._listen.port and self._listen.port + offset)
 
     async def host(self, session: Session, host: Host) -> AsyncGenerator[None, None]:
-        if host.blocks * host.layout.block_bytes > MAX_POOL_BYTES:
+        layout = host.layout.to_layout()
+        if host.blocks * layout.block_bytes > MAX_POOL_BYTES:
             raise InvalidRequest(f"a pool may hold at most {MAX_POOL_BYTES >> 30} GiB")
         if self._busy.locked():
             raise Overloaded("another benchmark is running against this end")
         async with self._busy:
-            pool = KVPool(host.layout, host.blocks)
+            pool = KVPool(layout, host.blocks)
             await asyncio.to_thread(fill, pool)
             options = msgspec.structs.asdict(self._config)
             listen, data_port = str(self._port(1)), self._port(2).port
@@ -89,8 +89,9 @@ class _FarEnd:
             raise InvalidRequest("there is no pool yet")
         return self._connector
 
-    async def offer(self, session: Session, blocks: list[int]) -> AsyncGenerator[Manifest, None]:
-        yield (await self._hosting().offer(blocks)).manifest
+    async def offer(self, session: Session, blocks: list[int]) -> AsyncGenerator[ManifestMessage, None]:
+        lease = await self._hosting().offer(blocks)
+        yield ManifestMessage.of(lease.manifest)
 
     async def limit(self, session: Session, limit: Limit) -> AsyncGenerator[int, None]:
         listen = limits.free_port(self._port(3))

@@ -22,6 +22,7 @@ from pdmesh.connector.connector import Connector
 from pdmesh.connector.transports import TRANSPORTS
 from pdmesh.control.endpoint import Endpoint
 from pdmesh.control.keys import Secrets
+from pdmesh.control.messages import LayoutMessage
 from pdmesh.control.peer import Peer
 from pdmesh.data.memory import allocate
 from pdmesh.data.plan import Blocks
@@ -72,7 +73,7 @@ class _NearEnd:
         (request,) = draw(self._pool.blocks, self._pool.blocks // 2, next(self._seeds))
         await asyncio.to_thread(self._clear, request.into)
         before, began = await self.usage(), time.perf_counter()
-        manifest = await self._peer.call(OFFER, request.blocks.tolist())
+        manifest = (await self._peer.call(OFFER, request.blocks.tolist())).to_manifest()
         address = Address.parse(manifest.address)._replace(host=self._peer.host)
         await connector.load(msgspec.structs.replace(manifest, address=str(address)), request.into.tolist())
         seconds, after = time.perf_counter() - began, await self.usage()
@@ -116,7 +117,7 @@ async def measure(
         contextlib.AsyncExitStack() as stack,
     ):
         peer = await endpoint.connect(far)
-        await stack.enter_context(peer.open(HOST, Host(layout, 2 * blocks))).one()
+        await stack.enter_context(peer.open(HOST, Host(LayoutMessage.of(layout), 2 * blocks))).one()
         pool = KVPool(layout, 2 * blocks)
         for layer in range(layout.layers):
             await asyncio.to_thread(pool.layer(layer).zero_)  # so that no page is first touched in the time

@@ -7,7 +7,7 @@ import secrets
 from collections.abc import AsyncGenerator
 
 from pdmesh.connector import protocol
-from pdmesh.connector.manifest import Manifest
+from pdmesh.connector.manifest import Manifest, ManifestMessage
 from pdmesh.connector.owner.lease import Lease
 from pdmesh.connector.owner.lease_table import LeaseRecord, LeaseTable, Outcome
 from pdmesh.connector.owner.offer import Offer, OwnerContext
@@ -85,8 +85,7 @@ class Owner:
             made[0].close(term.outcome)
         return term.outcome is not None
 
-    async def _find(self, session: Session, key: str) -> AsyncGenerator[Manifest, None]:
-        self._hello.check_kv(session.hello)
+    async def _find(self, session: Session, key: str) -> AsyncGenerator[ManifestMessage, None]:
         offered = asyncio.Event()
         self._early.setdefault(key, set()).add(offered)
         try:
@@ -97,12 +96,11 @@ class Owner:
             self._early[key].remove(offered)
             if not self._early[key]:
                 del self._early[key]
-        yield self._offers[term.id][1].manifest
+        yield ManifestMessage.of(self._offers[term.id][1].manifest)
 
     async def _follow(
         self, session: Session, follow: protocol.Follow
     ) -> AsyncGenerator[protocol.Ready, None]:
-        self._hello.check_kv(session.hello)
         offer = self._open(follow.lease)
         if follow.staged:
             if not self._source.outbox:
@@ -122,7 +120,6 @@ class Owner:
         self.table.renew(self._open(renew.lease).term, renew.budget, self._loop.time())
 
     async def _checksum(self, session: Session, ask: protocol.Checksum) -> AsyncGenerator[int, None]:
-        self._hello.check_kv(session.hello)
         layout, heads = self._source.layout, range(*ask.heads)
         if not heads or heads.stop > len(layout.heads):
             raise ProtocolError("no such heads")

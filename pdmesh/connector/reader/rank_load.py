@@ -46,7 +46,10 @@ class RankLoad:
                 if peer.failure:
                     raise
                 raise LeaseLost("nothing is on offer under this key") from None
-            self._manifest, self.stage = msgspec.structs.replace(found, address=self.address), "hello"
+            self._manifest, self.stage = (
+                msgspec.structs.replace(found.to_manifest(), address=self.address),
+                "hello",
+            )
         if not self._manifest.layout:
             raise ProtocolError("the manifest has no layout")
         check_compatible(self._target.layout, self._manifest.layout)

@@ -65,7 +65,7 @@ class HandOff:
                 break
             match event:
                 case PrefillOffer() if handoff.on_manifest():
-                    self._start(partial(self._load, event.manifest))
+                    self._start(partial(self._load, event.manifest.to_manifest()))
                 case FirstTokens() if handoff.on_first_token(self._now(), event.cached_tokens):
                     work.first = work.first or work.answer.add_first(event.tokens)
                     if work.answer.finished:
@@ -103,7 +103,6 @@ class HandOff:
     async def _call(self) -> None:
         endpoint, ask = self._endpoint, self._ask
         peer = await endpoint.connect(self._prefill)
-        endpoint.hello.check_kv(peer.hello)
         with peer.open(PREFILL, ask, self._handoff.ends_at - self._now()) as replies:
             for _ in range(2 if ask.needs_kv else 1):
                 reply = await replies.one()

@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator
 from msgspec import Struct
 
 from pdmesh.connector.core import ConnectorCore
-from pdmesh.connector.manifest import Manifest
+from pdmesh.connector.manifest import ManifestMessage
 from pdmesh.control.endpoint import Endpoint
 from pdmesh.control.messages import Method
 from pdmesh.control.server import Session
@@ -34,7 +34,7 @@ class PrefillRequest(Struct, frozen=True, omit_defaults=True):
 
 
 class PrefillOffer(Struct, frozen=True, tag="offer"):
-    manifest: Manifest
+    manifest: ManifestMessage
 
 
 class FirstTokens(Struct, frozen=True, tag="first"):
@@ -43,7 +43,7 @@ class FirstTokens(Struct, frozen=True, tag="first"):
 
 
 PREFILL: Method[PrefillRequest, PrefillOffer | FirstTokens] = Method(
-    "prefill", PrefillRequest, PrefillOffer | FirstTokens
+    "prefill", PrefillRequest, PrefillOffer | FirstTokens, needs_same_kv=True
 )
 
 
@@ -67,7 +67,6 @@ class PrefillRole:
     ) -> AsyncGenerator[PrefillOffer | FirstTokens, None]:
         """The call lasts as long as its lease, and a caller that cancels, leaves or times out revokes it."""
         with Trace("remote_prefill", request.traceparent, request.request_id) as trace:
-            self._endpoint.hello.check_kv(session.hello)
             trace.set(prompt_tokens=len(request.prompt))
             async with (
                 self._gate.work(),
@@ -79,7 +78,7 @@ class PrefillRole:
                     yield await self._compute(job, request, trace)
                     return
                 async with leased(self._connector, blocks, ready=False) as lease:
-                    yield PrefillOffer(lease.manifest)
+                    yield PrefillOffer(ManifestMessage.of(lease.manifest))
                     yield await self._compute(job, request, trace, lease.mark_ready)
                     await lease.wait()
 

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from pdmesh.address import Address
 from pdmesh.connector.core import ConnectorCore
-from pdmesh.connector.manifest import Manifest
+from pdmesh.connector.manifest import ManifestMessage
 from pdmesh.connector.owner.lease import Lease
 from pdmesh.control.endpoint import Endpoint
 from pdmesh.control.messages import Method
@@ -36,8 +36,8 @@ class Lend(Struct, frozen=True):
     traceparent: Name | None = None
 
 
-LEND: Method[Lend, Manifest | None] = Method("lend", Lend, Manifest | None)
-PROBE: Method[Nothing, Manifest] = Method("probe", Nothing, Manifest)
+LEND: Method[Lend, ManifestMessage | None] = Method("lend", Lend, ManifestMessage | None, needs_same_kv=True)
+PROBE: Method[Nothing, ManifestMessage] = Method("probe", Nothing, ManifestMessage, needs_same_kv=True)
 
 
 @asynccontextmanager
@@ -64,10 +64,9 @@ class PrefixFetcher:
         self._gate = gate
         self._seconds = seconds
 
-    async def lend(self, session: Session, request: Lend) -> AsyncGenerator[Manifest | None, None]:
+    async def lend(self, session: Session, request: Lend) -> AsyncGenerator[ManifestMessage | None, None]:
         """The call lasts as long as its lease."""
         with Trace("lend", request.traceparent, request.request_id) as trace:
-            self._endpoint.hello.check_kv(session.hello)
             async with self._gate.work():
                 with self._engine.lend(request.prompt, request.cache_salt) as blocks:
                     trace.set(blocks=max(0, len(blocks) - request.have))
@@ -76,14 +75,13 @@ class PrefixFetcher:
                         yield None
                         return
                     async with leased(self._connector, list(blocks), ready=True) as lease:
-                        yield lease.manifest
+                        yield ManifestMessage.of(lease.manifest)
                         await lease.wait()
 
-    async def probe(self, session: Session, request: Nothing) -> AsyncGenerator[Manifest, None]:
+    async def probe(self, session: Session, request: Nothing) -> AsyncGenerator[ManifestMessage, None]:
         """Lease the padding block, which holds nobody's KV, so that `pdmesh doctor` can try a real read."""
-        self._endpoint.hello.check_kv(session.hello)
         async with leased(self._connector, [self._engine.pool.blocks - 1], ready=True) as lease:
-            yield lease.manifest
+            yield ManifestMessage.of(lease.manifest)
             await lease.wait()
 
     async def fetch(
@@ -115,10 +113,10 @@ class PrefixFetcher:
     async def _read(self, address: Address, request: Lend, blocks: list[int]) -> int:
         """How many of `blocks` then hold confirmed KV. However it ends, nothing writes to them afterwards."""
         peer = await self._endpoint.connect(address)
-        self._endpoint.hello.check_kv(peer.hello)
         with peer.open(LEND, request, self._seconds) as replies:
-            if not (manifest := await replies.one()):
+            if not (offer := await replies.one()):
                 return request.have
+            manifest = offer.to_manifest()
             into = blocks[request.have : len(manifest.blocks)]
             await self._connector.load(manifest, into, skip=request.have, timeout=self._seconds)
             return request.have + len(into)

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from pdmesh.address import Address
 from pdmesh.config import Config
 from pdmesh.connector.core import ConnectorCore
-from pdmesh.connector.manifest import Manifest
+from pdmesh.connector.manifest import Manifest, ManifestMessage
 from pdmesh.control.endpoint import Endpoint
 from pdmesh.control.messages import Method
 from pdmesh.control.server import Session
@@ -38,11 +38,11 @@ class Claim(Struct, frozen=True):
 
 
 class Claimed(Struct, frozen=True):
-    manifest: Manifest
+    manifest: ManifestMessage
     cached_tokens: Count
 
 
-CLAIM: Method[Claim, Claimed] = Method("claim", Claim, Claimed)
+CLAIM: Method[Claim, Claimed] = Method("claim", Claim, Claimed, needs_same_kv=True)
 
 
 class TwoLeg:
@@ -68,7 +68,7 @@ class TwoLeg:
             manifest, claim = lease.manifest, Claim(lease.manifest.lease, _prompt_hash(work))
             address = Address.parse(manifest.address)
             ticket = Ticket(*address, manifest.epoch, claim.lease, blocks, "", claim.prompt_hash)
-            self._kept[claim] = Claimed(manifest, work.job.cached_tokens)
+            self._kept[claim] = Claimed(ManifestMessage.of(manifest), work.job.cached_tokens)
             try:
                 work.answer.ticket = replace(
                     ticket, signature=self._endpoint.keys.sign("ticket", _text(ticket))
@@ -81,7 +81,6 @@ class TwoLeg:
                 del self._kept[claim]
 
     def serve_claim(self, session: Session, claim: Claim) -> Claimed:
-        self._endpoint.hello.check_kv(session.hello)
         if claim not in self._kept:
             raise LeaseLost("the ticket is spent or has lapsed, or its lease is for another prompt")
         return self._kept[claim]
@@ -132,12 +131,12 @@ class TwoLeg:
     async def _load(self, owner: Address, claim: Claim, blocks: list[int], work: RequestState) -> None:
         work.trace.stage("transfer")
         peer = await self._endpoint.connect(owner)
-        self._endpoint.hello.check_kv(peer.hello)
         claimed = await peer.call(CLAIM, claim, self._config.transfer.timeout_seconds)
         # The last token is computed here, for its logits, so a block that has no other is not read.
         size, tokens, have = self._connector.pool.layout.block_size, len(work.prompt) - 1, work.job.cached
         into = blocks[have : -(-tokens // size)]
-        done = await self._connector.load(replace(claimed.manifest, address=str(owner)), into, skip=have)
+        manifest = replace(claimed.manifest, address=str(owner)).to_manifest()
+        done = await self._connector.load(manifest, into, skip=have)
         seconds = done.seconds
         if self._simulation and into:
             seconds += await self._simulation.transfer(len(work.prompt) - have * size)

@@ -10,7 +10,7 @@ import pdmesh
 from pdmesh.address import Address
 from pdmesh.config.schema import RoutingConfig
 from pdmesh.control.endpoint import Endpoint
-from pdmesh.control.messages import Hello
+from pdmesh.control.messages import Hello, LayoutMessage
 from pdmesh.mesh.node import heartbeat as presence
 from pdmesh.mesh.node.heartbeat import HEARTBEAT, Heartbeat, NodeReport
 from pdmesh.mesh.protocol import discovery as target
@@ -241,7 +241,12 @@ def test_refusals_among_a_thousand_nodes_stay_short(monkeypatch):
     monkeypatch.setattr(membership, "_refusal", lambda *pair: compared.append(pair) or refusal(*pair))
     for number in range(1000):
         version = 1 + number // 500
-        hello = Hello(epoch=str(number), layout=LAYOUT, transports=TCP, versions=(version, version))
+        hello = Hello(
+            epoch=str(number),
+            layout_message=LayoutMessage.of(LAYOUT),
+            transports=TCP,
+            versions=(version, version),
+        )
         members.add(hello, heartbeat_of(str(number), "prefill" if number % 2 else "decode"))
     refusals = members.refusals()
     assert [len(refused) for refused in refusals.values()] == [MAX_REFUSED] * 1000
