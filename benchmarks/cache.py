@@ -159,7 +159,7 @@ async def offload(rounds, length=256):
             for tiered in [True] + [False, True, True, False] * (rounds or 3):
                 cache.copier = copier if tiered else None
                 times[tiered].append(await decode_seconds(engine, draw, length))
-                while engine.stats().held or copier.tiers.writing:  # noqa: ASYNC110
+                while engine.stats().held or any(writer.backlog for writer in copier.tiers._writers):  # noqa: ASYNC110
                     await asyncio.sleep(0.01)
             if any(tier.errors or tier.dropped for tier in engine.tier_stats().values()):
                 sys.exit(f"not every block was written: {engine.tier_stats()}")

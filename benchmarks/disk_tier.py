@@ -19,7 +19,7 @@ def chain(number: int) -> list[bytes]:
 
 def save(tiers: Tiers, hashes: list[bytes]) -> None:
     tiers.save(hashes, range(len(hashes))).result()
-    while tiers.writing:
+    while any(writer.backlog for writer in tiers._writers):
         time.sleep(0.001)
 
 

@@ -20,11 +20,11 @@ import uvloop
 from pdmesh import KVLayout, KVPool
 from pdmesh.data.plan import Pages, paired_runs
 from pdmesh.data.pool import memory_of
-from pdmesh.data.rdma.handshake import Window
+from pdmesh.data.rdma.handshake import RegisteredRegion
 from pdmesh.data.rdma.link import RdmaLink
 from pdmesh.data.rdma.nic import QUEUE_DEPTH
 from pdmesh.data.rdma.posting import post_extended
-from pdmesh.data.rdma.requests import MemoryKeys, Planner
+from pdmesh.data.rdma.requests import MemoryKeys, RequestPlanner
 from pdmesh.data.transport import SLICE_BYTES, Read
 
 TARGET_MICROSECONDS = 1.5
@@ -65,7 +65,7 @@ class NullQueue:
 
 def keys(memory):
     return MemoryKeys(
-        [Window(region.address, region.length, region.address, 0x1234) for region in memory.regions]
+        [RegisteredRegion(region.address, region.length, region.address, 0x1234) for region in memory.regions]
     )
 
 
@@ -91,7 +91,9 @@ async def measure(piece_bytes):
             await link.read(read)
 
     queue = NullQueue()
-    link = RdmaLink(queue, Planner(owner.geometry, keys(owner), keys(reader), 2**30), silence_seconds=10)
+    link = RdmaLink(
+        queue, RequestPlanner(owner.geometry, keys(owner), keys(reader), 2**30), silence_seconds=10
+    )
     times = []
     for _ in range(ROUNDS):
         started = time.process_time()

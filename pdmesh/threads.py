@@ -1,20 +1,27 @@
-"""Worker threads that still work while the interpreter exits, when ThreadPoolExecutor's refuse to."""
+"""Threads for blocking work: `in_thread` for one call, and `Executor` for threads of an object's own."""
 
 import asyncio
-import itertools
+import logging
+import math
 import queue
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from pdmesh.tasks import uninterruptible
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
 async def in_thread(work: Callable[[], T]) -> T:
-    """Run `work` on a thread, to its end. Once the interpreter is exiting and lends none, run it here."""
+    """Run `work` on a thread of the event loop's default executor, and return its result.
+
+    A cancelled caller still waits for it to end. While the interpreter exits, that executor refuses jobs, and
+    `work` runs on the caller's thread.
+    """
     try:
         running = asyncio.get_running_loop().run_in_executor(None, work)
     except RuntimeError:
@@ -29,43 +36,83 @@ def shared_future() -> Future[Any]:
     return future
 
 
-class Workers:
-    """Up to `most` threads, started as they are needed. Jobs begin in the order given."""
+class Executor:
+    """A pool of up to `threads` daemon threads, started as they are needed. Jobs begin in the order given.
 
-    def __init__(self, most: int, name: str) -> None:
-        self._most = most
-        self._name = name
+    Unlike ThreadPoolExecutor it accepts jobs while the interpreter exits, and a job that never returns, such
+    as a read from a hung mount, cannot hold up the exit. For such work it can also refuse jobs: while
+    `max_queued` are waiting, and while no job has ended for `stall_timeout` seconds although one is running.
+    """
+
+    def __init__(
+        self, name: str, threads: int = 1, *, max_queued: float = math.inf, stall_timeout: float = math.inf
+    ) -> None:
+        self._name = f"pdmesh-{name}"
+        self._max_threads = threads
+        self._max_queued = max_queued
+        self._stall_timeout = stall_timeout
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._lock = threading.Lock()
-        self._unfinished = 0
+        self._unfinished = 0  # queued or running
+        self._last_progress = 0.0  # when a job last ended, or came to an idle executor
         self._closed = False
 
     def submit(self, job: Callable[[], T]) -> Future[T]:
-        """Raises RuntimeError once closed, or if there is no thread and none can be started."""
+        """Queue `job`. Raises RuntimeError if closed, full or stalled, or if no thread can be had."""
         future: Future[T] = Future()
         with self._lock:
             if self._closed:
                 raise RuntimeError(f"{self._name} is closed")
-            if len(self._threads) <= min(self._unfinished, self._most - 1):
-                self._hire()
+            if not self._unfinished:
+                self._last_progress = time.monotonic()
+            elif time.monotonic() - self._last_progress > self._stall_timeout:
+                raise RuntimeError(f"{self._name} has ended no job for {self._stall_timeout:g} s")
+            elif self._unfinished - len(self._threads) >= self._max_queued:
+                raise RuntimeError(f"{self._name} already has {self._max_queued} jobs queued")
+            all_busy = self._unfinished >= len(self._threads)
+            if all_busy and len(self._threads) < self._max_threads:
+                self._start_thread()
             self._unfinished += 1
             self._jobs.put((job, future))
         return future
 
-    def _hire(self) -> None:
+    def try_submit(self, job: Callable[[], object]) -> bool:
+        """Queue a job that nobody waits for, so its failure is logged. Returns False if it was refused."""
+        try:
+            future = self.submit(job)
+        except RuntimeError:
+            return False
+        future.add_done_callback(self._log_failure)
+        return True
+
+    def close(self, timeout: float | None = None) -> None:
+        """Refuse new jobs, and block until the accepted ones have ended or `timeout` seconds have passed.
+
+        Jobs that are left after the timeout still run. It may be called again.
+        """
+        with self._lock:
+            self._closed = True
+        for _ in self._threads:
+            self._jobs.put(None)
+        started = time.monotonic()
+        for thread in self._threads:
+            thread.join(None if timeout is None else max(0, started + timeout - time.monotonic()))
+
+    def _start_thread(self) -> None:
         thread = threading.Thread(target=self._work, name=self._name, daemon=True)
         try:
             thread.start()
-            self._threads.append(thread)
-        except RuntimeError:
+        except RuntimeError:  # the interpreter is exiting, or the process is at its limit of threads
             if not self._threads:
                 raise
+        else:
+            self._threads.append(thread)
 
     def _work(self) -> None:
-        # No name is bound to a job, so an idle thread keeps no pool alive.
-        for _ in itertools.starmap(self._run, iter(self._jobs.get, None)):
-            pass
+        while item := self._jobs.get():
+            self._run(*item)
+            del item  # or an idle thread would keep its last job alive, and with it a KV pool
 
     def _run(self, job: Callable[[], T], future: Future[T]) -> None:
         try:
@@ -75,12 +122,8 @@ class Workers:
             future.set_exception(error)
         with self._lock:
             self._unfinished -= 1
+            self._last_progress = time.monotonic()
 
-    def close(self) -> None:
-        """Blocks until every job has ended."""
-        with self._lock:
-            self._closed = True
-        for _ in self._threads:
-            self._jobs.put(None)
-        for thread in self._threads:
-            thread.join()
+    def _log_failure(self, future: Future[Any]) -> None:
+        if error := future.exception():
+            log.error("a job of %s failed", self._name, exc_info=error)

@@ -20,7 +20,7 @@ from pdmesh.data.staging.copier import Copier
 from pdmesh.data.staging.receive import SLOTS, ReceiveStaging
 from pdmesh.data.staging.send import SendStaging
 from pdmesh.data.tcp import TcpTransport
-from pdmesh.data.transport import SLICE_BYTES, HangUp, Transport, TransportContext
+from pdmesh.data.transport import SLICE_BYTES, Disconnect, Transport, TransportContext
 from pdmesh.errors import Unavailable
 from pdmesh.threads import in_thread
 
@@ -40,7 +40,7 @@ class Transports:
         self._pool = pool
         self._config = config
         self._hello = server.hello
-        self._admitted: dict[Session, dict[str, HangUp]] = {}
+        self._admitted: dict[Session, dict[str, Disconnect]] = {}
         server.answer(protocol.LINK, self._admit)
 
     async def open(self, listen: Address, leased: Callable[..., Blocks]) -> None:
@@ -101,7 +101,7 @@ class Transports:
         links = self._admitted[session]
         if link.transport in links:
             links.pop(link.transport)()
-        answer, links[link.transport] = transport.accept(decode(Decoder(transport.ask_type), link.ask))
+        answer, links[link.transport] = transport.accept(decode(Decoder(transport.request_type), link.ask))
         return protocol.LinkAnswer(Raw(encode(answer)), staged=link.transport in self.staged)
 
     def _hang_up(self, session: Session) -> None:

@@ -5,7 +5,7 @@ import itertools
 import math
 import mmap
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from pdmesh.data.plan import Blocks, Geometry, Shape
 from pdmesh.errors import ConfigError
 from pdmesh.layout import ITEM_BYTES, PLAIN, KVLayout, head_bytes
 
+HOST = torch.device("cpu")
 HUGE_PAGE = 2 << 20
 CHECKSUM_BUFFER = 1 << 20  # stays in the processor's cache between the gather and the sum
 
@@ -26,18 +27,33 @@ class Region(NamedTuple):
     device: torch.device
 
 
-def allocate(nbytes: int, device: torch.device, *, pinned: bool = False) -> torch.Tensor:
-    """Zeroed bytes. Huge pages make both the kernel's page pinning and a NIC's translation cheaper."""
-    try:
-        if device.type != "cpu" or pinned:
-            return torch.zeros(nbytes, dtype=torch.uint8, device=device, pin_memory=pinned)
+def allocate(nbytes: int, device: torch.device) -> torch.Tensor:
+    """Zeroed bytes on `device`. Huge pages make the kernel's page pinning and a NIC's translation cheaper."""
+    with _allocating(nbytes, device):
+        if device.type != "cpu":
+            return torch.zeros(nbytes, dtype=torch.uint8, device=device)
         mapping = mmap.mmap(-1, nbytes + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-    except (OSError, OverflowError, RuntimeError, AssertionError) as error:  # torch asserts on no CUDA
-        raise ConfigError(f"cannot allocate {nbytes / 2**20:,.0f} MiB on {device}: {error}") from None
     with contextlib.suppress(AttributeError, OSError):
         mapping.madvise(mmap.MADV_HUGEPAGE)
     whole = torch.frombuffer(mapping, dtype=torch.uint8)
-    return whole[-whole.data_ptr() % HUGE_PAGE :][:nbytes]
+    aligned = -whole.data_ptr() % HUGE_PAGE
+    return whole[aligned : aligned + nbytes]
+
+
+def allocate_host(nbytes: int, pool_device: torch.device) -> torch.Tensor:
+    """Zeroed host bytes for copies to and from a pool on `pool_device`. They are pinned if that is a GPU."""
+    if pool_device.type != "cuda":
+        return allocate(nbytes, HOST)
+    with _allocating(nbytes, HOST):
+        return torch.zeros(nbytes, dtype=torch.uint8, device=HOST, pin_memory=True)
+
+
+@contextlib.contextmanager
+def _allocating(nbytes: int, device: torch.device) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, OverflowError, RuntimeError, AssertionError) as error:  # torch asserts on no CUDA
+        raise ConfigError(f"cannot allocate {nbytes / 2**20:,.0f} MiB on {device}: {error}") from None
 
 
 def page_shape(layout: KVLayout) -> Shape:

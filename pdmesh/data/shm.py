@@ -11,7 +11,7 @@ import numpy as np
 
 from pdmesh.data import iovec
 from pdmesh.data.plan import ADDRESSES, Geometry, paired_runs
-from pdmesh.data.transport import HangUp, Link, Read, ThreadedLink, Transport, TransportContext
+from pdmesh.data.transport import Disconnect, Link, Read, ThreadedLink, Transport, TransportContext
 from pdmesh.errors import ProtocolError, Unavailable
 
 PROOF_BYTES = 16
@@ -22,22 +22,22 @@ HOW_TO_ALLOW = (
 
 
 @dataclass(frozen=True)
-class ShmAsk:
+class ShmHandshakeRequest:
     boot_id: str
 
 
 @dataclass(frozen=True)
-class ShmAnswer:
+class ShmHandshakeReply:
     pid: int
     proof: bytes
     proof_address: int
     geometry: Geometry
 
 
-class ShmTransport(Transport[ShmAsk, ShmAnswer]):
+class ShmTransport(Transport[ShmHandshakeRequest, ShmHandshakeReply]):
     name = "shm"
-    ask_type = ShmAsk
-    answer_type = ShmAnswer
+    request_type = ShmHandshakeRequest
+    reply_type = ShmHandshakeReply
 
     def __init__(self, site: TransportContext, boot_id: str) -> None:
         self._site = site
@@ -47,17 +47,19 @@ class ShmTransport(Transport[ShmAsk, ShmAnswer]):
     async def open(cls, site: TransportContext) -> Self:
         return cls(site, probe())
 
-    def accept(self, ask: ShmAsk) -> tuple[ShmAnswer, HangUp]:
+    def accept(self, ask: ShmHandshakeRequest) -> tuple[ShmHandshakeReply, Disconnect]:
         if ask.boot_id != self._boot_id:
             raise Unavailable("the peers are on different hosts")
         # In the reader's pid namespace our pid may be another process, even a fork of this one with the same
         # addresses. Only this process holds these bytes, made just now.
         proof = np.frombuffer(secrets.token_bytes(PROOF_BYTES), dtype=np.uint8).copy()
-        answer = ShmAnswer(os.getpid(), proof.tobytes(), proof.ctypes.data, self._site.source)
+        answer = ShmHandshakeReply(os.getpid(), proof.tobytes(), proof.ctypes.data, self._site.source)
         return answer, lambda: proof.fill(0)
 
-    async def connect(self, host: str, handshake: Callable[[ShmAsk], Awaitable[ShmAnswer]]) -> Link:
-        answer = await handshake(ShmAsk(self._boot_id))
+    async def connect(
+        self, host: str, handshake: Callable[[ShmHandshakeRequest], Awaitable[ShmHandshakeReply]]
+    ) -> Link:
+        answer = await handshake(ShmHandshakeRequest(self._boot_id))
         if answer.geometry.flaw or answer.pid not in range(2**31) or answer.proof_address not in ADDRESSES:
             raise ProtocolError(f"the peer's shm handshake has a bad {answer.geometry.flaw or 'proof'}")
         try:
@@ -75,7 +77,7 @@ class ShmTransport(Transport[ShmAsk, ShmAnswer]):
 class _ShmLink(ThreadedLink):
     """Should the owner die and its pid be reused, no owner confirms the lease, so no such byte is trusted."""
 
-    def __init__(self, owner: ShmAnswer, streams: int) -> None:
+    def __init__(self, owner: ShmHandshakeReply, streams: int) -> None:
         super().__init__("shm", streams)
         self._owner = owner
 

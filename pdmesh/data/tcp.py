@@ -21,7 +21,7 @@ from pdmesh.address import Address
 from pdmesh.config.schema import TransferConfig
 from pdmesh.data import iovec
 from pdmesh.data.plan import Order, Pages, runs
-from pdmesh.data.transport import HangUp, Link, Read, ThreadedLink, Transport, TransportContext
+from pdmesh.data.transport import Disconnect, Link, Read, ThreadedLink, Transport, TransportContext
 from pdmesh.errors import ConfigError, LeaseLost, ProtocolError, Unavailable
 from pdmesh.tasks import Tasks
 from pdmesh.threads import in_thread
@@ -33,16 +33,16 @@ ADMISSION = struct.Struct("!16s32s")  # the link's id, and the signed challenge
 REQUEST = struct.Struct("!32s6I")  # the lease, then start and stop of the layers, positions and heads
 OK, LOST, REFUSED = b"\0", b"\1", b"\2"
 MAX_CONNECTIONS = 4096
-MAX_UNPROVEN = 256  # beyond it the oldest goes, so that idle strangers cannot keep a reader out
+MAX_UNAUTHENTICATED = 256  # beyond it the oldest goes, so that idle strangers cannot keep a reader out
 
 
 @dataclass(frozen=True)
-class TcpAsk:
+class TcpHandshakeRequest:
     pass
 
 
 @dataclass(frozen=True)
-class TcpAnswer:
+class TcpHandshakeReply:
     port: int
     link: bytes
     key: bytes = field(repr=False)
@@ -52,16 +52,16 @@ class TcpAnswer:
         return ADMISSION.pack(self.link, hmac.digest(self.key, challenge, "sha256"))
 
 
-class TcpTransport(Transport[TcpAsk, TcpAnswer]):
+class TcpTransport(Transport[TcpHandshakeRequest, TcpHandshakeReply]):
     name = "tcp"
-    ask_type = TcpAsk
-    answer_type = TcpAnswer
+    request_type = TcpHandshakeRequest
+    reply_type = TcpHandshakeReply
 
     def __init__(self, site: TransportContext, listener: socket.socket) -> None:
         self._site = site
         self._listener = listener
         self._lock = threading.Lock()  # over both tables, and so that a socket is never shut down once closed
-        self._readers: dict[bytes, tuple[TcpAnswer, set[socket.socket]]] = {}  # by link
+        self._readers: dict[bytes, tuple[TcpHandshakeReply, set[socket.socket]]] = {}  # by link
         self._threads: dict[socket.socket, threading.Thread] = {}
         self._unproven: dict[socket.socket, None] = {}  # oldest first
         self._tasks = Tasks()
@@ -76,9 +76,9 @@ class TcpTransport(Transport[TcpAsk, TcpAnswer]):
         listener.setblocking(False)
         return cls(site, listener)
 
-    def accept(self, ask: TcpAsk) -> tuple[TcpAnswer, HangUp]:
+    def accept(self, ask: TcpHandshakeRequest) -> tuple[TcpHandshakeReply, Disconnect]:
         port, link, key = self._listener.getsockname()[1], secrets.token_bytes(16), secrets.token_bytes(32)
-        answer = TcpAnswer(port, link, key, self._site.source.order)
+        answer = TcpHandshakeReply(port, link, key, self._site.source.order)
         self._readers[link] = answer, set()
 
         def hang_up() -> None:
@@ -88,8 +88,10 @@ class TcpTransport(Transport[TcpAsk, TcpAnswer]):
 
         return answer, hang_up
 
-    async def connect(self, host: str, handshake: Callable[[TcpAsk], Awaitable[TcpAnswer]]) -> Link:
-        answer = await handshake(TcpAsk())
+    async def connect(
+        self, host: str, handshake: Callable[[TcpHandshakeRequest], Awaitable[TcpHandshakeReply]]
+    ) -> Link:
+        answer = await handshake(TcpHandshakeRequest())
         if len(set(answer.order)) != 3 or answer.port not in range(65536):
             raise ProtocolError("the peer's TCP handshake makes no sense")
         link = _TcpLink(Address(host, answer.port), answer, self._site.config)
@@ -119,7 +121,7 @@ class TcpTransport(Transport[TcpAsk, TcpAnswer]):
                 log.warning("cannot accept a data connection: %s", error)
                 await asyncio.sleep(1)
                 continue
-            if len(self._unproven) >= MAX_UNPROVEN:
+            if len(self._unproven) >= MAX_UNAUTHENTICATED:
                 oldest = next(iter(self._unproven))
                 del self._unproven[oldest]
                 _interrupt(oldest)
@@ -204,7 +206,7 @@ class TcpTransport(Transport[TcpAsk, TcpAnswer]):
 class _TcpLink(ThreadedLink):
     """Each read has a connection to itself. Idle connections are kept for the next."""
 
-    def __init__(self, address: Address, answer: TcpAnswer, config: TransferConfig) -> None:
+    def __init__(self, address: Address, answer: TcpHandshakeReply, config: TransferConfig) -> None:
         super().__init__("tcp", config.streams)
         self._address = address
         self._answer = answer

@@ -12,14 +12,14 @@ from pdmesh.data.memory import Region
 from pdmesh.data.plan import Blocks, Geometry, Pages
 from pdmesh.errors import ProtocolError, TransferError
 from pdmesh.tasks import uninterruptible
-from pdmesh.threads import Workers, in_thread
+from pdmesh.threads import Executor, in_thread
 
 SLICE_BYTES = 8 << 20  # the most that one read carries, unless a single page is larger
 SMALL_BYTES = 1 << 20  # a read of up to this much never queues behind a larger one
 
 Ask = TypeVar("Ask")
 Answer = TypeVar("Answer")
-HangUp = Callable[[], None]
+Disconnect = Callable[[], None]
 
 
 @dataclass(frozen=True)
@@ -86,8 +86,8 @@ class Transport(ABC, Generic[Ask, Answer]):
 
     name: ClassVar[str]
     reaches_gpu: ClassVar[bool] = False
-    ask_type: ClassVar[type[Any]]
-    answer_type: ClassVar[type[Any]]
+    request_type: ClassVar[type[Any]]
+    reply_type: ClassVar[type[Any]]
     rejected = 0  # strangers and junk
 
     @classmethod
@@ -96,7 +96,7 @@ class Transport(ABC, Generic[Ask, Answer]):
         """Start serving `site`. Raises Unavailable, saying what is missing and how to get it."""
 
     @abstractmethod
-    def accept(self, ask: Ask) -> tuple[Answer, HangUp]:
+    def accept(self, ask: Ask) -> tuple[Answer, Disconnect]:
         """Admit a reader, or raise Unavailable. The hang-up frees this end, and is called exactly once."""
 
     @abstractmethod
@@ -116,7 +116,8 @@ class ThreadedLink(Link):
     """
 
     def __init__(self, name: str, streams: int) -> None:
-        self._small, self._large = (Workers(streams, f"pdmesh-{name}") for _ in range(2))
+        self._small = Executor(name, streams)
+        self._large = Executor(name, streams)
 
     @abstractmethod
     def _read(self, read: Read) -> None:

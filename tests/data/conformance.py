@@ -42,9 +42,11 @@ class Ends:
         stack = stack or self.stack
 
         async def handshake(ask):
-            answer, hang_up = self.owner.accept(msgpack.decode(msgpack.encode(ask), type=self.owner.ask_type))
+            answer, hang_up = self.owner.accept(
+                msgpack.decode(msgpack.encode(ask), type=self.owner.request_type)
+            )
             stack.callback(hang_up)
-            return msgpack.decode(msgpack.encode(answer), type=self.owner.answer_type)
+            return msgpack.decode(msgpack.encode(answer), type=self.owner.reply_type)
 
         link = await self.reader.connect("127.0.0.1", handshake)
         stack.push_async_callback(link.close)

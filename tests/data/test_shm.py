@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from pdmesh import KVPool, ProtocolError, Unavailable
-from pdmesh.data.shm import ShmAsk, ShmTransport
+from pdmesh.data.shm import ShmHandshakeRequest, ShmTransport
 from tests.data.conformance import Conformance
 from tests.pools import LAYOUT, filled, untouched
 
@@ -18,7 +18,7 @@ class TestShm(Conformance):
     async def test_another_host_is_refused_before_it_learns_an_address(self):
         async with self.ends(filled(), KVPool(LAYOUT, 8), [1]) as ends:
             with pytest.raises(Unavailable, match="different hosts"):
-                ends.owner.accept(ShmAsk(boot_id="another"))
+                ends.owner.accept(ShmHandshakeRequest(boot_id="another"))
 
     @pytest.mark.parametrize(
         "change",

@@ -32,7 +32,7 @@ class TestTcp(Conformance):
 
     async def test_only_a_fresh_signature_by_an_admitted_reader_opens_a_connection(self):
         async with self.ends(filled(), KVPool(LAYOUT, 8), [1]) as ends:
-            answer, hang_up = ends.owner.accept(tcp.TcpAsk())
+            answer, hang_up = ends.owner.accept(tcp.TcpHandshakeRequest())
 
             async def status(sign):
                 async with dialled(answer.port, sign) as (reader, _, sent):
@@ -49,10 +49,10 @@ class TestTcp(Conformance):
             await (await ends.connect()).read(ends.read([0]))
 
     async def test_idle_strangers_take_no_thread_and_keep_no_reader_out(self, monkeypatch):
-        monkeypatch.setattr(tcp, "MAX_UNPROVEN", 4)
+        monkeypatch.setattr(tcp, "MAX_UNAUTHENTICATED", 4)
         monkeypatch.setattr(tcp, "MAX_CONNECTIONS", 4)
         async with self.ends(filled(), KVPool(LAYOUT, 8), [1]) as ends, contextlib.AsyncExitStack() as stack:
-            answer, hang_up = ends.owner.accept(tcp.TcpAsk())
+            answer, hang_up = ends.owner.accept(tcp.TcpHandshakeRequest())
             stack.callback(hang_up)
             for _ in range(10):
                 await stack.enter_async_context(dialled(answer.port, lambda _: b""))
@@ -62,7 +62,7 @@ class TestTcp(Conformance):
     @pytest.mark.parametrize("bounds", [(0, 1, 0, 1, 0, 5), (1, 1, 0, 1, 0, 1), (0, 1, 1, 0, 0, 1)])
     async def test_a_request_for_no_such_pages_is_refused(self, bounds):
         async with self.ends(filled(), KVPool(LAYOUT, 8), [1]) as ends:
-            answer, hang_up = ends.owner.accept(tcp.TcpAsk())
+            answer, hang_up = ends.owner.accept(tcp.TcpHandshakeRequest())
             async with dialled(answer.port, answer.admission) as (reader, writer, _):
                 writer.write(tcp.REQUEST.pack(b"", *bounds))
                 assert await reader.readexactly(2) == tcp.OK + tcp.REFUSED

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from pdmesh.cache.events import POOL, Stored
-from pdmesh.cache.tiers.device import Channel, PoolLoad
+from pdmesh.cache.tiers.device import CopyChannel, PoolLoad
 from pdmesh.cache.tiers.disk import DiskTier
 from pdmesh.engine.engine import Engine
 from pdmesh.errors import ConfigError, Unavailable
@@ -38,14 +38,14 @@ async def empty_pool(engine):
 
 def before_loading(monkeypatch, layer, action):
     """Call `action` on the tiers' thread, before it copies the group of layers that has this one."""
-    load = Channel.load
+    load = CopyChannel.load
 
     def hooked(self, layers, blocks, slots):
         if layer in layers:
             action()
         load(self, layers, blocks, slots)
 
-    monkeypatch.setattr(Channel, "load", hooked)
+    monkeypatch.setattr(CopyChannel, "load", hooked)
 
 
 async def test_warm_answers_equal_cold_ones_at_every_boundary(model):

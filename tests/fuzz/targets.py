@@ -168,7 +168,7 @@ class DataPort:
             self.lease.mark_ready(layers=1)
             self.lease.mark_ready(layers=2, blocks=2)
             self.pages = contents(self.owner.pool, self.BLOCKS).numpy()
-            self.answer, hang_up = self.owner._core.transports.opened["tcp"].accept(tcp.TcpAsk())
+            self.answer, hang_up = self.owner._core.transports.opened["tcp"].accept(tcp.TcpHandshakeRequest())
             yield self
             hang_up()
 

@@ -122,9 +122,9 @@ async def linked(member):
         hello = (await asking.connect(member.address)).hello
     async with Endpoint(secret=OLD, layout=hello.layout, model_id=hello.model_id) as reader:
         peer = await reader.connect(member.address)
-        link = await peer.call(LINK, LinkAsk("tcp", Raw(encode(tcp.TcpAsk()))))
+        link = await peer.call(LINK, LinkAsk("tcp", Raw(encode(tcp.TcpHandshakeRequest()))))
         with peer.open(PROBE, Nothing()) as offers:
-            yield msgpack.decode(link.answer, type=tcp.TcpAnswer), (await offers.one()).to_manifest()
+            yield msgpack.decode(link.answer, type=tcp.TcpHandshakeReply), (await offers.one()).to_manifest()
 
 
 async def test_either_secret_of_a_rotation_is_served(daemon):
@@ -188,7 +188,7 @@ async def test_junk_on_the_data_port(mesh, junk):
 
 async def test_a_wrong_key_on_the_data_port(mesh):
     async with linked(mesh["node"]) as (answer, _), mesh["node"].refusing("data"):
-        forged = tcp.TcpAnswer(answer.port, answer.link, bytes(32), answer.order)
+        forged = tcp.TcpHandshakeReply(answer.port, answer.link, bytes(32), answer.order)
         async with dialled(answer.port, forged.admission) as (reader, _, _):
             assert await reader.read(1) == b""
 

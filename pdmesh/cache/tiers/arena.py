@@ -5,16 +5,16 @@ from collections.abc import Callable, Iterable
 
 import torch
 
-from pdmesh.data.memory import allocate
+from pdmesh.data.memory import allocate_host
 
 
 class Arena:
     """Slots of one block each. A slot is written by whoever took it, and never again until it is free."""
 
-    def __init__(self, slots: int, block_bytes: int, *, pinned: bool = False) -> None:
+    def __init__(self, slots: int, block_bytes: int, device: torch.device) -> None:
         self.slots = slots
         self.block_bytes = block_bytes
-        self.tensor = allocate(slots * block_bytes, torch.device("cpu"), pinned=pinned).view(slots, -1)
+        self.tensor = allocate_host(slots * block_bytes, device).view(slots, -1)
         self.lock = threading.RLock()
         self.reclaim: Callable[[int], None] = lambda count: None  # asked to free so many slots
         self._array = self.tensor.numpy()
@@ -48,9 +48,3 @@ class Arena:
 
     def holders(self, slot: int) -> int:
         return self._holders[slot]
-
-    @property
-    def holds(self) -> int:
-        """Over all slots. When nothing moves, there is one for each block of the host tier."""
-        with self.lock:
-            return sum(self._holders)

@@ -21,7 +21,7 @@ BUFFER_BYTES = 32 << 20
 LAYER_GROUPS = 4
 
 
-class Channel:
+class CopyChannel:
     """One direction's thread and stream. `save` and `load` are for jobs of its `copier`.
 
     A pool lies layer by layer and a slot holds one block, so pages change order in a buffer on the pool's
@@ -79,7 +79,7 @@ class PoolLoad:
     `done` ends once the blocks are no longer written, with a TransferError if they are not whole.
     """
 
-    def __init__(self, channel: Channel, arena: Arena, slots: list[int], blocks: list[int]) -> None:
+    def __init__(self, channel: CopyChannel, arena: Arena, slots: list[int], blocks: list[int]) -> None:
         self.done: Future[None] = shared_future()
         self._channel = channel
         self._arena = arena

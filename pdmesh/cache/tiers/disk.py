@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pdmesh.cache.tiers import record
 from pdmesh.cache.tiers.arena import Arena
-from pdmesh.cache.tiers.folder import Folder, footprint, open_private
+from pdmesh.cache.tiers.folder import BlockFolder, footprint, open_private
 from pdmesh.cache.tiers.tier import BlockMove, OnEvent, Tier, batches
 from pdmesh.errors import ConfigError
 
@@ -31,7 +31,7 @@ class DiskTier(Tier):
         if capacity < self._size:
             raise ConfigError(f"cache.disk_gib is too small for one block, which takes {self._size:,} bytes")
         try:
-            self._folder = Folder(Path(path).expanduser().absolute(), capacity)
+            self._folder = BlockFolder(Path(path).expanduser().absolute(), capacity)
             if not os.access(self._folder.path, os.W_OK):
                 raise PermissionError("it is not writable")
             found = self._folder.keys()

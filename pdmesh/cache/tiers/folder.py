@@ -30,7 +30,7 @@ def open_private(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
 
 
-class Folder:
+class BlockFolder:
     """`scan`, `add`, `evict` and `remove` need `locked`, which also keeps this process's threads apart."""
 
     def __init__(self, root: Path, capacity: int) -> None:

@@ -4,18 +4,17 @@ import contextlib
 import threading
 import time
 from collections.abc import Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from functools import partial
 
 from pdmesh.cache.tiers.arena import Arena
-from pdmesh.cache.tiers.device import Channel, PoolLoad
+from pdmesh.cache.tiers.device import CopyChannel, PoolLoad
 from pdmesh.cache.tiers.host import HostTier
-from pdmesh.cache.tiers.lane import Lane
 from pdmesh.cache.tiers.tier import BlockMove, Tier
 from pdmesh.errors import InvalidRequest
-from pdmesh.threads import shared_future
+from pdmesh.threads import Executor, shared_future
 
-Source = tuple[Tier, Lane | None]  # a tier that can block is read on its own thread
+Source = tuple[Tier, Executor | None]  # a tier, and the thread that reads it if it can block
 
 
 class Prefetch:
@@ -30,7 +29,7 @@ class Prefetch:
         sources: Sequence[Source],
         host: HostTier | None,
         arena: Arena,
-        channel: Channel,
+        channel: CopyChannel,
     ) -> None:
         self.done: Future[None] = shared_future()
         self._hashes = list(hashes)
@@ -80,13 +79,13 @@ class Prefetch:
         """Ask the nearest tier that has not yet missed the next block. One tier is asked at a time."""
         while not self._stopped and (position := len(self._arrived)) < len(self._hashes):
             untried = (source for source in self._sources if self._missed.get(source[0]) != position)
-            tier, lane = next(untried, (None, None))
+            tier, executor = next(untried, (None, None))
             if tier is None:
                 break
             self._reading = tier
-            if lane is None:
+            if executor is None:
                 self._read(tier)
-            elif lane.submit(partial(self._resume, tier)):
+            elif executor.try_submit(partial(self._resume, tier)):
                 return
             else:
                 tier.failed("it is stuck, or too many prefetches wait for it")
@@ -132,52 +131,32 @@ class Prefetch:
                 self._host.write(self._arrived)
 
 
-class Deadlines:
-    """Expires prefetches. All have the same time, so the oldest is always the next."""
+class PrefetchTimer:
+    """The timer that expires prefetches. All have one timeout, so a single thread waits for each in turn."""
 
-    def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
-        self._due: dict[Prefetch, float] = {}
-        self._changed = threading.Condition()
-        self._closed = False
-        self._thread = threading.Thread(target=self._run, name="pdmesh-deadlines", daemon=True)
-        self._thread.start()
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._watched: set[Prefetch] = set()
+        self._executor = Executor("prefetch-timer")
 
     def watch(self, prefetch: Prefetch) -> None:
-        with self._changed:
-            if watched := not self._closed and not prefetch.done.done():
-                self._due[prefetch] = time.monotonic() + self._seconds
-                if len(self._due) == 1:
-                    self._changed.notify()
-        if watched:
-            prefetch.done.add_done_callback(lambda _: self._forget(prefetch))
-        else:
+        """Expire `prefetch` unless it ends within the timeout. Once closed, stop it at once."""
+        if prefetch.done.done():
+            return
+        deadline = time.monotonic() + self._timeout
+        self._watched.add(prefetch)  # before the job is accepted, so that `close` cannot miss it
+        if not self._executor.try_submit(partial(self._expire_at, deadline, prefetch)):
+            self._watched.discard(prefetch)
             prefetch.take()
 
     def close(self) -> None:
-        with self._changed:
-            self._closed = True
-            running = list(self._due)
-            self._changed.notify()
-        for prefetch in running:
+        """Stop every prefetch that is still running."""
+        self._executor.close(timeout=0)  # only to refuse new ones
+        for prefetch in self._watched.copy():
             prefetch.take()
-        self._thread.join()
+        self._executor.close()
 
-    def _forget(self, prefetch: Prefetch) -> None:
-        with self._changed:
-            self._due.pop(prefetch, None)
-
-    def _run(self) -> None:
-        while prefetch := self._next():
-            prefetch.expire()
-
-    def _next(self) -> Prefetch | None:
-        with self._changed:
-            while not self._closed:
-                prefetch = next(iter(self._due), None)
-                left = self._due[prefetch] - time.monotonic() if prefetch else None
-                if prefetch and left is not None and left <= 0:
-                    del self._due[prefetch]
-                    return prefetch
-                self._changed.wait(left)
-        return None
+    def _expire_at(self, deadline: float, prefetch: Prefetch) -> None:
+        wait([prefetch.done], timeout=max(0, deadline - time.monotonic()))
+        self._watched.discard(prefetch)
+        prefetch.expire()

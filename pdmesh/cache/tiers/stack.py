@@ -9,18 +9,18 @@ from functools import partial
 from typing import Self
 
 from pdmesh.cache.tiers.arena import Arena
-from pdmesh.cache.tiers.device import Channel
+from pdmesh.cache.tiers.device import CopyChannel
 from pdmesh.cache.tiers.disk import DiskTier
 from pdmesh.cache.tiers.host import HostTier
-from pdmesh.cache.tiers.lane import Lane
-from pdmesh.cache.tiers.prefetch import Deadlines, Prefetch, Source
+from pdmesh.cache.tiers.prefetch import Prefetch, PrefetchTimer, Source
 from pdmesh.cache.tiers.store import StoreTier
 from pdmesh.cache.tiers.tier import BlockMove, OnEvent, Tier, TierStats
 from pdmesh.config.schema import CacheConfig
 from pdmesh.data.pool import KVPool
-from pdmesh.threads import shared_future
+from pdmesh.threads import Executor, shared_future
 
 CLOSE_SECONDS = 3.0
+MAX_QUEUED_JOBS = 4096  # for each tier that can block, in each direction
 
 
 class Tiers:
@@ -34,14 +34,16 @@ class Tiers:
         self.arena = arena
         self._tiers = tiers
         self._host = next((tier for tier in tiers if isinstance(tier, HostTier)), None)
-        self._saves, self._loads = Channel(pool, arena), Channel(pool, arena)
+        self._saves, self._loads = CopyChannel(pool, arena), CopyChannel(pool, arena)
         cold = [tier for tier in tiers if tier is not self._host]
         # Each has its share of the arena, so those that hang leave one share to the rest.
         self._writers = [_Writer(tier, arena, arena.slots // (len(cold) + 1)) for tier in cold]
-        self._sources: list[Source] = [
-            (tier, Lane(f"{tier.name}-read", prefetch_seconds) if tier in cold else None) for tier in tiers
-        ]
-        self._deadlines = Deadlines(prefetch_seconds)
+        self._readers = {
+            tier: Executor(f"{tier.name}-read", max_queued=MAX_QUEUED_JOBS, stall_timeout=prefetch_seconds)
+            for tier in cold
+        }
+        self._sources: list[Source] = [(tier, self._readers.get(tier)) for tier in tiers]
+        self._timer = PrefetchTimer(prefetch_seconds)
 
     @classmethod
     def open(cls, config: CacheConfig, pool: KVPool, on_event: OnEvent) -> Self | None:
@@ -52,7 +54,7 @@ class Tiers:
         size = pool.layout.block_bytes
         # No prefix is longer than the pool: room for one to be read, and one to be written to each tier.
         transit = max(3, min(int(config.buffer_mib * 2**20) // size, 3 * pool.blocks)) if cold else 0
-        arena = Arena(config.host_blocks + transit, size, pinned=pool.device.type == "cuda")
+        arena = Arena(config.host_blocks + transit, size, pool.device)
         tiers: list[Tier] = []
         if config.host_blocks:
             tiers.append(HostTier(arena, config.host_blocks, on_event))
@@ -86,25 +88,22 @@ class Tiers:
     def prefetch(self, hashes: Sequence[bytes]) -> Prefetch:
         """The caller closes it."""
         prefetch = Prefetch(hashes, self._sources, self._host, self.arena, self._loads)
-        self._deadlines.watch(prefetch)
+        self._timer.watch(prefetch)
         return prefetch
 
     def stats(self) -> dict[str, TierStats]:
         return {tier.name: tier.stats() for tier in self._tiers}
 
-    @property
-    def writing(self) -> bool:
-        """Whether blocks that have left the pool are still on their way to the disk or the store."""
-        return any(writer.backlog for writer in self._writers)
-
     def close(self) -> None:
         """The pool is not touched after this. Queued writes get a few seconds to end."""
-        self._deadlines.close()
+        self._timer.close()
         self._saves.copier.close()
         self._loads.copier.close()
         deadline = time.monotonic() + CLOSE_SECONDS
-        for lane in [writer.lane for writer in self._writers] + [lane for _, lane in self._sources if lane]:
-            lane.close(deadline - time.monotonic())
+        for writer in self._writers:
+            writer.executor.close(deadline - time.monotonic())
+        for executor in self._readers.values():
+            executor.close(deadline - time.monotonic())
         for tier in self._tiers:
             tier.close()
 
@@ -130,7 +129,7 @@ class _Writer:
     """The queue of a tier that can block. It holds its blocks' slots until they are written."""
 
     def __init__(self, tier: Tier, arena: Arena, limit: int) -> None:
-        self.lane = Lane(f"{tier.name}-write")
+        self.executor = Executor(f"{tier.name}-write", max_queued=MAX_QUEUED_JOBS)
         self.backlog: Counter[int] = Counter()  # by slot, so that a prefix that chains share counts once
         self._tier = tier
         self._arena = arena
@@ -146,7 +145,7 @@ class _Writer:
                 self.backlog[move.slot] += 1
                 moves.append(move._replace(source="host", destination=self._tier.name))
         self._arena.hold(move.slot for move in moves)
-        if moves and not self.lane.submit(partial(self._write, moves)):
+        if moves and not self.executor.try_submit(partial(self._write, moves)):
             self._release(moves)
             moves = []
         self._tier.count("dropped", len(chain) - len(moves))

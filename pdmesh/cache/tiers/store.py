@@ -7,14 +7,16 @@ import urllib.parse
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
+from pdmesh.backoff import Backoff
 from pdmesh.cache.tiers import record
 from pdmesh.cache.tiers.arena import Arena
 from pdmesh.cache.tiers.tier import BlockMove, Tier, batches
 from pdmesh.errors import ConfigError, Unavailable
 
 PREFIX = f"pdmesh:kv:v{record.VERSION}:"
-SILENCE_SECONDS = 1.0
-FIRST_PAUSE, LONGEST_PAUSE = 0.1, 5.0
+SOCKET_TIMEOUT = 1.0
+FIRST_BACKOFF = 0.1
+LONGEST_BACKOFF = 5.0
 READ_BYTES = 1 << 20  # each read from the socket takes the GIL once
 
 
@@ -30,7 +32,7 @@ class StoreTier(Tier):
         self._client = _client(url)
         self._password = self._client.connection_pool.connection_kwargs.get("password")
         self._written = 0
-        self._pause = 0.0
+        self._backoff = Backoff(FIRST_BACKOFF, LONGEST_BACKOFF)
         self._retry_at = 0.0
 
     def write(self, moves: Sequence[BlockMove]) -> None:
@@ -112,12 +114,12 @@ class StoreTier(Tier):
         except Exception as error:
             if not isinstance(error, redis.ResponseError):  # one that refuses writes may still serve reads
                 # Trying a server that refuses connections is free. Trying a silent one delays a request.
-                least = LONGEST_PAUSE if isinstance(error, redis.TimeoutError) else FIRST_PAUSE
-                self._pause = min(max(2 * self._pause, least), LONGEST_PAUSE)
-                self._retry_at = max(self._retry_at, time.monotonic() + self._pause)
+                timed_out = isinstance(error, redis.TimeoutError)
+                delay = self._backoff.next(at_least=LONGEST_BACKOFF if timed_out else 0)
+                self._retry_at = max(self._retry_at, time.monotonic() + delay)
             reason = str(error).replace(self._password, "***") if self._password else str(error)
             raise Unavailable(reason[:300]) from None
-        self._pause = 0.0
+        self._backoff.reset()
 
 
 def _name(key: bytes) -> str:
@@ -143,8 +145,8 @@ def _client(url: str) -> Any:
         if sound and not parts.fragment and "@" not in parts.query:
             client = redis.Redis.from_url(
                 url,
-                socket_timeout=SILENCE_SECONDS,
-                socket_connect_timeout=SILENCE_SECONDS,
+                socket_timeout=SOCKET_TIMEOUT,
+                socket_connect_timeout=SOCKET_TIMEOUT,
                 socket_read_size=READ_BYTES,
                 retry=Retry(NoBackoff(), 0),
             )

@@ -35,7 +35,7 @@ class PooledLink:
         self.link = link
         self.staged = staged  # at the owner's end
         self.slice_bytes = inbox.slot_bytes if inbox else SLICE_BYTES
-        self.read = inbox.before(link) if inbox else link.read
+        self.read = inbox.staged_read(link) if inbox else link.read
         self.blamed = False  # many loads fail with one link, and that is one failure
 
 
@@ -145,7 +145,7 @@ class LinkPool:
             nonlocal staged
             reply = await peer.call(protocol.LINK, protocol.LinkAsk(name, Raw(encode(ask))))
             staged = reply.staged
-            return decode(Decoder(transport.answer_type), reply.answer)
+            return decode(Decoder(transport.reply_type), reply.answer)
 
         async with way.connecting:
             if way.route:

@@ -32,7 +32,7 @@ class QueuePairInfo:
 
 
 @dataclass(frozen=True)
-class Window:
+class RegisteredRegion:
     """Registered memory. The NIC knows `address` as `iova`, which differs for a dma-buf."""
 
     address: int
@@ -42,26 +42,26 @@ class Window:
 
 
 @dataclass(frozen=True)
-class RdmaAsk:
+class RdmaHandshakeRequest:
     end: QueuePairInfo
 
 
 @dataclass(frozen=True)
-class RdmaAnswer:
+class RdmaHandshakeReply:
     end: QueuePairInfo
     geometry: Geometry
-    windows: tuple[Window, ...]
-    proof: Window  # holds `token`, repeated
+    windows: tuple[RegisteredRegion, ...]
+    proof: RegisteredRegion  # holds `token`, repeated
     token: bytes
 
 
-class Terms(NamedTuple):
+class LinkLimits(NamedTuple):
     mtu: int
     max_message: int
     max_reads: int
 
 
-def agree(ours: QueuePairInfo, theirs: QueuePairInfo) -> Terms:
+def negotiate(ours: QueuePairInfo, theirs: QueuePairInfo) -> LinkLimits:
     """The lesser of each limit. Both ends come to the same terms."""
     try:
         version = ipaddress.ip_address(theirs.address).version
@@ -79,14 +79,14 @@ def agree(ours: QueuePairInfo, theirs: QueuePairInfo) -> Terms:
             f"{ours.link_layer} at {ours.address} cannot reach {theirs.link_layer} at {theirs.address}: "
             "choose ports on one network with transfer.rdma_device or transfer.rdma_subnet"
         )
-    return Terms(
+    return LinkLimits(
         min(ours.mtu, theirs.mtu),
         min(ours.max_message, theirs.max_message),
         min(ours.max_reads, theirs.max_reads, MAX_READS),
     )
 
 
-def check(answer: RdmaAnswer) -> None:
+def validate_reply(answer: RdmaHandshakeReply) -> None:
     """Refuse numbers that numpy or pyverbs would choke on. Each read is checked against the windows later."""
     _require(len(answer.token) == TOKEN_BYTES, "token")
     _require(answer.windows, "list of memory windows")

@@ -11,7 +11,7 @@ from collections import deque
 from typing import NamedTuple
 
 from pdmesh.data.rdma.queues import Requester
-from pdmesh.data.rdma.requests import BATCH_REQUESTS, Planner, Requests, batches
+from pdmesh.data.rdma.requests import BATCH_REQUESTS, RequestPlanner, Requests, batches
 from pdmesh.data.transport import Link, Read
 from pdmesh.errors import TransferError
 
@@ -19,7 +19,7 @@ WINDOW_BYTES = 8 << 20
 DRAIN_SECONDS = 1.0  # after this a flush is given up, and the queue pair is destroyed undrained
 
 
-class _Job:
+class _PendingRead:
     def __init__(self, requests: Requests, batch_requests: int) -> None:
         self.batches = batches(requests, batch_requests)
         self.unposted: int = requests.shape[1]
@@ -29,19 +29,19 @@ class _Job:
 
 class _Batch(NamedTuple):
     tag: int
-    job: _Job
+    job: _PendingRead
     requests: int
     nbytes: int
 
 
 class RdmaLink(Link):
-    def __init__(self, queue: Requester, planner: Planner, silence_seconds: float) -> None:
+    def __init__(self, queue: Requester, planner: RequestPlanner, silence_seconds: float) -> None:
         self._queue = queue
         self._planner = planner
         self._silence_seconds = silence_seconds
         self._batch_requests = max(1, min(BATCH_REQUESTS, queue.depth // 2))
         self._tags = itertools.count(1)
-        self._turns: deque[_Job] = deque()  # the jobs with something left to post
+        self._turns: deque[_PendingRead] = deque()  # the jobs with something left to post
         self._posted: deque[_Batch] = deque()
         self._posted_requests = self._posted_bytes = 0
         self._why_broken = ""
@@ -58,7 +58,7 @@ class RdmaLink(Link):
         """Cancelling stops the posting, and waits for what is already posted."""
         if self.broken:
             raise TransferError(self._why_broken)
-        job = _Job(requests, self._batch_requests)
+        job = _PendingRead(requests, self._batch_requests)
         self._turns.append(job)
         self._post()
         try:

@@ -11,21 +11,21 @@ from pdmesh.data.rdma.cuda import CudaDriver
 from pdmesh.errors import Unavailable
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     numa_node: int | None
     pci_path: tuple[str, ...]  # from the root complex down; host memory has none
 
-    def nearness(self, other: "Place") -> tuple[int, bool]:
+    def nearness(self, other: "Location") -> tuple[int, bool]:
         """Greater is nearer: first the PCI bridges that the two share, then the NUMA node."""
         # A bridge's name is unique, so two paths that have parted never meet again.
         shared = len(set(self.pci_path) & set(other.pci_path))
         return shared, self.numa_node is not None and self.numa_node == other.numa_node
 
 
-NOWHERE = Place(None, ())
+NOWHERE = Location(None, ())
 
 
-def of_device(link: Path) -> Place:
+def of_device(link: Path) -> Location:
     """Where the PCI device is that `link` in sysfs points to."""
     try:
         node = int((link / "numa_node").read_text())
@@ -33,17 +33,17 @@ def of_device(link: Path) -> Place:
         return NOWHERE
     parts = link.resolve().parts
     root = next((depth for depth, part in enumerate(parts) if re.fullmatch(r"pci\w+:\w+", part)), len(parts))
-    return Place(node if node >= 0 else None, parts[root:])
+    return Location(node if node >= 0 else None, parts[root:])
 
 
-def of_memory(regions: Sequence[Region]) -> Place:
+def of_memory(regions: Sequence[Region]) -> Location:
     """Where the largest region is."""
     largest = max(regions, key=lambda region: region.length, default=None)
     with contextlib.suppress(OSError, Unavailable):
         if largest and largest.device.type == "cuda":
             return of_device(Path("/sys/bus/pci/devices", CudaDriver().bus_id(largest.device.index)))
         node = node_holding(largest.address, Path("/proc/self/numa_maps").read_bytes()) if largest else None
-        return Place(_current_node() if node is None else node, ())
+        return Location(_current_node() if node is None else node, ())
     return NOWHERE
 
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from pdmesh.data.memory import Region
 from pdmesh.data.rdma.cuda import CudaDriver
-from pdmesh.data.rdma.handshake import Window
+from pdmesh.data.rdma.handshake import RegisteredRegion
 from pdmesh.data.rdma.ports import Port
-from pdmesh.data.rdma.posting import Chain
+from pdmesh.data.rdma.posting import WorkRequestChain
 from pdmesh.data.rdma.verbs import ACCESS_LOCAL_WRITE, ACCESS_RELAXED_ORDERING, ACCESS_REMOTE_READ, Verbs
 from pdmesh.errors import Unavailable
 
@@ -39,10 +39,10 @@ class Nic:
         self.sge = verbs.wr.SGE(0, 0, 0)
 
     @cached_property
-    def chain(self) -> Chain:
-        return Chain(self.verbs)
+    def chain(self) -> WorkRequestChain:
+        return WorkRequestChain(self.verbs)
 
-    def register(self, region: Region, *, shared: bool) -> tuple[Window, Window]:
+    def register(self, region: Region, *, shared: bool) -> tuple[RegisteredRegion, RegisteredRegion]:
         """The region under its local key and its remote key, which opens it only if it is `shared`."""
         # Nothing looks at the bytes before their completion, so PCIe may deliver them in any order.
         access = ACCESS_LOCAL_WRITE | ACCESS_RELAXED_ORDERING | (ACCESS_REMOTE_READ if shared else 0)
@@ -56,7 +56,9 @@ class Nic:
                 raise self._refusal(region.length, error) from None
             mr, iova = self._register_dma_buf(region, access)
         self._registered.append(mr)
-        local, remote = (Window(region.address, region.length, iova, key) for key in (mr.lkey, mr.rkey))
+        local, remote = (
+            RegisteredRegion(region.address, region.length, iova, key) for key in (mr.lkey, mr.rkey)
+        )
         return local, remote
 
     def _register_dma_buf(self, region: Region, access: int) -> tuple[Any, int]:

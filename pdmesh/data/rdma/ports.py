@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 from pdmesh.config.schema import TransferConfig
 from pdmesh.data.memory import Region
 from pdmesh.data.rdma import locality
-from pdmesh.data.rdma.locality import NOWHERE, Place
+from pdmesh.data.rdma.locality import NOWHERE, Location
 from pdmesh.data.rdma.verbs import LINK_LAYER_ETHERNET, MTUS, NODE_CA, PORT_ACTIVE, Verbs
 from pdmesh.errors import ConfigError, Unavailable
 
@@ -80,7 +80,7 @@ def pick(config: TransferConfig, regions: Sequence[Region] = ()) -> Port:
     return choose(ports, wanted, locality.of_memory(regions))
 
 
-def choose(ports: Sequence[Port], wanted: PortFilter, pool: Place = NOWHERE) -> Port:
+def choose(ports: Sequence[Port], wanted: PortFilter, pool: Location = NOWHERE) -> Port:
     """Of the ports that the settings admit, the nearest to the pool; among equals, the fastest."""
     if not (admitted := _best_gids([port for port in ports if wanted.admits(port)])):
         settings = (
@@ -90,7 +90,9 @@ def choose(ports: Sequence[Port], wanted: PortFilter, pool: Place = NOWHERE) -> 
             f"no active RDMA port matches {' and '.join(settings)}; "
             f"the active ones are {', '.join(map(str, _best_gids(ports)))}"
         )
-    return max(admitted, key=lambda port: (pool.nearness(Place(port.numa_node, port.pci_path)), port.gbits))
+    return max(
+        admitted, key=lambda port: (pool.nearness(Location(port.numa_node, port.pci_path)), port.gbits)
+    )
 
 
 def _best_gids(ports: Sequence[Port]) -> list[Port]:

@@ -28,7 +28,7 @@ def post_extended(qp: Any, sge: Any, batch: Requests, tag: int) -> None:
     qp.wr_complete()
 
 
-class Chain:
+class WorkRequestChain:
     """Linked SendWRs, for a provider without extended queue pairs. A short batch uses only the tail."""
 
     def __init__(self, verbs: Verbs) -> None:

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 from pdmesh.data.rdma import verbs as abi
-from pdmesh.data.rdma.handshake import QueuePairInfo, Terms, agree
+from pdmesh.data.rdma.handshake import LinkLimits, QueuePairInfo, negotiate
 from pdmesh.data.rdma.nic import Nic
 from pdmesh.data.rdma.posting import post_extended
 from pdmesh.data.rdma.requests import Requests
@@ -48,9 +48,9 @@ class QueuePair(ABC):
             self._nic.pd, qp.QPInitAttr(qp_type=abi.QPT_RC, scq=cq, rcq=cq, cap=capacity, sq_sig_all=0)
         )
 
-    def connect(self, peer: QueuePairInfo) -> Terms:
+    def connect(self, peer: QueuePairInfo) -> LinkLimits:
         self._nic.check_open()
-        terms = agree(self.end, peer)
+        terms = negotiate(self.end, peer)
         verbs, port = self._nic.verbs, self._nic.port
         address = ipaddress.ip_address(peer.address)
         packed = address.packed if address.version == 6 else bytes(10) + b"\xff\xff" + address.packed

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pdmesh.data.plan import Geometry, Runs, paired_runs
-from pdmesh.data.rdma.handshake import Window
+from pdmesh.data.rdma.handshake import RegisteredRegion
 from pdmesh.data.transport import Read
 from pdmesh.errors import ProtocolError
 
@@ -20,7 +20,7 @@ BATCH_BYTES = 2 << 20
 class MemoryKeys:
     """Which key opens an address."""
 
-    def __init__(self, windows: Sequence[Window]) -> None:
+    def __init__(self, windows: Sequence[RegisteredRegion]) -> None:
         rows = sorted((w.address, w.address + w.length, w.iova - w.address, w.key) for w in windows)
         self._table = np.array(rows, dtype=np.int64).T.copy()
         self._edges = self._table[0, 1:]
@@ -34,7 +34,7 @@ class MemoryKeys:
         return keys, addresses + shifts
 
 
-class Planner:
+class RequestPlanner:
     """Plans the reads from one owner."""
 
     def __init__(self, source: Geometry, theirs: MemoryKeys, ours: MemoryKeys, max_message: int) -> None:

@@ -9,13 +9,20 @@ from typing import Self
 import numpy as np
 
 from pdmesh.data.rdma import ports
-from pdmesh.data.rdma.handshake import PROOF_BYTES, TOKEN_BYTES, RdmaAnswer, RdmaAsk, Window, check
+from pdmesh.data.rdma.handshake import (
+    PROOF_BYTES,
+    TOKEN_BYTES,
+    RdmaHandshakeReply,
+    RdmaHandshakeRequest,
+    RegisteredRegion,
+    validate_reply,
+)
 from pdmesh.data.rdma.link import RdmaLink
 from pdmesh.data.rdma.nic import Nic
 from pdmesh.data.rdma.queues import Requester, Responder
-from pdmesh.data.rdma.requests import MemoryKeys, Planner
+from pdmesh.data.rdma.requests import MemoryKeys, RequestPlanner
 from pdmesh.data.rdma.verbs import ACCESS_LOCAL_WRITE, ACCESS_REMOTE_READ
-from pdmesh.data.transport import HangUp, Link, Transport, TransportContext
+from pdmesh.data.transport import Disconnect, Link, Transport, TransportContext
 from pdmesh.errors import TransferError, Unavailable
 
 log = logging.getLogger(__name__)
@@ -23,11 +30,11 @@ log = logging.getLogger(__name__)
 REPEATS = PROOF_BYTES // TOKEN_BYTES
 
 
-class RdmaTransport(Transport[RdmaAsk, RdmaAnswer]):
+class RdmaTransport(Transport[RdmaHandshakeRequest, RdmaHandshakeReply]):
     name = "rdma"
     reaches_gpu = True
-    ask_type = RdmaAsk
-    answer_type = RdmaAnswer
+    request_type = RdmaHandshakeRequest
+    reply_type = RdmaHandshakeReply
 
     def __init__(self, site: TransportContext, nic: Nic) -> None:
         self._site = site
@@ -57,31 +64,37 @@ class RdmaTransport(Transport[RdmaAsk, RdmaAnswer]):
         log.info("RDMA uses %s", nic.port)
         return transport
 
-    def accept(self, ask: RdmaAsk) -> tuple[RdmaAnswer, HangUp]:
+    def accept(self, ask: RdmaHandshakeRequest) -> tuple[RdmaHandshakeReply, Disconnect]:
         queue = Responder(self._nic)
         try:
             queue.connect(ask.end)
         except BaseException:
             queue.close()
             raise
-        proof = Window(self._proof.buf, PROOF_BYTES, self._proof.buf, self._proof.rkey)
-        return RdmaAnswer(queue.end, self._site.source, tuple(self._shared), proof, self._token), queue.close
+        proof = RegisteredRegion(self._proof.buf, PROOF_BYTES, self._proof.buf, self._proof.rkey)
+        return RdmaHandshakeReply(
+            queue.end, self._site.source, tuple(self._shared), proof, self._token
+        ), queue.close
 
-    async def connect(self, host: str, handshake: Callable[[RdmaAsk], Awaitable[RdmaAnswer]]) -> Link:
+    async def connect(
+        self, host: str, handshake: Callable[[RdmaHandshakeRequest], Awaitable[RdmaHandshakeReply]]
+    ) -> Link:
         async with contextlib.AsyncExitStack() as on_failure:
             queue = Requester(self._nic)
             on_failure.callback(queue.close)
-            answer = await handshake(RdmaAsk(queue.end))
-            check(answer)
+            answer = await handshake(RdmaHandshakeRequest(queue.end))
+            validate_reply(answer)
             terms = queue.connect(answer.end)
-            planner = Planner(answer.geometry, MemoryKeys(answer.windows), self._keys, terms.max_message)
+            planner = RequestPlanner(
+                answer.geometry, MemoryKeys(answer.windows), self._keys, terms.max_message
+            )
             link = RdmaLink(queue, planner, self._site.config.silence_seconds)
             on_failure.push_async_callback(link.close)
             await self._prove(link, answer)
             on_failure.pop_all()
         return link
 
-    async def _prove(self, link: RdmaLink, answer: RdmaAnswer) -> None:
+    async def _prove(self, link: RdmaLink, answer: RdmaHandshakeReply) -> None:
         """Read the owner's token, and one byte of its pool, which may lie behind another PCI path."""
         proof, pool = answer.proof, answer.windows[0]
         with self._nic.buffer(PROOF_BYTES + 1, ACCESS_LOCAL_WRITE) as scratch:

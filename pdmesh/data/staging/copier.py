@@ -5,7 +5,7 @@ from concurrent.futures import Future
 
 import torch
 
-from pdmesh.threads import Workers
+from pdmesh.threads import Executor
 
 Fence = torch.cuda.Event | None
 
@@ -24,7 +24,7 @@ class Copier:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
-        self._thread = Workers(1, "pdmesh-copy")
+        self._executor = Executor("copy")
 
     def submit(
         self,
@@ -49,7 +49,7 @@ class Copier:
                     raise
                 on_fault(error)
 
-        return self._thread.submit(run)
+        return self._executor.submit(run)
 
     def _on_stream(self, job: Callable[[], object]) -> None:
         if not self._stream:
@@ -68,7 +68,7 @@ class Copier:
 
     def close(self) -> None:
         """Blocks until every job has ended."""
-        self._thread.close()
+        self._executor.close()
 
 
 def _event(stream: torch.cuda.Stream) -> torch.cuda.Event:

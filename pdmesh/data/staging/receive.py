@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 import numpy as np
 import torch
 
-from pdmesh.data.memory import Memory, Region, allocate
+from pdmesh.data.memory import HOST, Memory, Region, allocate_host
 from pdmesh.data.plan import Geometry, Pages
 from pdmesh.data.staging.copier import Copier
 from pdmesh.data.transport import SMALL_BYTES, Link, Read
@@ -21,14 +21,13 @@ class ReceiveStaging:
         self.slot_bytes = slot_bytes
         self._pool = pool
         self._copier = Copier(pool.device)
-        host = torch.device("cpu")
-        memory = allocate(SLOTS * slot_bytes, host, pinned=pool.device.type == "cuda")
-        self.region = Region(memory.data_ptr(), memory.numel(), host)
+        memory = allocate_host(SLOTS * slot_bytes, pool.device)
+        self.region = Region(memory.data_ptr(), memory.numel(), HOST)
         self._free: asyncio.LifoQueue[torch.Tensor] = asyncio.LifoQueue()  # the last one used is still cached
         for slot in memory.split(slot_bytes):  # type: ignore[no-untyped-call]
             self._free.put_nowait(slot)
 
-    def before(self, link: Link) -> Callable[[Read], Awaitable[None]]:
+    def staged_read(self, link: Link) -> Callable[[Read], Awaitable[None]]:
         """`link.read`, through the slots. One link gets only some, so that a stalled peer cannot take all."""
         small, large = asyncio.Semaphore(SLOTS // 8), asyncio.Semaphore(SLOTS // 4)
 

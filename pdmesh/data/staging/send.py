@@ -10,9 +10,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import torch
-
-from pdmesh.data.memory import Memory, allocate, page_shape
+from pdmesh.data.memory import Memory, allocate_host, page_shape
 from pdmesh.data.plan import Blocks
 from pdmesh.data.staging.copier import Copier
 from pdmesh.errors import Error, LeaseLost
@@ -44,70 +42,67 @@ class SendStaging:
         self._pool = pool
         self._copier = copier
         self._capacity = min(pool.blocks, max(1, nbytes // layout.block_bytes))
-        host = torch.device("cpu")
-        memory = allocate(self._capacity * layout.block_bytes, host, pinned=pool.device.type == "cuda")
+        memory = allocate_host(self._capacity * layout.block_bytes, pool.device)
         self._pages = memory.view(layout.layers, self._capacity, *page_shape(layout))
         self.memory = Memory([[layer] for layer in self._pages])
-        self.parcels: dict[StagedLease, None] = {}  # in order of arrival, which is the order that rings go in
+        self.leases: dict[StagedLease, None] = {}  # in order of arrival, which is the order that rings go in
 
-    def add(self, parcel: StagedLease) -> None:
-        if len(parcel.blocks):
-            self.parcels[parcel] = None
-            self.advance(parcel)
+    def add(self, lease: StagedLease) -> None:
+        if len(lease.blocks):
+            self.leases[lease] = None
+            self.advance(lease)
 
-    def remove(self, parcel: StagedLease) -> None:
-        self.parcels.pop(parcel, None)
-        waiting = [other for other in self.parcels if not other.ring]
+    def remove(self, lease: StagedLease) -> None:
+        self.leases.pop(lease, None)
+        waiting = [other for other in self.leases if not other.ring]
         for other in sorted(waiting, key=lambda other: not other.wanted):
             self.advance(other)
             if not other.ring:
                 break
 
-    def consume(self, parcel: StagedLease, reader: str, load: str, position: float) -> None:
+    def consume(self, lease: StagedLease, reader: str, load: str, position: float) -> None:
         """That load needs nothing below `position`. Raises LeaseLost if something that it needs is gone."""
-        position = max(position, parcel.consumed.get((reader, load), 0))
-        if position < parcel.floor:
+        position = max(position, lease.consumed.get((reader, load), 0))
+        if position < lease.floor:
             raise LeaseLost("those blocks have already left the staging pool")
-        parcel.consumed[reader, load] = position
-        self.advance(parcel)
+        lease.consumed[reader, load] = position
+        self.advance(lease)
 
-    def advance(self, parcel: StagedLease) -> None:
+    def advance(self, lease: StagedLease) -> None:
         """Copy what is written and has a slot, announcing each layer once its copy has ended."""
-        if parcel not in self.parcels:
+        if lease not in self.leases:
             return
-        parcel.ring = parcel.ring or self._find_ring(len(parcel.blocks))
-        if not parcel.ring and parcel.wanted and self._evict():
-            parcel.ring = self._find_ring(len(parcel.blocks))
-        if not parcel.ring:
+        lease.ring = lease.ring or self._find_ring(len(lease.blocks))
+        if not lease.ring and lease.wanted and self._evict():
+            lease.ring = self._find_ring(len(lease.blocks))
+        if not lease.ring:
             return
-        everyone_came = len({reader for reader, _ in parcel.consumed}) >= parcel.readers
-        if everyone_came and len(parcel.ring) < len(parcel.blocks):
-            parcel.floor = int(min(len(parcel.blocks), *parcel.consumed.values()))
+        everyone_came = len({reader for reader, _ in lease.consumed}) >= lease.readers
+        if everyone_came and len(lease.ring) < len(lease.blocks):
+            lease.floor = int(min(len(lease.blocks), *lease.consumed.values()))
         try:
-            for layer, written in enumerate(parcel.written):
-                stop = min(written, parcel.floor + len(parcel.ring))
-                if stop > parcel.copied[layer]:
-                    self._copy(parcel, layer, max(parcel.copied[layer], parcel.floor), stop)
-                    parcel.copied[layer] = stop
-                    parcel.on_copied(parcel.ring, list(parcel.copied))
+            for layer, written in enumerate(lease.written):
+                stop = min(written, lease.floor + len(lease.ring))
+                if stop > lease.copied[layer]:
+                    self._copy(lease, layer, max(lease.copied[layer], lease.floor), stop)
+                    lease.copied[layer] = stop
+                    lease.on_copied(lease.ring, list(lease.copied))
         except RuntimeError as error:
-            parcel.written = list(parcel.copied)
-            parcel.on_error(LeaseLost(f"the copy to the staging pool failed: {error}"))
+            lease.written = list(lease.copied)
+            lease.on_error(LeaseLost(f"the copy to the staging pool failed: {error}"))
 
-    def _copy(self, parcel: StagedLease, layer: int, start: int, stop: int) -> None:
+    def _copy(self, lease: StagedLease, layer: int, start: int, stop: int) -> None:
         heads = range(self._pages.shape[2])
         while start < stop:  # twice, if it wraps around
-            slots = parcel.ring[start % len(parcel.ring) :][: stop - start]
+            slots = lease.ring[start % len(lease.ring) :][: stop - start]
             out = self._pages[layer : layer + 1, slots.start : slots.stop]
-            self._pool.gather(range(layer, layer + 1), parcel.blocks[start : start + len(slots)], heads, out)
+            self._pool.gather(range(layer, layer + 1), lease.blocks[start : start + len(slots)], heads, out)
             start += len(slots)
         self._copier.settle()
 
     def _evict(self) -> bool:
         """Take the ring of a lease that nobody reads yet. Its blocks are held, so they can be recopied."""
-        unread = next(
-            (parcel for parcel in reversed(self.parcels) if parcel.ring and not parcel.wanted), None
-        )
+        unread = next((lease for lease in reversed(self.leases) if lease.ring and not lease.wanted), None)
         if unread:
             unread.ring, unread.copied = range(0), [0] * len(unread.copied)
             unread.on_copied(unread.ring, list(unread.copied))
@@ -115,7 +110,7 @@ class SendStaging:
 
     def _find_ring(self, wanted: int) -> range:
         """The first gap that fits; failing that, half of the largest, so that later leases find room too."""
-        rings = sorted((parcel.ring for parcel in self.parcels if parcel.ring), key=lambda ring: ring.start)
+        rings = sorted((lease.ring for lease in self.leases if lease.ring), key=lambda ring: ring.start)
         edges = [range(0), *rings, range(self._capacity, self._capacity)]
         gaps = [range(before.stop, after.start) for before, after in itertools.pairwise(edges)]
         largest = max(gaps, key=len)

@@ -36,6 +36,17 @@ def wait_for(condition, seconds=60):
         time.sleep(0.002)
 
 
+def writing(tiers):
+    """Whether blocks that have left the pool are still on their way to the disk or the store."""
+    return any(writer.backlog for writer in tiers._writers)
+
+
+def slot_references(tiers):
+    """Over all slots of the arena. When nothing moves, there is one for each block of the host tier."""
+    with tiers.arena.lock:
+        return sum(tiers.arena.holders(slot) for slot in range(tiers.arena.slots))
+
+
 class Rig:
     """Saves from the top of the pool downwards, and loads into its bottom."""
 
@@ -70,7 +81,7 @@ class Rig:
         self.tiers.save(hashes, self.compute(hashes)).result(60)
         self.scrub()
         if wait:
-            wait_for(lambda: not self.tiers.writing)
+            wait_for(lambda: not writing(self.tiers))
 
     def scrub(self):
         for layer in range(self.pool.layout.layers):
@@ -96,7 +107,7 @@ class Rig:
         if self.tiers:
             stats = self.tiers.stats()
             self.tiers.close()
-            assert self.tiers.arena.holds == 0
+            assert slot_references(self.tiers) == 0
             assert not self.out_of_order
             assert "host" not in stats or stats["host"].blocks == len(self.announced["host"])
         self.tiers = None

@@ -7,7 +7,7 @@ import pytest
 
 from pdmesh import InvalidRequest
 from pdmesh.cache.tiers import device, tier
-from tests.cache.tiers.rig import Gate, chain, gib, wait_for
+from tests.cache.tiers.rig import Gate, chain, gib, slot_references, wait_for, writing
 from tests.pools import LAYOUT, rearranged, untouched
 
 STORE = pytest.param("store", marks=pytest.mark.system)
@@ -58,9 +58,9 @@ def test_a_pool_with_other_strides_gives_the_same_blocks(make):
     blocks = rig.compute(A)
     strided = rearranged(rig.pool, ("kv", "block", "token", "head", "dim"))
     rig.tiers._saves.copier.close()
-    rig.tiers._saves = device.Channel(strided, rig.tiers.arena)
+    rig.tiers._saves = device.CopyChannel(strided, rig.tiers.arena)
     rig.tiers.save(A, blocks).result()
-    wait_for(lambda: not rig.tiers.writing)
+    wait_for(lambda: not writing(rig.tiers))
     assert rig.fetch(A) == 6
 
 
@@ -161,4 +161,4 @@ def test_calls_after_close_end_at_once(make):
     rig.close()
     assert tiers.save(A, range(6)).done()
     assert tiers.prefetch(A).take() == 0
-    assert tiers.arena.holds == 0
+    assert slot_references(tiers) == 0

@@ -1,4 +1,4 @@
-"""Tiers together, slow tiers, loads by layer, and ranks."""
+"""Tiers together, slow tiers, and loads by layer."""
 
 import dataclasses
 import threading
@@ -7,11 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from pdmesh import InvalidRequest, KVPool, TransferError
+from pdmesh import KVPool, TransferError
 from pdmesh.cache.tiers import stack, tier
-from pdmesh.cache.tiers.ranks import RankedPrefetch
 from pdmesh.config.schema import CacheConfig
-from tests.cache.tiers.rig import Gate, chain, wait_for
+from tests.cache.tiers.rig import Gate, chain, wait_for, writing
 from tests.pools import LAYOUT
 
 A, B = chain("a", 8), chain("b", 8)
@@ -65,7 +64,7 @@ def test_a_hung_disk_holds_neither_the_pool_nor_the_host_tier(rigs, tmp_path):
         assert rig.fetch(chain(number, 8)) == 8
     assert rig.stats("disk").dropped == 32
     gate.opened.set()
-    wait_for(lambda: not rig.tiers.writing)
+    wait_for(lambda: not writing(rig.tiers))
     assert rigs(disk_path=str(tmp_path)).fetch(chain(0, 8)) == 8
 
 
@@ -124,28 +123,3 @@ def test_copy_threads_start_no_team_of_their_own(rigs):
     rigs(host_blocks=1).tiers._saves.copier.submit(lambda: seen.append(torch.get_num_threads())).result()
     with ThreadPoolExecutor(1) as later:
         assert (seen, later.submit(torch.get_num_threads).result()) == ([1], before)
-
-
-@pytest.mark.parametrize(("fast_has", "slow_has"), [(8, 8), (8, 5), (3, 8)])
-def test_ranks_use_the_shortest_prefix_and_a_fast_one_never_cuts_a_slow_one_short(
-    rigs, tmp_path, fast_has, slow_has
-):
-    layouts = [dataclasses.replace(LAYOUT, tp_size=2, tp_rank=rank) for rank in range(2)]
-    fast, slow = (rigs(layout=layout, disk_path=str(tmp_path / str(layout.tp_rank))) for layout in layouts)
-    fast.save(A[:fast_has])
-    slow.save(B[:slow_has])
-    gate = Gate(slow.tier("disk"), "_fetch", after=1)
-    parts = [fast.tiers.prefetch(A), slow.tiers.prefetch(B)]
-    prefetch = RankedPrefetch(parts)
-    parts[0].done.result(60)
-    assert not prefetch.done.done()
-    gate.opened.set()
-    prefetch.done.result(60)
-    count = prefetch.take()
-    assert count == min(fast_has, slow_has)
-    with pytest.raises(InvalidRequest):
-        prefetch.load(0, range(count + 1))
-    for load, rig, hashes in zip(prefetch.load(0, range(count)), (fast, slow), (A, B), strict=True):
-        load.done.result(60)
-        assert rig.holds(hashes[:count], range(count))
-    prefetch.close()

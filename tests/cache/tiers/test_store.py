@@ -50,7 +50,7 @@ def test_a_missing_library_is_named(rigs, monkeypatch):
 
 @pytest.mark.parametrize("listens", [False, True])
 def test_a_store_that_is_down_or_silent_is_a_miss_and_is_left_alone(rigs, monkeypatch, caplog, listens):
-    for constant, seconds in {"SILENCE_SECONDS": 0.05, "FIRST_PAUSE": 60, "LONGEST_PAUSE": 60}.items():
+    for constant, seconds in {"SOCKET_TIMEOUT": 0.05, "FIRST_BACKOFF": 60, "LONGEST_BACKOFF": 60}.items():
         monkeypatch.setattr(store, constant, seconds)
     with socket.socket() as dead:
         dead.bind(("127.0.0.1", 0))
@@ -121,8 +121,8 @@ def test_a_wrong_password_is_a_miss_and_is_not_logged(server, rigs, caplog):
 @system
 @pytest.mark.parametrize("fault", ["killed", "stopped"])
 def test_the_store_dies_and_comes_back_under_load(server, rigs, monkeypatch, fault):
-    monkeypatch.setattr(store, "SILENCE_SECONDS", 0.3)
-    monkeypatch.setattr(store, "LONGEST_PAUSE", 0.2)
+    monkeypatch.setattr(store, "SOCKET_TIMEOUT", 0.3)
+    monkeypatch.setattr(store, "LONGEST_BACKOFF", 0.2)
     nodes = [rigs(store_url=server.url) for _ in range(2)]
     stop = threading.Event()
 

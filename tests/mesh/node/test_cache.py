@@ -10,6 +10,7 @@ import pytest
 
 import pdmesh
 from tests.cache.tiers.conftest import server  # noqa: F401
+from tests.cache.tiers.rig import writing
 from tests.launch.processes import command, says
 from tests.mesh.meshes import (
     BLOCK_BYTES,
@@ -192,4 +193,4 @@ async def test_a_real_models_answer_is_the_same_from_a_peer(tmp_path):
 async def settled(mesh):
     """Wait until every released block is in the tiers."""
     await idle(mesh.router)
-    await until(lambda: not any(each._service.engine._tiers.writing for each in (mesh.prefill, mesh.decode)))
+    await until(lambda: not any(writing(each._service.engine._tiers) for each in (mesh.prefill, mesh.decode)))

@@ -15,6 +15,7 @@ from pdmesh.cache.hashes import block_hashes, root_hash
 from pdmesh.control.endpoint import Endpoint
 from pdmesh.engine.engine import Engine
 from pdmesh.mesh.node import kv_events as events
+from tests.cache.tiers.rig import writing
 from tests.mesh.meshes import SIM, B, ask, idle, node, prompt_of, warm
 from tests.relay import free_port
 from tests.waiting import until
@@ -101,7 +102,7 @@ async def test_subscribers_that_join_under_load_end_up_knowing_every_medium(tmp_
             await request
         await asyncio.gather(*requests)
         await idle(daemon)
-        await until(lambda: not daemon._service.engine._tiers.writing)
+        await until(lambda: not writing(daemon._service.engine._tiers))
         await until(lambda: all(mirror.matches(daemon) for mirror in mirrors))
         assert all(0 < len(mirrors[0].media[medium]) < 48 for medium in ("device", "host", "disk"))
         for follower in followers:
@@ -186,7 +187,7 @@ async def test_a_sub_socket_gets_vllms_format(topic, tmp_path):
             await warm(daemon, PROMPT)
             await idle(daemon)
             await ask(daemon, PROMPT)
-            await until(lambda: not daemon._service.engine._tiers.writing)
+            await until(lambda: not writing(daemon._service.engine._tiers))
             short = [int.from_bytes(key, "big") % 2**64 for key in hashes_of(daemon, PROMPT)]
 
         numbers, seen = [], []

@@ -12,7 +12,7 @@ from pdmesh import ConfigError, Unavailable
 from pdmesh.config.schema import TransferConfig
 from pdmesh.data.memory import Region
 from pdmesh.data.rdma import cuda, describe, locality, perftest
-from pdmesh.data.rdma.locality import Place
+from pdmesh.data.rdma.locality import Location
 from pdmesh.data.rdma.ports import Port, PortFilter, choose
 
 
@@ -66,9 +66,9 @@ def test_the_nearest_port_wins_then_the_fastest_then_the_first():
         port("d", gbits=200, node=1, pci=("pci2", "root3", "d"), number=2),
     ]
     assert chosen(ports).name == "b:1"
-    assert chosen(ports, Place(1, ())).name == "d:1"
-    assert chosen(ports, Place(0, ("pci1", "root2", "switch2", "gpu"))).name == "c:1"
-    assert chosen(ports, Place(1, ()), rdma_device="a").name == "a:1"
+    assert chosen(ports, Location(1, ())).name == "d:1"
+    assert chosen(ports, Location(0, ("pci1", "root2", "switch2", "gpu"))).name == "c:1"
+    assert chosen(ports, Location(1, ()), rdma_device="a").name == "a:1"
     assert chosen(ports, rdma_device="d:2").name == "d:2"
 
 

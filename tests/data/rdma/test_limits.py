@@ -12,19 +12,25 @@ import pytest
 from pdmesh import KVPool, ProtocolError, TransferError, Unavailable
 from pdmesh.data.pool import memory_of
 from pdmesh.data.rdma import link
-from pdmesh.data.rdma.handshake import QueuePairInfo, RdmaAnswer, Window, agree, check
+from pdmesh.data.rdma.handshake import (
+    QueuePairInfo,
+    RdmaHandshakeReply,
+    RegisteredRegion,
+    negotiate,
+    validate_reply,
+)
 from pdmesh.data.rdma.posting import post_extended
-from pdmesh.data.rdma.requests import BATCH_BYTES, MemoryKeys, Planner, batches
+from pdmesh.data.rdma.requests import BATCH_BYTES, MemoryKeys, RequestPlanner, batches
 from tests.data.conformance import Ends
 from tests.pools import LAYOUT, filled, rearranged, same, untouched
 
 END = QueuePairInfo("RoCE v2", "10.0.0.1", lid=0, qpn=17, psn=5, mtu=4096, max_message=2**30, max_reads=16)
-WINDOW = Window(address=4096, length=4096, iova=4096, key=7)
+WINDOW = RegisteredRegion(address=4096, length=4096, iova=4096, key=7)
 
 
 def test_both_ends_agree_on_the_lesser_of_each_limit():
     other = replace(END, mtu=1024, max_message=2**31, max_reads=4)
-    assert agree(END, other) == agree(other, END) == (1024, 2**30, 4)
+    assert negotiate(END, other) == negotiate(other, END) == (1024, 2**30, 4)
 
 
 @pytest.mark.parametrize(
@@ -32,7 +38,7 @@ def test_both_ends_agree_on_the_lesser_of_each_limit():
 )
 def test_ends_on_unlike_networks_are_unavailable(change):
     with pytest.raises(Unavailable, match=r"RoCE v2 at 10\.0\.0\.1 cannot reach"):
-        agree(END, replace(END, **change))
+        negotiate(END, replace(END, **change))
 
 
 @pytest.mark.parametrize(
@@ -44,13 +50,13 @@ def test_ends_on_unlike_networks_are_unavailable(change):
 )
 def test_a_senseless_end_is_refused(field, value):
     with pytest.raises(ProtocolError):
-        agree(END, replace(END, **{field: value}))
+        negotiate(END, replace(END, **{field: value}))
 
 
 def test_a_senseless_answer_is_refused():
     geometry = memory_of(KVPool(LAYOUT, 1)).geometry
-    answer = RdmaAnswer(END, geometry, (WINDOW,), WINDOW, bytes(16))
-    check(answer)
+    answer = RdmaHandshakeReply(END, geometry, (WINDOW,), WINDOW, bytes(16))
+    validate_reply(answer)
     for change in [
         {"token": b""},
         {"windows": ()},
@@ -60,7 +66,7 @@ def test_a_senseless_answer_is_refused():
         {"geometry": replace(geometry, block_stride=-1)},
     ]:
         with pytest.raises(ProtocolError):
-            check(replace(answer, **change))
+            validate_reply(replace(answer, **change))
 
 
 @pytest.mark.parametrize("run", [(4095, 2), (8191, 2), (8192, 1), (2**63 - 1, 8)])
@@ -75,8 +81,8 @@ def test_requests_move_the_right_bytes_under_the_right_keys_and_none_is_too_long
     ends = Ends(source, KVPool(LAYOUT, 8), [9, 10, 3])
     regions = [*memory_of(source).regions, *memory_of(ends.destination).regions]
     # As with a dma-buf, the NIC counts from the start of each window.
-    windows = [Window(region.address, region.length, 64, key) for key, region in enumerate(regions)]
-    planner = Planner(
+    windows = [RegisteredRegion(region.address, region.length, 64, key) for key, region in enumerate(regions)]
+    planner = RequestPlanner(
         memory_of(source).geometry, MemoryKeys(windows[:-1]), MemoryKeys(windows[-1:]), max_message
     )
     requests = planner.requests(ends.read([4, 5, 1]))
