@@ -12,7 +12,7 @@ import uvloop
 
 from benchmarks.planner import show
 from pdmesh.bench.driver import Record, driver
-from pdmesh.cli.bench.serve import synthetic
+from pdmesh.bench.requests import synthetic
 from pdmesh.config.sources import as_config
 from pdmesh.launch.local import local_mesh
 
@@ -59,11 +59,13 @@ async def main() -> None:
         async def change(values: dict[str, object]) -> None:
             await asyncio.gather(*(session.post(admin, json=values) for admin in admins))
 
-        await endpoint.play(synthetic(2, None, PROMPT_TOKENS, 4, seed=len(ROWS)))  # to warm up
+        warm_up = synthetic(2, None, PROMPT_TOKENS, 4, seed=len(ROWS))
+        await endpoint.drive(warm_up, lambda _: None)
         for seed, (settings, (times, load, at_once), mean, deviation) in enumerate(ROWS):
             await change(settings)
             calls = synthetic(rate=None, prompt_tokens=PROMPT_TOKENS, seed=seed, **load)
-            records = await endpoint.play(calls, at_once)
+            records: list[Record] = []
+            await endpoint.drive(calls, records.append, at_once)
             assert not any(record.error for record in records)
             await change({key: getattr(config.sim, key) for key in settings})
             found = times(records)

@@ -6,8 +6,8 @@ import time
 import uvloop
 
 from pdmesh.bench.driver import TimedRequest, driver
-from pdmesh.bench.report import LoadReport, Slo, report
-from pdmesh.cli.bench.serve import synthetic
+from pdmesh.bench.report import LoadReport, LoadTally, Slo
+from pdmesh.bench.requests import synthetic
 from pdmesh.config.sources import as_config
 from pdmesh.launch.local import local_mesh
 
@@ -32,8 +32,10 @@ async def measure(nodes: dict[str, int], budget: int) -> tuple[LoadReport, LoadR
     async with mesh as router, driver(router.url) as endpoint:
 
         async def timed(calls: list[TimedRequest]) -> LoadReport:
+            tally = LoadTally(SLO)
             began = time.perf_counter()
-            return report(await endpoint.play(calls), time.perf_counter() - began, SLO)
+            await endpoint.drive(calls, tally.add)
+            return tally.report(time.perf_counter() - began)
 
         await timed(list(synthetic(2, None, 64, 4, seed=0)))
         long = synthetic(ARRIVALS, None, PROMPT_TOKENS, 8, seed=1)

@@ -74,7 +74,10 @@ class LoadDriver:
         self._key = key
 
     async def drive(
-        self, calls: Iterable[TimedRequest], on_end: Callable[[Record], None], concurrency: int | None = None
+        self,
+        calls: Iterable[TimedRequest],
+        on_end: Callable[[Record], object],
+        concurrency: int | None = None,
     ) -> None:
         """Open loop: a call leaves at its time whatever became of the others, unless `concurrency` binds.
 
@@ -100,12 +103,6 @@ class LoadDriver:
                 failure = error
         if failure:
             raise failure
-
-    async def play(self, calls: Iterable[TimedRequest], concurrency: int | None = None) -> list[Record]:
-        """`drive`, for runs that are short enough to keep every record."""
-        records: list[Record] = []
-        await self.drive(calls, records.append, concurrency)
-        return records
 
     async def send(self, call: TimedRequest) -> Record:
         body = self._body | {"max_tokens": call.output_tokens}

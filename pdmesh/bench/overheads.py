@@ -2,7 +2,10 @@
 
 import itertools
 import time
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 from statistics import median
+from typing import Protocol
 
 import torch
 from msgspec.structs import asdict
@@ -13,7 +16,6 @@ from pdmesh.config.sources import override
 from pdmesh.connector.connector import Connector
 from pdmesh.data.pool import KVPool
 from pdmesh.errors import Unavailable
-from pdmesh.launch.local import local_mesh
 from pdmesh.layout import KVLayout
 
 STEP_MS = 20
@@ -22,7 +24,18 @@ LINK_BYTES = 64 * 2**20
 LOADS = 6
 
 
-async def request_and_handoff_ms(config: Config, layers: int) -> tuple[float, float]:
+class HttpService(Protocol):
+    """Anything that serves the OpenAI API at a URL."""
+
+    @property
+    def url(self) -> str: ...
+
+
+# Runs a router, a prefill node and a decode node with these settings, and yields the router.
+StartPair = Callable[[Config], AbstractAsyncContextManager[HttpService]]
+
+
+async def request_and_handoff_ms(config: Config, layers: int, start_pair: StartPair) -> tuple[float, float]:
     """Through HTTP, a router and two sim daemons, whose every step takes the same time.
 
     What a first token, and the gap after it, take beyond a later gap is then the mesh's own.
@@ -35,9 +48,8 @@ async def request_and_handoff_ms(config: Config, layers: int) -> tuple[float, fl
         "sim": {"layers": layers, "time_to_first_token": STEP_MS, "inter_token_latency": STEP_MS},
     }
     sim = override(Config(transfer=config.transfer), settings)
-    mesh = local_mesh(sim, prefill=1, decode=1, both=0, progress=lambda *_: None)
     waits = []
-    async with mesh as router, driver(router.url) as endpoint:
+    async with start_pair(sim) as router, driver(router.url) as endpoint:
         for number in range(REQUESTS):
             record = await endpoint.send(TimedRequest(0, [40 + number] * 32, 5))
             if record.error:

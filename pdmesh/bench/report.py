@@ -3,7 +3,6 @@
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from pdmesh.bench.driver import Record
@@ -90,13 +89,6 @@ class LoadTally:
             self._examples[kind] = error
         self._errors[self._examples.get(kind, OTHER_ERRORS)] += 1
         return new
-
-
-def report(records: Iterable[Record], seconds: float, slo: Slo) -> LoadReport:
-    tally = LoadTally(slo)
-    for record in records:
-        tally.add(record)
-    return tally.report(seconds)
 
 
 def _rounded(milliseconds: float) -> float:

@@ -1,7 +1,7 @@
 """Settings from files, variables, flags and dicts. Every error names the key and where it was set."""
 
-import codecs
 import difflib
+import json
 import os
 import tomllib
 import typing
@@ -56,7 +56,9 @@ def apply(config: Config, settings: Iterable[Setting]) -> Config:
     for setting in settings:
         key = _known(setting)
         section, _, name = key.rpartition(".")
-        (table[section] if section else table)[name] = _checked(setting._replace(key=key))
+        (table[section] if section else table)[name] = parse_value(
+            setting._replace(key=key), KEYS[key], private=key.startswith(PRIVATE)
+        )
     return msgspec.convert(table, Config)
 
 
@@ -96,7 +98,7 @@ def read_text(path: str | os.PathLike[str], kind: str) -> str:
     if len(data) > MAX_FILE_BYTES:
         raise ConfigError(f"{source}: a {kind} may hold at most {MAX_FILE_BYTES:,} bytes")
     try:
-        return data.decode(encoding_of(data)).replace("\r\n", "\n").replace("\r", "\n")
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         raise ConfigError(f"{source}: byte {error.start} of the {kind} is not UTF-8 or UTF-16") from None
 
@@ -127,15 +129,6 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     return f"; did you mean {nearest[0]!r}?" if nearest else ""
 
 
-def encoding_of(start: bytes) -> str:
-    """Of a text file, by its first two bytes."""
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if 0 in start[:2]:
-        return "utf-16-le" if start[0] else "utf-16-be"
-    return "utf-8-sig"
-
-
 def _folded(key: object) -> str:
     return str(key).strip().lower().replace("-", "_")
 
@@ -152,8 +145,9 @@ def _known(setting: Setting) -> str:
     raise ConfigError(f"{setting.source}: unknown key {setting.key!r}{hint}")
 
 
-def _checked(setting: Setting) -> object:
-    kind, value = KEYS[setting.key], setting.value
+def parse_value(setting: Setting, kind: Any, *, private: bool = False) -> Any:
+    """Convert a setting's value to `kind`. Errors show the key, and the value unless `private`."""
+    value = setting.value
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if isinstance(value, str):
@@ -169,7 +163,7 @@ def _checked(setting: Setting) -> object:
         if typing.get_origin(kind) is Literal:
             choices = [str(choice) for choice in typing.get_args(kind)]
             reason = f"choose from {', '.join(choices)}{suggestion(str(value), choices)}"
-        shown = "that" if setting.key.startswith(PRIVATE) else repr(setting.value)
+        shown = "that" if private else repr(setting.value)
         raise ConfigError(f"{setting.source}: {setting.key} cannot be {shown}: {reason}") from None
     return checked
 

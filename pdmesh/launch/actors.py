@@ -22,7 +22,7 @@ from pdmesh.config import Config
 from pdmesh.config.sources import override
 from pdmesh.errors import ConfigError, EngineError, Error, Unavailable
 from pdmesh.launch import process
-from pdmesh.launch.embed import Node, Router, set_http_host
+from pdmesh.launch.embed import Node, Router
 from pdmesh.launch.logs import FORMATS, adopt_libraries
 from pdmesh.launch.resources import node_configs
 from pdmesh.launch.secret import pinned
@@ -109,8 +109,8 @@ async def ray_mesh(
     needs = needs_of(config, len(nodes), [each["Resources"] for each in machines if each["Alive"]])
     here = config.node.advertise or _own_host()
     anywhere = "::" if ":" in Address.parse(here, 0).host else "0.0.0.0"
-    router = Head(override(config, {"node.host": anywhere, "node.advertise": here}), len(nodes), progress)
-    set_http_host(router, config.node.host)
+    router_config = override(config, {"node.host": anywhere, "node.advertise": here})
+    router = Head(router_config, len(nodes), progress, http_host=config.node.host)
     async with router:
         listen = await Address.parse(config.node.host, 0).resolve()
         is_open = not listen.is_loopback
@@ -205,11 +205,18 @@ class NodeActor:
         return [self._said.get(), *(self._said.get() for _ in range(self._said.qsize()))]
 
 
+class _ClusterNode(Node):
+    """A node whose control and data ports are open to the cluster, and its HTTP port only if `open_http`."""
+
+    def __init__(self, config: Config, open_http: bool, progress: Callable[[str], None]) -> None:
+        super().__init__(config, progress=progress)
+        if not open_http:
+            self._http_host = "127.0.0.1"
+
+
 async def _serve(config: Config, open_http: bool, said: queue.Queue[ChildReport | str]) -> None:
     try:
-        node = Node(config, progress=lambda line: said.put(ChildReport.of(line)))
-        if not open_http:
-            set_http_host(node, "127.0.0.1")
+        node = _ClusterNode(config, open_http, progress=lambda line: said.put(ChildReport.of(line)))
         with exporting(config.node.role):
             async with node:
                 adopt_libraries()

@@ -28,7 +28,7 @@ class Daemon(Caller):
     def __init__(self, config: Config, service: Service) -> None:
         self.config = config
         self._service = service
-        self._http_host = config.node.host
+        self._http_host = config.node.host  # a subclass may keep HTTP off the host of the other ports
         self._http: Address | None = None
         self._stack = AsyncExitStack()
 
@@ -112,11 +112,6 @@ class Router(Daemon):
 def bound_address(router: Router) -> Address:
     """For nodes on the same machine, which may not be able to reach what the router advertises."""
     return router._router.bound
-
-
-def set_http_host(daemon: Daemon, host: str) -> None:
-    """For a daemon whose other ports must be open to a cluster, whether or not HTTP may be."""
-    daemon._http_host = host
 
 
 def _started(address: Address | None) -> Address:

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 
 import msgspec
 
+from pdmesh.backoff import Backoff
 from pdmesh.config import Config
 from pdmesh.config.secrets import secrets_of
 from pdmesh.errors import Error, error_class
@@ -17,8 +18,9 @@ from pdmesh.tasks import Tasks, uninterruptible
 
 log = logging.getLogger(__name__)
 
-FIRST_PAUSE_SECONDS, LAST_PAUSE_SECONDS = 0.5, 30.0
-STEADY_SECONDS = 60.0  # a node that lived so long starts again from the first pause
+FIRST_BACKOFF_SECONDS = 0.5
+LONGEST_BACKOFF_SECONDS = 30.0
+STEADY_SECONDS = 60.0  # a node that ran for this long resets its backoff
 ANSWER_SECONDS = 2.0  # how long past a drain's time-out a node may take to say so
 
 Progress = Callable[[str, str], None]  # gets a node's id and a line to show
@@ -46,8 +48,12 @@ class ChildReport(msgspec.Struct):
 class Head(Router):
     """The router of `up`. Its drain also covers the nodes that `up` started, though no others that joined."""
 
-    def __init__(self, config: Config, nodes: int, progress: Progress) -> None:
+    def __init__(
+        self, config: Config, nodes: int, progress: Progress, *, http_host: str | None = None
+    ) -> None:
+        """With `http_host`, HTTP listens there, and only the control port on `node.host`."""
         super().__init__(config, nodes=nodes)
+        self._http_host = http_host or config.node.host
         self.progress = progress
         self._addresses: dict[str, str] = {}
 
@@ -88,7 +94,7 @@ async def supervised(router: Router, lives: Sequence[Life]) -> AsyncIterator[Non
             started.set_result(None)
 
     async def keep(life: Life) -> None:
-        pause = FIRST_PAUSE_SECONDS
+        backoff = Backoff(FIRST_BACKOFF_SECONDS, LONGEST_BACKOFF_SECONDS)
         while True:
             began = time.monotonic()
             try:
@@ -101,10 +107,10 @@ async def supervised(router: Router, lives: Sequence[Life]) -> AsyncIterator[Non
             if started.cancelled() or started.result():
                 return
             if time.monotonic() - began > STEADY_SECONDS:
-                pause = FIRST_PAUSE_SECONDS
-            log.error("%s; restarting it in %g s", error, pause)
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, LAST_PAUSE_SECONDS)
+                backoff.reset()
+            delay = backoff.next()
+            log.error("%s; restarting it in %g s", error, delay)
+            await asyncio.sleep(delay)
 
     try:
         for work in (join(), *map(keep, lives)):

@@ -9,7 +9,7 @@ from aiohttp.test_utils import TestServer
 import pdmesh
 from pdmesh.bench.driver import Record, TimedRequest, driver
 from pdmesh.bench.link import workload
-from pdmesh.bench.report import Slo, Spread, report
+from pdmesh.bench.report import LoadTally, Slo, Spread
 from tests.launch.processes import command, finished, says
 
 SMALL = ("--size-mib", 2, "--rounds", 1, "--json")
@@ -88,7 +88,9 @@ async def test_the_driver_counts_only_output_and_no_broken_stream_as_a_success(e
     app = web.Application()
     app.router.add_post("/v1/chat/completions", answer)
     async with TestServer(app) as server, driver(str(server.make_url("/v1/")), model="m") as endpoint:
-        (record,) = await asyncio.wait_for(endpoint.play([TimedRequest(0, "Hello", 2)]), 60)
+        records = []
+        await asyncio.wait_for(endpoint.drive([TimedRequest(0, "Hello", 2)], records.append), 60)
+    (record,) = records
     assert len(record.arrivals) == tokens
     assert error in record.error if error else record.error is None
 
@@ -100,7 +102,10 @@ def test_goodput_counts_only_requests_that_meet_both_bounds():
         Record(0, [1, 1.25, 3.25], output_tokens=3),
         Record(0, [0.5], error="HTTP 429"),
     ]
-    result = report(records, seconds=4, slo=Slo(ttft_ms=2000, gap_ms=500))
+    tally = LoadTally(Slo(ttft_ms=2000, gap_ms=500))
+    for record in records:
+        tally.add(record)
+    result = tally.report(seconds=4)
     assert (result.failed, result.met_slo, result.goodput_per_second) == (1, 1, 0.25)
     assert (result.ttft_ms, result.gap_ms) == (Spread(1000, 3000, 3000), Spread(250, 2000, 2000))
     assert result.output_tokens_per_second == 2

@@ -73,7 +73,8 @@ async def test_requests_leave_before_any_is_answered_and_are_scaled(tmp_path):
 async def test_no_request_leaves_before_its_time():
     async with endpoint() as (url, bodies), driver(url) as client:
         began = time.perf_counter()
-        await client.play(TimedRequest(at, [1], tokens) for tokens, at in enumerate((0, 0.1, 0.3), 1))
+        requests = (TimedRequest(at, [1], tokens) for tokens, at in enumerate((0, 0.1, 0.3), 1))
+        await client.drive(requests, lambda _: None)
     waited = {body["max_tokens"]: body["at"] - began for body in bodies}
     assert waited[2] >= 0.099
     assert waited[3] >= 0.299

@@ -14,11 +14,11 @@ from tests.relay import free_port
 from tests.waiting import until
 
 
-async def test_the_pause_doubles_up_to_a_limit_until_a_node_stays_up(monkeypatch, caplog):
+async def test_the_backoff_doubles_up_to_a_limit_until_a_node_stays_up(monkeypatch, caplog):
     clock, joined, lifetimes = SimpleNamespace(now=0.0), asyncio.Event(), asyncio.Queue()
     monkeypatch.setattr(supervisor, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    monkeypatch.setattr(supervisor, "FIRST_PAUSE_SECONDS", 0.001)
-    monkeypatch.setattr(supervisor, "LAST_PAUSE_SECONDS", 0.004)
+    monkeypatch.setattr(supervisor, "FIRST_BACKOFF_SECONDS", 0.001)
+    monkeypatch.setattr(supervisor, "LONGEST_BACKOFF_SECONDS", 0.004)
 
     async def life():
         joined.set()

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import sys
-import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -19,11 +18,8 @@ from pdmesh.cli.terminal import Notes, printable
 from pdmesh.errors import Unavailable
 
 if TYPE_CHECKING:
-    from pdmesh.bench.driver import Record, TimedRequest
+    from pdmesh.bench.driver import TimedRequest
     from pdmesh.bench.report import LoadReport
-
-# Each is one token in most vocabularies.
-WORDS = "the of and to in is that it for on with as was by at from this be or an are not but had".split()  # noqa: SIM905
 
 load_options = together(
     click.option("--url", default="http://127.0.0.1:8000", metavar="URL", help="Any OpenAI endpoint."),
@@ -62,31 +58,30 @@ def run_load(
     hide(filter(None, [api_key]))
 
     from pdmesh.bench.driver import driver
-    from pdmesh.bench.report import LATE_MS, LoadTally
+    from pdmesh.bench.report import LATE_MS
+    from pdmesh.bench.run import LoadRun
     from pdmesh.launch import process
     from pdmesh.planner.slo import Slo
 
-    tally, notes = LoadTally(Slo(slo_ttft_ms, slo_gap_ms)), Notes()
-    first_sent, last_ended = float("inf"), 0.0
+    run = LoadRun(Slo(slo_ttft_ms, slo_gap_ms))
+    notes = Notes()
+
+    def show_error(error: str) -> None:
+        notes.say(f"A request failed with {error}", "red")
 
     async def work() -> None:
         async with driver(url, model=model, api_key=api_key, ignore_eos=not allow_eos) as endpoint:
             with progress_bar("Requests", total) as advance:
-
-                def on_end(record: "Record") -> None:
-                    nonlocal first_sent, last_ended
-                    first_sent, last_ended = min(first_sent, record.sent), time.perf_counter()
-                    if tally.add(record):
-                        notes.say(f"A request failed with {record.error}", "red")
-                    advance()
-
-                await endpoint.drive(calls, on_end, concurrency)
+                await run.drive(endpoint, calls, concurrency, on_end=advance, on_new_error=show_error)
 
     try:
         signal = process.run(work())
     finally:
-        if outcome := tally.report(last_ended - first_sent) if last_ended else None:
-            click.echo(json.dumps(dataclasses.asdict(outcome), indent=2)) if as_json else _show(outcome)
+        outcome = run.report()
+        if outcome and as_json:
+            click.echo(json.dumps(dataclasses.asdict(outcome), indent=2))
+        elif outcome:
+            _show(outcome)
     if paced and outcome and outcome.late and outcome.lag_ms:
         cause = "--concurrency held them back" if concurrency else "this machine or the input is too slow"
         notes.say(

@@ -1,9 +1,7 @@
 """`pdmesh bench profile`."""
 
-import asyncio
 import functools
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,7 +14,6 @@ from pdmesh.cli.output import OUTPUT, save
 from pdmesh.cli.settings import configured
 from pdmesh.cli.terminal import Notes, printable, size
 from pdmesh.config import Config
-from pdmesh.config.sources import override
 
 if TYPE_CHECKING:
     from pdmesh.planner.profile import Profile
@@ -41,57 +38,28 @@ def profile(config: Config, output: Path | None, seconds: float, as_json: bool) 
     Give it a node's settings. For nodes that will share this machine's cores, set model.threads, and run as
     many profiles at once as there will be nodes.
     """
+    from pdmesh.bench.profile import measure_profile
     from pdmesh.launch import process
+    from pdmesh.launch.local import local_mesh
 
     if not output and not as_json:
         output = OUTPUT.convert("profile.json", None, None)
     notes = Notes()
+    progress = functools.partial(notes.progress, "profile")
+    start_pair = functools.partial(local_mesh, prefill=1, decode=1, both=0, progress=lambda *_: None)
 
     async def work() -> None:
-        measured = await measure(config, seconds, functools.partial(notes.progress, "profile"))
-        click.echo(measured.to_json(), nl=False) if as_json else _show(measured)
+        measured = await measure_profile(config, seconds, progress, start_pair)
+        if as_json:
+            click.echo(measured.to_json(), nl=False)
+        else:
+            _show(measured)
         if output:
             save(output, measured.to_json())
             notes.say(f"Wrote {output}, for `pdmesh plan TRACE --profile`")
 
     if signal := process.run(work()):
         sys.exit(128 + signal)
-
-
-async def measure(config: Config, seconds: float, progress: Callable[[str], None]) -> "Profile":
-    import torch
-
-    from pdmesh.bench.overheads import link_gbit, request_and_handoff_ms
-    from pdmesh.bench.steps import Steps
-    from pdmesh.engine.engine import Engine
-    from pdmesh.planner.profile import VERSION, Profile
-
-    # The contexts are made up, so none may reach a cache or its tiers.
-    config = override(config, {"cache.prefix_caching": False})
-    async with await asyncio.to_thread(Engine.load, config, progress) as engine:
-        prefill, decode = await Steps(engine, config, progress).measure(seconds)
-        blocks = engine.stats().total
-    layout, device = engine.pool.layout, engine.pool.device
-    progress("Timing a link")
-    gbit = await link_gbit(config, layout, device)
-    progress("Timing requests through a mesh of sim nodes")
-    request_ms, handoff_ms = await request_and_handoff_ms(config, layout.layers)
-    threads = config.model.threads or torch.get_num_threads()
-    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else f"a {threads}-thread CPU"
-    return Profile(
-        version=VERSION,
-        model=f"{'the sim engine' if config.model.engine == 'sim' else config.model.name} in {layout.dtype}",
-        device=hardware,
-        layers=layout.layers,
-        kv_bytes_per_token=layout.block_bytes // layout.block_size,
-        pool_tokens=blocks * layout.block_size,
-        max_length=engine.max_length,
-        request_ms=round(request_ms, 2),
-        handoff_ms=round(handoff_ms, 2),
-        link_gbit=float(f"{gbit:.3g}"),
-        prefill=prefill,
-        decode=decode,
-    )
 
 
 def _show(profile: "Profile") -> None:

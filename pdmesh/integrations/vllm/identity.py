@@ -12,6 +12,8 @@ import huggingface_hub
 SAMPLE_BYTES = 4096  # from the middle of a tensor, so that the layout of the files does not matter
 MAX_SAMPLES = 4096
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+# Keys of config.json that are left out of the digest. The built-in engine leaves out more. Neither list may
+# change, or servers of two releases would take one model for two.
 NOT_IDENTITY = ("_name_or_path", "transformers_version")
 
 

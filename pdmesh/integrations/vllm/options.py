@@ -5,22 +5,23 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 import msgspec
+from msgspec.structs import replace
 
 from pdmesh.address import Address
-from pdmesh.config.schema import Config, TransferConfig
+from pdmesh.config.schema import Config, Port, TransferConfig
 from pdmesh.config.secrets import secrets_of
-from pdmesh.config.sources import Setting, apply, from_environment, suggestion
+from pdmesh.config.sources import Setting, apply, from_environment, parse_value, suggestion
 from pdmesh.errors import ConfigError
 
 SOURCE = "kv_connector_extra_config"
-# Each option is checked as the config key that it resembles.
-KEYS = {
-    "listen": "node.host",
-    "advertise": "node.advertise",
-    "data_port": "node.data_port",
-    "model_id": "node.id",
-    "secret_file": "security.secret_file",
-    **{name: f"transfer.{name}" for name in TransferConfig.__struct_fields__},
+TRANSFER_TYPES = {each.name: each.type for each in msgspec.structs.fields(TransferConfig)}
+OPTION_TYPES = {
+    "listen": str,
+    "advertise": str | None,
+    "data_port": Port | None,
+    "model_id": str | None,
+    "secret_file": str | None,
+    **TRANSFER_TYPES,
 }
 
 
@@ -36,29 +37,26 @@ class Options:
     @classmethod
     def read(cls, extra: Mapping[str, object], environment: Mapping[str, str]) -> Self:
         """Secrets and `[transfer]` keys may come from PDMESH_* variables, which `extra` overrides."""
-        settings = [s for s in from_environment(environment) if s.key.startswith(("security.", "transfer."))]
-        for option, value in extra.items():
-            if option in ("secret", "second_secret"):
-                raise ConfigError(
-                    f"{SOURCE} cannot hold a secret, because vLLM logs its arguments: "
-                    "make a new one, and give it in PDMESH_SECRET or in secret_file"
-                )
-            if option not in KEYS:
-                raise ConfigError(f"{SOURCE}: unknown key {option!r}{suggestion(option, KEYS)}")
-            settings.append(Setting(KEYS[option], value, f"{option} in {SOURCE}"))
-        config = apply(Config(), settings)
-        node, secrets = config.node, secrets_of(config.security)
-        listen = Address.parse(node.host, default_port=0)
-        everywhere = listen.host in ("0.0.0.0", "::")
-        name = node.advertise or (environment.get("VLLM_HOST_IP") if everywhere else None)
-        advertise = Address.parse(name, default_port=0) if name else None
+        variables = [s for s in from_environment(environment) if s.key.startswith(("security.", "transfer."))]
+        defaults = apply(Config(), variables)
+        given = {option: _parse_option(option, value) for option, value in extra.items()}
+        transfer = replace(defaults.transfer, **{name: given[name] for name in given.keys() & TRANSFER_TYPES})
+        secret_file = given.get("secret_file", defaults.security.secret_file)
+        secrets = secrets_of(replace(defaults.security, secret_file=secret_file))
+
+        listen = _parse_address(given.get("listen", "127.0.0.1"), f"{SOURCE}: listen")
+        advertise = None
+        if given.get("advertise"):
+            advertise = _parse_address(given["advertise"], f"{SOURCE}: advertise")
+        elif listen.host in ("0.0.0.0", "::") and environment.get("VLLM_HOST_IP"):
+            advertise = _parse_address(environment["VLLM_HOST_IP"], "VLLM_HOST_IP")
         for address in (listen, advertise):
             if address and not secrets and not address.is_loopback:
                 raise ConfigError(
                     f"{address.host} is not a loopback address: "
                     "give every server the same secret, in PDMESH_SECRET or in secret_file"
                 )
-        return cls(listen, advertise, node.data_port or 0, node.id, config.transfer, secrets)
+        return cls(listen, advertise, given.get("data_port") or 0, given.get("model_id"), transfer, secrets)
 
     def keywords(self, worker: int) -> dict[str, Any]:
         """For the connector of a server's nth worker, which adds n to every fixed port."""
@@ -78,3 +76,21 @@ class Options:
             "secret": self.secrets,
             **msgspec.structs.asdict(self.transfer),
         }
+
+
+def _parse_option(option: str, value: object) -> Any:
+    if option in ("secret", "second_secret"):
+        raise ConfigError(
+            f"{SOURCE} cannot hold a secret, because vLLM logs its arguments: "
+            "make a new one, and give it in PDMESH_SECRET or in secret_file"
+        )
+    if option not in OPTION_TYPES:
+        raise ConfigError(f"{SOURCE}: unknown key {option!r}{suggestion(option, OPTION_TYPES)}")
+    return parse_value(Setting(option, value, SOURCE), OPTION_TYPES[option], private=option == "secret_file")
+
+
+def _parse_address(text: str, source: str) -> Address:
+    try:
+        return Address.parse(text, default_port=0)
+    except ConfigError as error:
+        raise ConfigError(f"{source}: {error.message}") from None

@@ -5,6 +5,7 @@ import csv
 import gzip
 import io
 import itertools
+import json
 import math
 import os
 import re
@@ -15,7 +16,6 @@ from typing import Any, TextIO, cast
 
 import msgspec
 
-from pdmesh.config.sources import encoding_of
 from pdmesh.errors import ConfigError
 from pdmesh.planner.traces.cells import Numbers, Timestamps
 from pdmesh.planner.traces.entry import MAX_TOKENS, RUN, Entry
@@ -66,7 +66,8 @@ def _opened(path: str | os.PathLike[str]) -> Iterator[TextIO]:
         if head in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
             raise OSError("it is a workbook or an archive; save it as CSV")
         # The cells that matter are ASCII, so another code page in the others does no harm.
-        text = io.TextIOWrapper(data, encoding_of(head), errors="replace")
+        # Two bytes tell UTF-16 from UTF-8. Three, which is all that a pipe may have yet, would not.
+        text = io.TextIOWrapper(data, json.detect_encoding(head[:2]), errors="replace")
         stack.callback(text.detach)
         yield text
 
