@@ -31,9 +31,8 @@ from pdmesh.cache.hashes import block_hashes
 from pdmesh.config.schema import RoutingConfig
 from pdmesh.control.messages import Hello, LayoutMessage
 from pdmesh.launch.process import allow_many_descriptors, serve, start_logging
-from pdmesh.mesh.node.heartbeat import Heartbeat, NodeReport
+from pdmesh.mesh.protocol.membership import Heartbeat, NodeLoad, NodeReport
 from pdmesh.mesh.protocol.messages import Model, NodeStatus
-from pdmesh.mesh.router.placement import NodeLoad
 from pdmesh.mesh.router.registry import Registry
 
 BLOCK, NODES, STREAMS = 16, 1000, 1000

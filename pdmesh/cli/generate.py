@@ -14,8 +14,8 @@ from pdmesh.config import Config
 from pdmesh.config.secrets import secrets_of
 from pdmesh.config.sources import override
 from pdmesh.errors import InvalidRequest, ProtocolError
-from pdmesh.mesh.client.base import make_request
 from pdmesh.mesh.protocol.messages import Summary
+from pdmesh.mesh.protocol.validation import make_request
 
 if TYPE_CHECKING:
     from pdmesh.mesh.client.client import Client

@@ -20,10 +20,10 @@ from pdmesh.http.prompts import serve_all
 from pdmesh.http.replies import ApiReply, ChatCompletion, Completion
 from pdmesh.http.requests import ApiRequest, Body, optional, read_call, read_messages, required, without_nulls
 from pdmesh.http.unsupported import check_supported
-from pdmesh.mesh.client.base import checked, make_request
-from pdmesh.mesh.client.http import ModelCard
 from pdmesh.mesh.node.service import NodeService
+from pdmesh.mesh.protocol.http import ModelCard
 from pdmesh.mesh.protocol.messages import Chunk, Generate, Model
+from pdmesh.mesh.protocol.validation import checked, make_request
 from pdmesh.mesh.service import Service
 from pdmesh.request import TokenId
 from pdmesh.text.tokenizer import Tokenizer, tokenize

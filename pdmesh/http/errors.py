@@ -8,8 +8,8 @@ from aiohttp import web
 
 from pdmesh.errors import Error, InvalidRequest, NotFound, Overloaded, Unauthorized
 from pdmesh.http.bodies import json_response
-from pdmesh.mesh.client.base import InvalidParameter
-from pdmesh.mesh.client.http import STATUSES
+from pdmesh.mesh.protocol.http import STATUSES
+from pdmesh.mesh.protocol.validation import InvalidParameter
 
 log = logging.getLogger(__name__)
 

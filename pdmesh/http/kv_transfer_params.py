@@ -5,8 +5,8 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from pdmesh.mesh.client.base import invalid
 from pdmesh.mesh.protocol.messages import Generate, Ticket
+from pdmesh.mesh.protocol.validation import invalid
 
 FIELD = "kv_transfer_params"
 KEYS = ("remote_host", "remote_port", "remote_engine_id", "remote_block_ids")

@@ -11,10 +11,9 @@ from pdmesh.control.messages import Failure
 from pdmesh.http.bodies import read_object, send_stream
 from pdmesh.http.context import in_context
 from pdmesh.http.errors import typed
-from pdmesh.mesh.client import http as overhttp
-from pdmesh.mesh.client.base import checked, make_request
-from pdmesh.mesh.client.http import FRAMES_TYPE, GENERATE_PATH, Frame
+from pdmesh.mesh.protocol.http import FRAMES_TYPE, GENERATE_PATH, PING_SECONDS, Frame
 from pdmesh.mesh.protocol.messages import Generate
+from pdmesh.mesh.protocol.validation import checked, make_request
 from pdmesh.mesh.service import Service
 from pdmesh.tasks import Tasks
 
@@ -45,7 +44,7 @@ async def _frames(service: Service, request: Generate) -> AsyncGenerator[bytes, 
 
     async def ping() -> None:
         while True:
-            await asyncio.sleep(overhttp.PING_SECONDS)
+            await asyncio.sleep(PING_SECONDS)
             await frames.put(Frame().to_bytes())
 
     tasks = Tasks()

@@ -6,8 +6,8 @@ import msgspec
 from msgspec.structs import replace
 
 from pdmesh.http.unsupported import check_supported
-from pdmesh.mesh.client.base import OPTIONS, checked, invalid, make_request
 from pdmesh.mesh.protocol.messages import MAX_MESSAGES, Generate, Prompt
+from pdmesh.mesh.protocol.validation import OPTIONS, checked, invalid, make_request
 
 Body = dict[str, Any]
 Turns = Annotated[list[dict[str, Any]], msgspec.Meta(max_length=MAX_MESSAGES)]

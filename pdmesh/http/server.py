@@ -18,9 +18,9 @@ from pdmesh.http.api import Api
 from pdmesh.http.bodies import MAX_BODY_BYTES, json_response
 from pdmesh.http.context import ID_HEADER, request_id
 from pdmesh.http.errors import Refusal
-from pdmesh.mesh.client.http import checked_key
 from pdmesh.mesh.node.service import NodeService
 from pdmesh.mesh.protocol.discovery import Live
+from pdmesh.mesh.protocol.http import checked_key
 from pdmesh.mesh.service import Service
 
 PROBES = ("/live", "/health")

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from pdmesh.mesh.client.base import invalid
+from pdmesh.mesh.protocol.validation import invalid
 
 # With the values that ask for nothing: routers write out their defaults.
 UNSUPPORTED: Mapping[str, tuple[object, ...]] = {

@@ -9,7 +9,7 @@ from pdmesh.control.endpoint import Endpoint
 from pdmesh.control.peer import Peer
 from pdmesh.errors import Unauthorized
 from pdmesh.launch.secret import likely_secrets
-from pdmesh.mesh.protocol.discovery import ASK_SECONDS, DaemonAddress
+from pdmesh.mesh.protocol.discovery import REPLY_SECONDS, DaemonAddress
 from pdmesh.mesh.protocol.messages import STATUS, NodeStatus, Nothing
 
 
@@ -23,7 +23,7 @@ class Dialled(NamedTuple):
         return self.peer.hello.layout is None
 
     async def nodes(self) -> list[NodeStatus]:
-        return await self.peer.call(STATUS, Nothing(), ASK_SECONDS)
+        return await self.peer.call(STATUS, Nothing(), REPLY_SECONDS)
 
 
 @asynccontextmanager

@@ -11,9 +11,10 @@ from pdmesh.config.sources import ConfigLike, as_config, override
 from pdmesh.errors import ConfigError, Unavailable
 from pdmesh.http.server import serving
 from pdmesh.launch.secret import pinned
-from pdmesh.mesh.client.base import Caller, checked
+from pdmesh.mesh.client.base import Caller
 from pdmesh.mesh.node.service import NodeService, Progress
 from pdmesh.mesh.protocol.messages import Chunk, Drain, Generate, NodeRole, NodeStatus
+from pdmesh.mesh.protocol.validation import checked
 from pdmesh.mesh.router.service import RouterService
 from pdmesh.mesh.service import Ports, Service
 

@@ -12,8 +12,8 @@ from pdmesh.data.pool import KVPool
 from pdmesh.errors import Error, Mismatch, Unauthorized
 from pdmesh.launch.connect import Dialled, dialled
 from pdmesh.launch.doctor import Finding
-from pdmesh.mesh.node.prefix_fetch import PROBE
-from pdmesh.mesh.protocol.discovery import ASK_SECONDS, DaemonAddress
+from pdmesh.mesh.protocol.discovery import REPLY_SECONDS, DaemonAddress
+from pdmesh.mesh.protocol.kv_transfer import PROBE
 from pdmesh.mesh.protocol.messages import Nothing
 
 NO_HTTP = "check that it is running, that its --host is not loopback, and that no firewall drops its --port"
@@ -84,9 +84,9 @@ async def _read(daemon: Dialled, transport: str, config: Config) -> Finding:
             return Finding(False, "this machine does not have it", error.message)
         try:
             peer = await endpoint.connect(address)
-            with peer.open(PROBE, Nothing(), 2 * ASK_SECONDS) as replies:
+            with peer.open(PROBE, Nothing(), 2 * REPLY_SECONDS) as replies:
                 manifest = replace(await replies.one(), address=str(address)).to_manifest()
-                done = await connector.load(manifest, [0], timeout=ASK_SECONDS)
+                done = await connector.load(manifest, [0], timeout=REPLY_SECONDS)
         except Error as error:
             return Finding(False, error.message, NO_READ[transport])
     return Finding(True, f"read {done.nbytes:,} bytes in {done.seconds * 1000:.1f} ms, connecting included")

@@ -10,8 +10,9 @@ from typing import NamedTuple
 from pdmesh.cache.events import Event, Stored
 from pdmesh.config import Config
 from pdmesh.errors import Error, Overloaded, Timeout
+from pdmesh.mesh.protocol.membership import NodeLoad
 from pdmesh.mesh.protocol.messages import NodeRole
-from pdmesh.mesh.router.placement import Choice, NodeLoad, Placement
+from pdmesh.mesh.router.placement import Choice, Placement
 from pdmesh.planner.clock import Clock, Task, Waits
 from pdmesh.planner.costs import Costs
 from pdmesh.planner.node import TOKEN, VirtualJob, VirtualNode

@@ -21,7 +21,7 @@ from pdmesh.connector.protocol import LINK, LinkAsk
 from pdmesh.control.endpoint import Endpoint
 from pdmesh.control.messages import MAX_FRAME_BYTES, encode
 from pdmesh.data import tcp
-from pdmesh.mesh.node.prefix_fetch import PROBE
+from pdmesh.mesh.protocol.kv_transfer import PROBE
 from pdmesh.mesh.protocol.messages import MODELS, Nothing
 from tests.data.test_tcp import dialled
 from tests.launch.processes import command_lines, invoked

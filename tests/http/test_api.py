@@ -12,8 +12,8 @@ import pytest
 import pdmesh
 from pdmesh.http import api, bodies, prompts, replies
 from pdmesh.http.unsupported import UNSUPPORTED
-from pdmesh.mesh.client.base import OPTIONS
 from pdmesh.mesh.protocol.messages import Chunk
+from pdmesh.mesh.protocol.validation import OPTIONS
 from tests.http.calls import CHAT, client_of, events_of, exchange, fetch
 from tests.mesh.meshes import BLOCK_BYTES, FOREVER, SIM, ask, idle, node, nodes_of, pair, sim_mesh
 from tests.models import tiny_model

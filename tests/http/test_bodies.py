@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from pdmesh.http.kv_transfer_params import FIELD, KEYS
 from pdmesh.http.unsupported import UNSUPPORTED
-from pdmesh.mesh.client.base import OPTIONS
+from pdmesh.mesh.protocol.validation import OPTIONS
 from tests.http.calls import CHAT, events_of, fetch
 from tests.mesh.meshes import pair
 

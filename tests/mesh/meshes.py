@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 import pdmesh
-from pdmesh.mesh.client.base import make_request
+from pdmesh.mesh.protocol.validation import make_request
 from tests.relay import RELAY_HOST, Relay, free_port
 from tests.waiting import until
 

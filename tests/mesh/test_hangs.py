@@ -7,8 +7,8 @@ import pytest
 import pdmesh
 from pdmesh.address import Address
 from pdmesh.control.endpoint import Endpoint
-from pdmesh.mesh.client.base import make_request
 from pdmesh.mesh.protocol.messages import GENERATE
+from pdmesh.mesh.protocol.validation import make_request
 from tests.mesh.meshes import (
     B,
     ask,

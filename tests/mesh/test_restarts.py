@@ -11,7 +11,7 @@ import aiohttp
 import pytest
 
 import pdmesh
-from pdmesh.mesh.router import registry as membership
+from pdmesh.mesh.router import registry
 from tests.mesh.meshes import SIM, B, ask, idle, node, prompt_of, shows, status_of, warm
 from tests.mesh.processes import Process, routed, serving, splits
 from tests.relay import free_port
@@ -131,7 +131,7 @@ async def test_with_no_node_to_resume_on_the_stream_ends_with_an_error_event(mon
     async with routed(prefill="prefill", decode="decode") as (router, _, decode):
         reference = await Stream(router, {"seed": 3}).whole
         stream = await held_at(5, router, decode, {"seed": 3})
-        monkeypatch.setattr(membership, "JOIN_SECONDS", 0.1)
+        monkeypatch.setattr(registry, "JOIN_SECONDS", 0.1)
         await decode.kill()
         *tokens, last = await stream.whole
         assert tokens == reference[:5]

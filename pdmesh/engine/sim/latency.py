@@ -6,6 +6,7 @@ from weakref import WeakKeyDictionary
 
 from pdmesh.config import Config
 from pdmesh.engine.scheduler.sequence import Sequence, Step
+from pdmesh.seeds import random_stream
 
 
 class PrefillTime(NamedTuple):
@@ -87,9 +88,3 @@ class Latency:
         if self._jitters and mean and deviation:
             return min(1.7, max(0.3, generator.gauss(1, deviation / mean)))
         return 1.0
-
-
-def random_stream(config: Config, purpose: str) -> random.Random:
-    """Each node and purpose draws its own numbers, so that no draw shifts or mirrors another."""
-    seed = config.sim.seed
-    return random.Random(None if seed is None else f"{seed} {config.node.id} {purpose}")

@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from pdmesh.config import Config
 from pdmesh.config.sim import Failure, SimConfig
 from pdmesh.config.sources import override
-from pdmesh.engine.sim.latency import Latency, random_stream
+from pdmesh.engine.sim.latency import Latency
 from pdmesh.errors import ConfigError, Error, InvalidRequest, NotFound, Overloaded, Unauthorized, Unavailable
+from pdmesh.seeds import random_stream
 
 FIXED = ("model_config", "layers", "kv_heads", "head_dim", "seed")  # the pool and the generators exist
 FAILURES: Mapping[Failure, tuple[type[Error], str]] = {

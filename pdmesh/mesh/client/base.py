@@ -8,27 +8,12 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from pdmesh.address import Address
-from pdmesh.config.sources import suggestion
-from pdmesh.errors import ConfigError, InvalidRequest
-from pdmesh.mesh.protocol.messages import Chunk, Generate, Messages, Name, NodeStatus, Prompt
-from pdmesh.request import Sampling
+from pdmesh.mesh.protocol.messages import Chunk, Generate, NodeStatus
+from pdmesh.mesh.protocol.validation import (
+    checked_peer,
+    make_request,
+)
 from pdmesh.tracing import current_traceparent
-
-OPTIONS: Mapping[str, Any] = {field.name: field.type for field in msgspec.structs.fields(Sampling)}
-
-
-class InvalidParameter(InvalidRequest):
-    """A value that is wrong in itself. It is found before the request goes anywhere, so it never travels."""
-
-    param: str | None = None
-    code = "invalid_value"
-
-
-def invalid(param: str, message: str, code: str = InvalidParameter.code) -> InvalidParameter:
-    error = InvalidParameter(message)
-    error.param, error.code = param, code
-    return error
 
 
 class Caller(ABC):
@@ -53,7 +38,7 @@ class Caller(ABC):
         """
         request = replace(make_request(prompt, messages, sampling), traceparent=current_traceparent())
         if peer is not None:
-            request = replace(request, peer=_control_address(peer))
+            request = replace(request, peer=checked_peer(peer))
         async with aclosing(self._stream(request)) as batches:
             async for batch in batches:
                 for chunk in batch:
@@ -62,42 +47,3 @@ class Caller(ABC):
     async def status(self) -> dict[str, Any]:
         """What `GET /status` says."""
         return {"nodes": msgspec.to_builtins(await self._nodes())}
-
-
-def make_request(prompt: object, messages: object, options: Mapping[str, object]) -> Generate:
-    """A request from a user's own values, or InvalidRequest naming the one that is wrong."""
-    if (prompt is None) == (messages is None):
-        raise InvalidRequest("give either a prompt or messages")
-    sampling = {}
-    for name, value in options.items():
-        if name not in OPTIONS:
-            raise invalid(name, f"unknown option {name!r}{suggestion(name, OPTIONS)}")
-        if name == "stop" and isinstance(value, str):
-            value = [value]
-        if value is not None:
-            sampling[name] = checked(name, value, OPTIONS[name])
-    if messages is None:
-        return Generate(prompt=checked("prompt", prompt, Prompt), sampling=Sampling(**sampling))
-    turns = checked("messages", messages, Messages)
-    for number, turn in enumerate(turns):
-        for key in ("role", "content"):
-            if key not in turn:
-                raise invalid("messages", f"messages[{number}] has no {key!r}")
-    return Generate(messages=turns, sampling=Sampling(**sampling))
-
-
-def _control_address(peer: object) -> str:
-    try:
-        return str(Address.parse(checked("peer", peer, Name)))
-    except ConfigError as error:
-        raise InvalidRequest(f"peer must be a node's control address, and {error}") from None
-
-
-def checked(name: str, value: object, kind: Any) -> Any:
-    """`value` as a `kind`. Keys may be strings, which is how JSON writes the ids of a logit_bias."""
-    try:
-        converted = msgspec.convert(value, kind, str_keys=True)
-        msgspec.msgpack.encode(converted)  # refuses a lone surrogate
-    except (msgspec.ValidationError, UnicodeError, OverflowError) as error:
-        raise invalid(name, f"{name} is not valid: {str(error).replace('`$', f'`{name}')}") from None
-    return converted

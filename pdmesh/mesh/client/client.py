@@ -9,9 +9,10 @@ from pdmesh.control.endpoint import Endpoint
 from pdmesh.control.keys import Keys, Secrets
 from pdmesh.control.peer import Peer
 from pdmesh.errors import ProtocolError, Unavailable
-from pdmesh.mesh.client.base import Caller, checked
-from pdmesh.mesh.client.http import HttpPort, checked_key
-from pdmesh.mesh.protocol.discovery import ASK_SECONDS, DaemonAddress
+from pdmesh.mesh.client.base import Caller
+from pdmesh.mesh.client.http import HttpPort
+from pdmesh.mesh.protocol.discovery import REPLY_SECONDS, DaemonAddress
+from pdmesh.mesh.protocol.http import checked_key
 from pdmesh.mesh.protocol.messages import (
     DRAIN,
     GENERATE,
@@ -27,6 +28,7 @@ from pdmesh.mesh.protocol.messages import (
     Nothing,
     SetRole,
 )
+from pdmesh.mesh.protocol.validation import checked
 
 
 class Client(Caller):
@@ -56,7 +58,7 @@ class Client(Caller):
         async with self._connections() as connections:
             if port := await connections.http():
                 return await port.models()
-            return await (await connections.control()).call(MODELS, Nothing(), ASK_SECONDS)
+            return await (await connections.control()).call(MODELS, Nothing(), REPLY_SECONDS)
 
     async def drain(self, *, timeout: float | None = None) -> int:
         """Have the daemon take no new work, and wait for its requests and leases to end.
@@ -71,13 +73,13 @@ class Client(Caller):
         """Give a node another role, or by default the one that it has. Either ends a drain."""
         request = SetRole(checked("role", role, NodeRole | None))
         async with self._connections() as connections:
-            await (await connections.control()).call(SET_ROLE, request, ASK_SECONDS)
+            await (await connections.control()).call(SET_ROLE, request, REPLY_SECONDS)
 
     async def _nodes(self) -> list[NodeStatus]:
         async with self._connections() as connections:
             if port := await connections.http():
                 return await port.nodes()
-            return await (await connections.control()).call(STATUS, Nothing(), ASK_SECONDS)
+            return await (await connections.control()).call(STATUS, Nothing(), REPLY_SECONDS)
 
     async def _stream(self, request: Generate) -> AsyncGenerator[list[Chunk], None]:
         async with self._connections() as connections:

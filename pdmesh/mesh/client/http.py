@@ -2,10 +2,8 @@
 
 import io
 import os
-import re
-import struct
 from asyncio import IncompleteReadError
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any, Self, TypeVar
 
@@ -13,58 +11,28 @@ import aiohttp
 import msgspec
 from msgspec import Struct
 
-from pdmesh.control.messages import MAX_FRAME_BYTES, Failure, decode, encode
+from pdmesh.control.messages import MAX_FRAME_BYTES, decode
 from pdmesh.errors import (
-    ConfigError,
     Error,
     InvalidRequest,
-    NotFound,
-    Overloaded,
     Timeout,
-    Unauthorized,
     Unavailable,
     with_context,
 )
-from pdmesh.mesh.protocol.discovery import ASK_SECONDS, Live
-from pdmesh.mesh.protocol.messages import Chunk, Generate, Model, Name, NodeStatus
+from pdmesh.mesh.protocol.discovery import REPLY_SECONDS, Live
+from pdmesh.mesh.protocol.http import (
+    FRAME_LENGTH,
+    FRAMES_TYPE,
+    GENERATE_PATH,
+    STATUSES,
+    Frame,
+    ModelCard,
+)
+from pdmesh.mesh.protocol.messages import Chunk, Generate, Model, NodeStatus
 
 T = TypeVar("T")
 
-GENERATE_PATH = "/pdmesh/v1/generate"
-FRAMES_TYPE = "application/vnd.pdmesh.frames"
-PING_SECONDS = 2.0
 SILENCE_SECONDS = 30.0
-STATUSES: Mapping[type[Error], int] = {
-    InvalidRequest: 400,
-    Unauthorized: 401,
-    NotFound: 404,
-    Overloaded: 429,
-    Unavailable: 503,
-    Timeout: 504,
-}
-_LENGTH = struct.Struct(">I")
-
-
-class Frame(Struct, frozen=True, omit_defaults=True):
-    """Part of an answer, as msgpack after its length: JSON has no -inf. An empty one is a ping."""
-
-    chunks: list[Chunk] = []
-    failure: Failure | None = None
-
-    def to_bytes(self) -> bytes:
-        data = encode(self)
-        return _LENGTH.pack(len(data)) + data
-
-
-class ModelCard(Struct, frozen=True, kw_only=True):
-    """OpenAI's model object, with vLLM's `max_model_len`."""
-
-    id: Name
-    object: str
-    created: int
-    owned_by: str
-    max_model_len: int
-    has_chat_template: bool
 
 
 class _Cards(Struct):
@@ -83,15 +51,6 @@ class _Refusal(Struct):
     error: _Cause
 
 
-def checked_key(api_key: str) -> str:
-    """An empty key is refused, lest a variable that was left unset open the port to all."""
-    if not re.fullmatch(r"[!-~]{1,4096}", api_key := api_key.strip()):
-        raise ConfigError(
-            "an API key is 1 to 4,096 printable ASCII characters, with no spaces, and not 'none'"
-        )
-    return api_key
-
-
 class HttpPort:
     """Its calls share connections, until its block ends."""
 
@@ -101,7 +60,7 @@ class HttpPort:
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
-            timeout=aiohttp.ClientTimeout(connect=ASK_SECONDS, sock_read=SILENCE_SECONDS),
+            timeout=aiohttp.ClientTimeout(connect=REPLY_SECONDS, sock_read=SILENCE_SECONDS),
         )
 
     async def __aenter__(self) -> Self:
@@ -132,7 +91,7 @@ class HttpPort:
             if response.content_type != FRAMES_TYPE:
                 raise self._stranger()
             while True:
-                (length,) = _LENGTH.unpack(await response.content.readexactly(_LENGTH.size))
+                (length,) = FRAME_LENGTH.unpack(await response.content.readexactly(FRAME_LENGTH.size))
                 if length > MAX_FRAME_BYTES:
                     raise self._stranger()
                 frame = decode(self._frames, await response.content.readexactly(length))

@@ -14,17 +14,17 @@ from pdmesh.config import Config
 from pdmesh.connector.core import ConnectorCore
 from pdmesh.control.endpoint import Endpoint
 from pdmesh.engine.engine import Engine
-from pdmesh.engine.sim.latency import random_stream
 from pdmesh.errors import ConfigError, Error, InvalidRequest, Timeout, Unavailable, with_context
 from pdmesh.mesh.drain import Lifecycle
 from pdmesh.mesh.node.handoff import HandOff
 from pdmesh.mesh.node.output import OutputStream
-from pdmesh.mesh.node.prefill import PrefillRequest
 from pdmesh.mesh.node.prefix_fetch import PrefixFetcher
 from pdmesh.mesh.node.request import RequestState
 from pdmesh.mesh.node.two_leg import TwoLeg
+from pdmesh.mesh.protocol.kv_transfer import PrefillRequest
 from pdmesh.mesh.protocol.messages import Chunk, Generate, Outcome
 from pdmesh.request import Sampling
+from pdmesh.seeds import DefaultSeeds
 from pdmesh.tasks import Tasks
 from pdmesh.text.tokenizer import tokenize
 from pdmesh.tracing import Trace
@@ -56,7 +56,7 @@ class DecodeRole:
         self._gate = gate
         self._peers = peers
         self._tickets = tickets
-        self._seeds = random_stream(config, "sampling")
+        self._seeds = DefaultSeeds(config)
         self._answers: set[OutputStream] = set()
         self._silent: set[Address] = set()  # prefill nodes that are passed over
         self._tasks = Tasks()
@@ -110,9 +110,7 @@ class DecodeRole:
             if request.ticket or request.sent:
                 raise InvalidRequest("a request for remote decode can neither bring a ticket nor be resumed")
             sampling = replace(sampling, max_tokens=1, min_tokens=min(sampling.min_tokens, 1))
-        if sampling.seed is None:  # both nodes must draw the same numbers
-            sampling = replace(sampling, seed=self._seeds.getrandbits(63))
-        return sampling
+        return self._seeds.fill(sampling)
 
     async def _serve(self, request: Generate, prefills: list[Address], work: RequestState) -> None:
         try:

@@ -15,8 +15,8 @@ from pdmesh.control.endpoint import Endpoint
 from pdmesh.engine.sim.simulation import Simulation
 from pdmesh.errors import Error, ProtocolError, Timeout, with_context
 from pdmesh.mesh.node.handoff_state import HandOffState
-from pdmesh.mesh.node.prefill import PREFILL, FirstTokens, PrefillOffer, PrefillRequest
 from pdmesh.mesh.node.request import RequestState
+from pdmesh.mesh.protocol.kv_transfer import PREFILL, FirstTokens, PrefillOffer, PrefillRequest
 from pdmesh.tasks import Tasks
 
 

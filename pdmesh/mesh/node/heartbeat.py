@@ -2,77 +2,34 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
-from hashlib import sha256
-from typing import Annotated, Self
-
-import msgspec
-from msgspec import Meta, Struct
+from typing import Self
 
 from pdmesh.config import Config
 from pdmesh.control.endpoint import Endpoint
-from pdmesh.control.messages import Method
 from pdmesh.control.peer import Peer
 from pdmesh.control.server import Session
 from pdmesh.errors import Error, InvalidRequest, Unavailable
 from pdmesh.mesh.protocol.discovery import DaemonAddress
-from pdmesh.mesh.protocol.messages import Count, Model, Name, NodeStatus, Nothing
-from pdmesh.mesh.router.placement import NodeLoad
+from pdmesh.mesh.protocol.membership import (
+    HEARTBEAT,
+    TOKENIZER,
+    Heartbeat,
+    LentTokenizer,
+    NodeReport,
+    digest_of,
+    fingerprint,
+    retry_backoff,
+)
+from pdmesh.mesh.protocol.messages import Nothing
 from pdmesh.tasks import Tasks
-from pdmesh.text.tokenizer import Tokenizer, TokenizerFiles
+from pdmesh.text.tokenizer import Tokenizer
 from pdmesh.threads import in_thread
 
 log = logging.getLogger(__name__)
 
-FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 0.05, 1.0
 RESOLVE_SECONDS = 2.0
-
-_PROBE = "  Hello,\tworld 12345 é e\u0301 世界 🙂 <s></s><|im_end|>\r\n\n x = {'a': 1} "
-
-
-class NodeReport(Struct, frozen=True):
-    node: NodeStatus  # with its `address`; only the state "ready" gets work
-    model: Model
-    load: NodeLoad
-    pool_tokens: Annotated[int, Meta(ge=0)] | None = None
-
-
-class Heartbeat(Struct, frozen=True):
-    """The first one on a connection joins the node to a router, and the connection's end takes it off."""
-
-    report: NodeReport
-    seconds: Annotated[float, Meta(gt=0, le=1e9)]  # until the next one
-    routers: Count = 1  # that the node has joined
-    prefix_caching: bool = False
-    tokenizer: Name = ""  # a digest of its files, if it can be lent
-
-
-class LentTokenizer(Struct, frozen=True):
-    files: TokenizerFiles
-    fingerprint: bytes  # a copy that has another is not used
-
-
-HEARTBEAT: Method[Heartbeat, None] = Method("heartbeat", Heartbeat, None)
-TOKENIZER: Method[Nothing, LentTokenizer] = Method("tokenizer", Nothing, LentTokenizer)
-
-
-def fingerprint(tokenizer: Tokenizer) -> bytes:
-    """A digest of what it makes of awkward text, to show a library that reads the same files otherwise."""
-    ids = tokenizer.encode(_PROBE)
-    results: list[object] = [ids, tokenizer.decode(ids)]
-    for roles in (["user"], ["system", "user", "assistant", "user"]):
-        with suppress(InvalidRequest):
-            results.append(tokenizer.encode_chat([{"role": role, "content": _PROBE} for role in roles]))
-    return _digest(results)
-
-
-def pauses() -> Iterator[float]:
-    """Seconds to wait after each of a run of failures."""
-    pause = FIRST_RETRY_SECONDS
-    while True:
-        yield pause
-        pause = min(2 * pause, LAST_RETRY_SECONDS)
 
 
 def routers_of(config: Config) -> list[DaemonAddress]:
@@ -89,7 +46,7 @@ class HeartbeatSender:
         self._config = config
         self._tokenizer = tokenizer
         self._describe = describe
-        self._digest = ""
+        self._tokenizer_digest = ""
         self._joined: dict[str, tuple[Peer, asyncio.Event]] = {}  # by the router's epoch
         self._tasks = Tasks()
         endpoint.server.stream(TOKENIZER, self._lend_tokenizer)
@@ -97,7 +54,7 @@ class HeartbeatSender:
     async def __aenter__(self) -> Self:
         if routers := routers_of(self._config):
             files = await in_thread(self._tokenizer.files)
-            self._digest = _digest(files).hex() if files else ""
+            self._tokenizer_digest = digest_of(files).hex() if files else ""
         for router in routers:
             self._tasks.spawn(self._find(router))
         return self
@@ -133,7 +90,8 @@ class HeartbeatSender:
 
     async def _stay(self, router: DaemonAddress, listed: set[str]) -> None:
         """A router that is no longer listed may be finishing its streams, so it is kept until it hangs up."""
-        retry, complaint = pauses(), None
+        backoff = retry_backoff()
+        complaint = None
         while str(router) in listed:
             try:
                 peer = await router.connect(self._endpoint)
@@ -142,12 +100,13 @@ class HeartbeatSender:
                 else:
                     await peer.call(HEARTBEAT, self._heartbeat())
                     log.info("joined the router at %s", router)
-                    retry, complaint = pauses(), None
+                    backoff.reset()
+                    complaint = None
                     await self._beat(peer)
             except Error as error:
                 if complaint != (complaint := str(error)):
                     log.warning("cannot join the router at %s, and will keep trying: %r", router, complaint)
-            await asyncio.sleep(next(retry))
+            await asyncio.sleep(backoff.next())
 
     async def _beat(self, peer: Peer) -> None:
         """Until the connection ends."""
@@ -168,13 +127,9 @@ class HeartbeatSender:
 
     def _heartbeat(self) -> Heartbeat:
         seconds, caching = self._config.routing.heartbeat_seconds, self._config.cache.prefix_caching
-        return Heartbeat(self._describe(), seconds, len(self._joined), caching, self._digest)
+        return Heartbeat(self._describe(), seconds, len(self._joined), caching, self._tokenizer_digest)
 
     async def _lend_tokenizer(self, session: Session, _: Nothing) -> AsyncGenerator[LentTokenizer, None]:
         if not (files := await asyncio.to_thread(self._tokenizer.files)):
             raise InvalidRequest("the model's tokenizer has code of its own, and cannot be lent")
         yield LentTokenizer(files, await asyncio.to_thread(fingerprint, self._tokenizer))
-
-
-def _digest(value: object) -> bytes:
-    return sha256(msgspec.msgpack.encode(value, order="deterministic")).digest()

@@ -1,64 +1,20 @@
-"""What a node's cache stores and removes, as a stream on the control plane. It needs no torch.
-
-A subscriber starts from nothing, and applies a snapshot and then changes. The first changes may already be
-in the snapshot, which does no harm: of a hash in a medium, only the last word counts.
-"""
+"""The node's half of the stream of KV events. protocol/kv_events.py has the messages and their rules."""
 
 import asyncio
-import secrets
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
-from typing import Annotated, Literal
-
-from msgspec import Meta, Struct
+from typing import Literal
 
 from pdmesh.cache.events import Event, Stored
-from pdmesh.control.messages import Method
-from pdmesh.control.peer import Peer
 from pdmesh.control.server import Server, Session
-from pdmesh.errors import InvalidRequest, Overloaded, ProtocolError
-from pdmesh.mesh.protocol.discovery import ASK_SECONDS
-from pdmesh.mesh.protocol.messages import Name
+from pdmesh.errors import InvalidRequest, Overloaded
+from pdmesh.mesh.protocol.kv_events import APPLIED, EVENTS, Change, Changes, Subscription
 
 BATCH_HASHES = 8192  # a reply takes changes until it has so many
 MAX_SUBSCRIBERS = 256
 
 Snapshot = Callable[[], Mapping[str, Iterable[bytes]]]
-
-
-class Change(Struct, frozen=True):
-    kind: Literal["stored", "removed"]
-    medium: Name
-    hashes: list[Annotated[bytes, Meta(min_length=32, max_length=32)]]
-
-
-class Changes(Struct, frozen=True):
-    """Changes are numbered one by one from `sequence`. The parts of a snapshot use up no numbers."""
-
-    sequence: int
-    changes: list[Change]
-    snapshot: bool = False
-
-
-class Subscription(Struct, frozen=True):
-    id: Name  # chosen by the subscriber
-
-
-EVENTS: Method[Subscription, Changes] = Method("events", Subscription, Changes)
-APPLIED: Method[Subscription, None] = Method("applied", Subscription, None)
-
-
-async def follow(peer: Peer) -> AsyncGenerator[Changes, None]:
-    """A node's snapshot, and then its changes. After any Error, forget what it said and follow again."""
-    subscription, expected = Subscription(secrets.token_hex(8)), None
-    with peer.open(EVENTS, subscription) as replies:
-        async for reply in replies:
-            if expected not in (None, reply.sequence):
-                raise ProtocolError(f"change {reply.sequence} came in place of {expected}")
-            expected = reply.sequence + (0 if reply.snapshot else len(reply.changes))
-            yield reply
-            await peer.call(APPLIED, subscription, ASK_SECONDS)
 
 
 class _Backlog:

@@ -2,49 +2,17 @@
 
 from collections.abc import AsyncGenerator
 
-from msgspec import Struct
-
 from pdmesh.connector.core import ConnectorCore
 from pdmesh.connector.manifest import ManifestMessage
 from pdmesh.control.endpoint import Endpoint
-from pdmesh.control.messages import Method
 from pdmesh.control.server import Session
 from pdmesh.engine.engine import Engine
 from pdmesh.engine.job import Job
 from pdmesh.engine.model_thread import OnReady
 from pdmesh.mesh.drain import Lifecycle
 from pdmesh.mesh.node.prefix_fetch import PrefixFetcher, leased
-from pdmesh.mesh.protocol.messages import Count, Name
-from pdmesh.request import Sampling, Token, TokenId
+from pdmesh.mesh.protocol.kv_transfer import FirstTokens, PrefillOffer, PrefillRequest
 from pdmesh.tracing import Trace
-
-
-class PrefillRequest(Struct, frozen=True, omit_defaults=True):
-    prompt: list[TokenId]
-    sampling: Sampling
-    peer: Name | None = None  # a node that may have a prefix
-    have: Count = 0  # the leading blocks that the caller holds, and will not read
-    caller: Name | None = None  # its control address, where those can be fetched
-    request_id: Name = ""
-    traceparent: Name | None = None
-
-    @property
-    def needs_kv(self) -> bool:
-        return self.sampling.max_tokens != 1
-
-
-class PrefillOffer(Struct, frozen=True, tag="offer"):
-    manifest: ManifestMessage
-
-
-class FirstTokens(Struct, frozen=True, tag="first"):
-    tokens: list[Token]  # one for each choice
-    cached_tokens: Count = 0
-
-
-PREFILL: Method[PrefillRequest, PrefillOffer | FirstTokens] = Method(
-    "prefill", PrefillRequest, PrefillOffer | FirstTokens, needs_same_kv=True
-)
 
 
 class PrefillRole:

@@ -5,39 +5,22 @@ import logging
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager
 
-from msgspec import Struct
-
 from pdmesh.address import Address
 from pdmesh.connector.core import ConnectorCore
 from pdmesh.connector.manifest import ManifestMessage
 from pdmesh.connector.owner.lease import Lease
 from pdmesh.control.endpoint import Endpoint
-from pdmesh.control.messages import Method
 from pdmesh.control.server import Session
 from pdmesh.engine.engine import Engine
 from pdmesh.engine.job import Job
 from pdmesh.errors import Error
 from pdmesh.mesh.drain import Lifecycle
-from pdmesh.mesh.protocol.messages import Count, Name, Nothing
-from pdmesh.request import TokenId
+from pdmesh.mesh.protocol.kv_transfer import LEND, Lend
+from pdmesh.mesh.protocol.messages import Nothing
 from pdmesh.tasks import uninterruptible
 from pdmesh.tracing import Trace
 
 log = logging.getLogger(__name__)
-
-
-class Lend(Struct, frozen=True):
-    """It names tokens and a salt, never hashes: those are public in events, and would be keys to the KV."""
-
-    prompt: list[TokenId]
-    cache_salt: Name | None
-    have: Count
-    request_id: Name = ""
-    traceparent: Name | None = None
-
-
-LEND: Method[Lend, ManifestMessage | None] = Method("lend", Lend, ManifestMessage | None, needs_same_kv=True)
-PROBE: Method[Nothing, ManifestMessage] = Method("probe", Nothing, ManifestMessage, needs_same_kv=True)
 
 
 @asynccontextmanager

@@ -22,9 +22,11 @@ from pdmesh.control.endpoint import Endpoint
 from pdmesh.control.server import Server
 from pdmesh.errors import ConfigError, InvalidRequest, Unavailable
 from pdmesh.mesh.drain import Lifecycle
-from pdmesh.mesh.node.heartbeat import HeartbeatSender, NodeReport, routers_of
+from pdmesh.mesh.node.heartbeat import HeartbeatSender, routers_of
 from pdmesh.mesh.node.kv_events import EventFeed
 from pdmesh.mesh.node.vllm_events import VllmEventPublisher, subscriber_address
+from pdmesh.mesh.protocol.kv_transfer import CLAIM, LEND, PREFILL, PROBE
+from pdmesh.mesh.protocol.membership import NodeLoad, NodeReport
 from pdmesh.mesh.protocol.messages import (
     SET_ROLE,
     Blocks,
@@ -36,7 +38,6 @@ from pdmesh.mesh.protocol.messages import (
     NodeStatus,
     Ticket,
 )
-from pdmesh.mesh.router.placement import NodeLoad
 from pdmesh.mesh.service import Ports, Service
 from pdmesh.tasks import Tasks
 from pdmesh.threads import in_thread
@@ -105,9 +106,9 @@ class NodeService(Service):
     def _assemble(self) -> None:
         from pdmesh.connector.core import ConnectorCore, endpoint_for
         from pdmesh.mesh.node.decode import DecodeRole
-        from pdmesh.mesh.node.prefill import PREFILL, PrefillRole
-        from pdmesh.mesh.node.prefix_fetch import LEND, PROBE, PrefixFetcher
-        from pdmesh.mesh.node.two_leg import CLAIM, TwoLeg
+        from pdmesh.mesh.node.prefill import PrefillRole
+        from pdmesh.mesh.node.prefix_fetch import PrefixFetcher
+        from pdmesh.mesh.node.two_leg import TwoLeg
 
         config, node, engine, gate = self._config, self._config.node, self.engine, self._gate
         ports = Ports.of(node)

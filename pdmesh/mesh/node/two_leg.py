@@ -9,7 +9,7 @@ import logging
 from contextlib import suppress
 from hashlib import sha256
 
-from msgspec import Struct, msgpack
+from msgspec import msgpack
 from msgspec.structs import replace
 
 from pdmesh.address import Address
@@ -17,32 +17,19 @@ from pdmesh.config import Config
 from pdmesh.connector.core import ConnectorCore
 from pdmesh.connector.manifest import Manifest, ManifestMessage
 from pdmesh.control.endpoint import Endpoint
-from pdmesh.control.messages import Method
 from pdmesh.control.server import Session
 from pdmesh.engine.sim.simulation import Simulation
 from pdmesh.errors import Error, LeaseLost, Mismatch, Timeout, Unauthorized
 from pdmesh.mesh.node.prefix_fetch import leased
 from pdmesh.mesh.node.request import RequestState
-from pdmesh.mesh.protocol.messages import Count, Name, Summary, Ticket
+from pdmesh.mesh.protocol.kv_transfer import CLAIM, Claim, Claimed
+from pdmesh.mesh.protocol.messages import Summary, Ticket
 from pdmesh.tasks import Tasks
 
 log = logging.getLogger(__name__)
 
 MAX_RELEASES = 1024  # under way at once. Further leases are left to lapse
 GRACE_SECONDS = 1.0  # for those to leave, when the node stops
-
-
-class Claim(Struct, frozen=True):
-    lease: Name
-    prompt_hash: Name  # of the prompt that the claimant is about to answer
-
-
-class Claimed(Struct, frozen=True):
-    manifest: ManifestMessage
-    cached_tokens: Count
-
-
-CLAIM: Method[Claim, Claimed] = Method("claim", Claim, Claimed, needs_same_kv=True)
 
 
 class TwoLeg:

@@ -13,7 +13,7 @@ from pdmesh.control.endpoint import Endpoint
 from pdmesh.control.peer import Peer
 from pdmesh.errors import ConfigError, ProtocolError, Unavailable
 
-ASK_SECONDS = 10.0
+REPLY_SECONDS = 10.0  # the timeout of a call that a daemon answers at once
 
 
 class Live(msgspec.Struct, frozen=True):
@@ -56,7 +56,7 @@ class DaemonAddress:
         """The control address of the daemon that serves HTTP here."""
         try:
             async with (
-                aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=ASK_SECONDS)) as session,
+                aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=REPLY_SECONDS)) as session,
                 session.get(f"http://{self._address}/live", allow_redirects=False) as response,
             ):
                 is_small = response.status == 200 and (response.content_length or 0) in range(1, 4096)

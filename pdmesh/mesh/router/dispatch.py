@@ -22,9 +22,9 @@ from pdmesh.errors import (
     Unavailable,
     with_context,
 )
-from pdmesh.mesh.node.heartbeat import pauses
+from pdmesh.mesh.protocol.membership import retry_backoff
 from pdmesh.mesh.protocol.messages import GENERATE, Chunk, Generate, Sent
-from pdmesh.mesh.router import registry as membership
+from pdmesh.mesh.router import registry
 from pdmesh.mesh.router.placement import Choice
 from pdmesh.mesh.router.registry import Identity, Member, ModelGroup, Registry
 from pdmesh.text.tokenizer import tokenize
@@ -76,7 +76,7 @@ class RoutedRequest:
         self._ended = False
         self._tried: set[Member] = set()  # since the last token
         self._failures = 0  # likewise
-        self._pauses = pauses()
+        self._backoff = retry_backoff()
         self._most_cached: int | None = None  # a failed attempt leaves the prompt cached, and that is no hit
         self._replies: Replies[list[Chunk]] | None = None
         self._cut: Error | None = None
@@ -131,7 +131,9 @@ class RoutedRequest:
                 self._finished.add(chunk.index)
         self._begun = cohort.identity
         if self._failures:
-            self._failures, self._tried, self._pauses = 0, set(), pauses()
+            self._failures = 0
+            self._tried.clear()
+            self._backoff.reset()
         if usage := batch[-1].usage:
             self._ended = True
             self._trace.end()  # a caller may stop at this batch
@@ -152,7 +154,7 @@ class RoutedRequest:
 
     async def _place(self, failure: Error | None) -> tuple[ModelGroup, Prompt, Choice[Member]]:
         members = self._members
-        deadline = members.now + membership.JOIN_SECONDS if failure else members.hope
+        deadline = members.now + registry.JOIN_SECONDS if failure else members.hope
         answer = self._request.sampling.max_tokens or max(2, *(len(ids) + 1 for ids in self._sent))
         while not self._cut:
             if cohort := members.choose(self._cohorts(), self._tried):
@@ -169,7 +171,7 @@ class RoutedRequest:
             elif members.now >= deadline:
                 raise failure or members.shortage()
             elif self._tried:  # there is no other, so these get another chance
-                await asyncio.sleep(next(self._pauses))
+                await asyncio.sleep(self._backoff.next())
                 self._tried.clear()
             else:
                 await asyncio.sleep(POLL_SECONDS)

@@ -12,11 +12,11 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 import numpy as np
-from msgspec import Struct
 from numpy.typing import NDArray
 
 from pdmesh.config.schema import RoutingConfig
-from pdmesh.mesh.protocol.messages import Count, NodeRole
+from pdmesh.mesh.protocol.membership import NodeLoad
+from pdmesh.mesh.protocol.messages import NodeRole
 from pdmesh.mesh.router.prefix_index import Flags, PrefixIndex
 
 MISS = 4.0  # a token that is not cached: it delays this request and those behind it, and evicts another
@@ -40,15 +40,6 @@ _ROW = np.dtype(
     ],
     align=True,
 )
-
-
-class NodeLoad(Struct, frozen=True):
-    """What a node says of its work."""
-
-    running: Count = 0
-    waiting: Count = 0
-    prompt_tokens: Count = 0  # still to compute, over both of those
-    free_blocks: Count | None = None  # cached ones included
 
 
 @dataclass(eq=False)

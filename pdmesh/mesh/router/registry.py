@@ -12,7 +12,7 @@ from pdmesh.control.messages import Hello
 from pdmesh.control.peer import Peer
 from pdmesh.errors import Mismatch, ProtocolError, Unavailable
 from pdmesh.layout import KVLayout, check_equal
-from pdmesh.mesh.node.heartbeat import Heartbeat
+from pdmesh.mesh.protocol.membership import Heartbeat
 from pdmesh.mesh.protocol.messages import Model, NodeStatus
 from pdmesh.mesh.router.placement import Placement
 from pdmesh.text.tokenizer import Tokenizer

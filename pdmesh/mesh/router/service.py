@@ -11,7 +11,6 @@ from pdmesh.config import Config
 from pdmesh.config.secrets import secrets_of
 from pdmesh.control.endpoint import Endpoint
 from pdmesh.control.server import Session
-from pdmesh.engine.sim.latency import random_stream
 from pdmesh.errors import Error, InvalidRequest, Unavailable
 from pdmesh.mesh.drain import PARENT_WORK
 from pdmesh.mesh.protocol.messages import (
@@ -28,6 +27,7 @@ from pdmesh.mesh.router.dispatch import CLIENT_ERRORS, POLL_SECONDS, RoutedReque
 from pdmesh.mesh.router.registry import Member, Registry
 from pdmesh.mesh.router.watcher import NodeWatcher
 from pdmesh.mesh.service import Ports, Service
+from pdmesh.seeds import DefaultSeeds
 from pdmesh.text.tokenizer import Tokenizer
 from pdmesh.tracing import Trace
 
@@ -46,7 +46,7 @@ class RouterService(Service):
         self._config = config
         self._expected = expected
         self._members = Registry(config.routing)
-        self._seeds = random_stream(config, "sampling")
+        self._seeds = DefaultSeeds(config)
         self._journeys: set[RoutedRequest] = set()
         self._admitted: set[object] = set()
         self._idle = asyncio.Event()
@@ -103,8 +103,7 @@ class RouterService(Service):
 
     async def stream(self, request: Generate) -> AsyncGenerator[list[Chunk], None]:
         self._check_open()
-        if request.sampling.seed is None:  # every node that takes it over must draw the same numbers
-            request = replace(request, sampling=replace(request.sampling, seed=self._seeds.getrandbits(63)))
+        request = replace(request, sampling=self._seeds.fill(request.sampling))
         trace = Trace("route", request.traceparent, request.request_id)
         journey = RoutedRequest(request, trace, self._members, self._config.routing, self._counts)
         self._journeys.add(journey)

@@ -14,8 +14,15 @@ from pdmesh.control.endpoint import Endpoint
 from pdmesh.control.peer import Peer
 from pdmesh.control.server import Session
 from pdmesh.errors import Error, Mismatch, Timeout, Unavailable
-from pdmesh.mesh.node.heartbeat import HEARTBEAT, TOKENIZER, Heartbeat, LentTokenizer, fingerprint, pauses
-from pdmesh.mesh.node.kv_events import follow
+from pdmesh.mesh.protocol.kv_events import follow
+from pdmesh.mesh.protocol.membership import (
+    HEARTBEAT,
+    TOKENIZER,
+    Heartbeat,
+    LentTokenizer,
+    fingerprint,
+    retry_backoff,
+)
 from pdmesh.mesh.protocol.messages import Nothing
 from pdmesh.mesh.router.registry import Member, ModelGroup, Registry
 from pdmesh.tasks import Tasks
@@ -107,14 +114,14 @@ class NodeWatcher:
 
     async def _watch(self, member: Member) -> None:
         """Keep a connection to the node. That it can reach the router does not show the reverse."""
-        retry = pauses()
+        backoff = retry_backoff()
         while True:
             try:
                 peer = await self._endpoint.connect(member.address)
                 if peer.hello.epoch != member.hello.epoch:
                     raise Unavailable(f"another process answers at {member.address}")
                 self._on_reached(member, peer)
-                retry = pauses()
+                backoff.reset()
                 await self._follow(member, peer)
                 trouble = str(peer.failure)
             except Error as error:
@@ -124,7 +131,7 @@ class NodeWatcher:
                 log.log(level, "cannot reach the node %r, and will keep trying: %r", member.node.id, trouble)
             self._members.lost(member, trouble)
             self._count_joined()
-            await asyncio.sleep(next(retry))
+            await asyncio.sleep(backoff.next())
 
     def _on_reached(self, member: Member, peer: Peer) -> None:
         if (former := self._owners.get(member.address)) and former is not member:
@@ -144,7 +151,8 @@ class NodeWatcher:
         """Index the node's cache until the connection ends."""
         if not (self._uses_caches and member.heartbeat.prefix_caching):
             await asyncio.wait([peer.ended])
-        placement, retry = member.cohort.placement, pauses()
+        placement = member.cohort.placement
+        backoff = retry_backoff()
         while not peer.failure:
             try:
                 async with aclosing(follow(peer)) as replies:
@@ -158,7 +166,7 @@ class NodeWatcher:
                     log.info("reading the cache of %r anew: %r", member.node.id, str(error))
             placement.forget(member)
             if not peer.failure:
-                await asyncio.wait([peer.ended], timeout=next(retry))
+                await asyncio.wait([peer.ended], timeout=backoff.next())
 
     def _want_tokenizer(self, member: Member) -> None:
         if member.peer and member.heartbeat.tokenizer and member.cohort not in self._fetches:

@@ -7,7 +7,6 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
 import pdmesh
-from pdmesh.mesh.client import http as overhttp
 from tests.mesh.meshes import FOREVER, SIM, ask, idle, node, status_of, warm
 from tests.relay import RELAY_HOST, Relay, free_port
 
@@ -73,8 +72,8 @@ async def test_a_drain_and_a_new_role():
 
 
 async def test_over_http_a_slow_answer_is_waited_for_but_a_silent_daemon_is_not(monkeypatch):
-    monkeypatch.setattr(overhttp, "PING_SECONDS", 0.05)
-    monkeypatch.setattr(overhttp, "SILENCE_SECONDS", 1)
+    monkeypatch.setattr("pdmesh.http.native.PING_SECONDS", 0.05)
+    monkeypatch.setattr("pdmesh.mesh.client.http.SILENCE_SECONDS", 1)
     with Relay(port := free_port()) as relay:
         async with node("both", {"node.port": port, **EPHEMERAL, "sim.inter_token_latency": FOREVER}):
             chunks = pdmesh.Client(f"http://{RELAY_HOST}:{port}").generate("Hello")

@@ -6,7 +6,7 @@ import math
 import pytest
 
 import pdmesh
-from pdmesh.mesh.node import output as answer
+from pdmesh.mesh.node import output
 from pdmesh.text.tokenizer import ByteTokenizer
 from tests.mesh.meshes import (
     BLOCK_BYTES,
@@ -215,7 +215,7 @@ async def test_a_client_that_stops_reading_keeps_no_blocks():
 async def test_a_client_that_stops_reading_has_a_bounded_queue(mesh, monkeypatch):
     stopped = mesh.decode.generate("Hello", max_tokens=1000)
     await anext(stopped)
-    monkeypatch.setattr(answer, "MAX_BACKLOG", 4)
+    monkeypatch.setattr(output, "MAX_BACKLOG", 4)
     await shows(mesh.decode, "decode", lambda node: not node["running"])
     with pytest.raises(pdmesh.Overloaded, match="left 4 tokens unread"):
         _ = [chunk async for chunk in stopped]

@@ -13,7 +13,7 @@ import pytest
 import pdmesh
 from pdmesh.address import Address
 from pdmesh.control.endpoint import Endpoint
-from pdmesh.mesh.node.prefill import PREFILL, PrefillRequest
+from pdmesh.mesh.protocol.kv_transfer import PREFILL, PrefillRequest
 from pdmesh.request import Sampling
 from tests.launch.processes import command
 from tests.mesh.meshes import (

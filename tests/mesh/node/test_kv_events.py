@@ -14,7 +14,8 @@ from pdmesh.address import Address
 from pdmesh.cache.hashes import block_hashes, root_hash
 from pdmesh.control.endpoint import Endpoint
 from pdmesh.engine.engine import Engine
-from pdmesh.mesh.node import kv_events as events
+from pdmesh.mesh.node import kv_events
+from pdmesh.mesh.protocol.kv_events import Change, Changes, follow
 from tests.cache.tiers.rig import writing
 from tests.mesh.meshes import SIM, B, ask, idle, node, prompt_of, warm
 from tests.relay import free_port
@@ -27,7 +28,7 @@ PROMPT = prompt_of(3 * B + 1)
 async def following(daemon):
     async with Endpoint() as endpoint:
         peer = await endpoint.connect(Address.parse(daemon.address))
-        async with aclosing(events.follow(peer)) as replies:
+        async with aclosing(follow(peer)) as replies:
             yield replies
 
 
@@ -58,7 +59,7 @@ def hashes_of(daemon, prompt, salt=None):
 
 
 async def test_a_snapshot_in_parts_and_then_numbered_changes(monkeypatch):
-    monkeypatch.setattr(events, "BATCH_HASHES", 2)
+    monkeypatch.setattr(kv_events, "BATCH_HASHES", 2)
     async with node("both", {"cache.blocks": 4}) as daemon:
         await warm(daemon, PROMPT)
         async with following(daemon) as replies:
@@ -75,7 +76,7 @@ async def test_a_snapshot_in_parts_and_then_numbered_changes(monkeypatch):
                 changes += reply.changes
         *removed, stored = changes
         assert [key for change in removed for key in change.hashes] == hashes_of(daemon, PROMPT)[::-1]
-        assert stored == events.Change("stored", "device", hashes_of(daemon, PROMPT, "other"))
+        assert stored == Change("stored", "device", hashes_of(daemon, PROMPT, "other"))
 
 
 async def test_a_change_that_the_snapshot_just_missed_is_not_lost(monkeypatch):
@@ -89,7 +90,7 @@ async def test_a_change_that_the_snapshot_just_missed_is_not_lost(monkeypatch):
     monkeypatch.setattr(Engine, "cached_hashes", overtaken)
     async with node("both") as daemon, following(daemon) as replies:
         reply = await anext(replies)
-        assert reply == events.Changes(0, [events.Change("stored", "device", hashes_of(daemon, PROMPT))])
+        assert reply == Changes(0, [Change("stored", "device", hashes_of(daemon, PROMPT))])
 
 
 async def test_subscribers_that_join_under_load_end_up_knowing_every_medium(tmp_path):
@@ -126,7 +127,7 @@ async def test_a_subscriber_that_falls_behind_is_told_and_starts_again():
 
 
 async def test_subscribers_are_limited_and_one_that_leaves_makes_room(monkeypatch):
-    monkeypatch.setattr(events, "MAX_SUBSCRIBERS", 1)
+    monkeypatch.setattr(kv_events, "MAX_SUBSCRIBERS", 1)
 
     async def admitted():
         async with following(daemon) as replies:

@@ -10,7 +10,7 @@ import pytest
 import pdmesh
 from pdmesh.address import Address
 from pdmesh.control.endpoint import Endpoint
-from pdmesh.mesh.node.prefix_fetch import LEND, Lend
+from pdmesh.mesh.protocol.kv_transfer import LEND, Lend
 from tests.mesh.meshes import (
     BLOCK_BYTES,
     FOREVER,

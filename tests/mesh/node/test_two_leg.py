@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 import pdmesh
 from pdmesh.control.keys import Keys
-from pdmesh.mesh.node import two_leg as tickets
+from pdmesh.mesh.node import two_leg
 from pdmesh.request import Sent
 from pdmesh.text.tokenizer import ByteTokenizer
 from tests.mesh.meshes import (
@@ -57,7 +57,7 @@ async def both_legs(prefill, decode, prompt=PROMPT, **options):
 
 def signed(ticket, secret=None, **changes):
     ticket = replace(ticket, **changes)
-    return replace(ticket, signature=Keys(secret).sign("ticket", tickets._text(ticket)))
+    return replace(ticket, signature=Keys(secret).sign("ticket", two_leg._text(ticket)))
 
 
 @pytest.mark.parametrize("transport", ["shm", "tcp"])

@@ -8,9 +8,9 @@ import pytest
 import pdmesh
 from pdmesh.address import Address
 from pdmesh.control.endpoint import Endpoint
-from pdmesh.mesh.node import heartbeat as presence
+from pdmesh.mesh.protocol import membership
 from pdmesh.mesh.protocol.messages import SET_ROLE, Sent, SetRole, Ticket
-from pdmesh.mesh.router import registry as membership
+from pdmesh.mesh.router import registry
 from tests.mesh.meshes import ask, chunks_of
 from tests.mesh.stubs import Stub, joined, members_of, stub_mesh
 from tests.waiting import until
@@ -19,8 +19,8 @@ WHOLE = list(range(8))
 
 
 @pytest.fixture(autouse=True)
-def _short_pauses(monkeypatch):
-    monkeypatch.setattr(presence, "FIRST_RETRY_SECONDS", 0.001)
+def _short_backoff(monkeypatch):
+    monkeypatch.setattr(membership, "FIRST_RETRY_SECONDS", 0.001)
 
 
 def counts_of(router):
@@ -89,7 +89,7 @@ async def test_what_a_failed_attempt_left_in_a_cache_is_no_hit(fault, cached):
 
 
 async def test_a_stream_resumes_only_on_its_own_model(monkeypatch):
-    monkeypatch.setattr(membership, "JOIN_SECONDS", 600)
+    monkeypatch.setattr(registry, "JOIN_SECONDS", 600)
     async with stub_mesh() as (router,), Stub("new", routers=[router.address], model_id="new") as new:
         await joined(router, new)
         new.change(state="draining")
@@ -106,7 +106,7 @@ async def test_a_stream_resumes_only_on_its_own_model(monkeypatch):
         async with Stub("old again", routers=[router.address]):
             assert (await resumed).token_ids == [1]
         await until(lambda: len(members_of(router).cohorts()) == 1)
-        monkeypatch.setattr(membership, "JOIN_SECONDS", 0.1)
+        monkeypatch.setattr(registry, "JOIN_SECONDS", 0.1)
         with pytest.raises(pdmesh.Unavailable, match=old.address):
             await anext(streams[1])
         assert len(new.requests) == 1

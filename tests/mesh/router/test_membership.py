@@ -11,12 +11,10 @@ from pdmesh.address import Address
 from pdmesh.config.schema import RoutingConfig
 from pdmesh.control.endpoint import Endpoint
 from pdmesh.control.messages import Hello, LayoutMessage
-from pdmesh.mesh.node import heartbeat as presence
-from pdmesh.mesh.node.heartbeat import HEARTBEAT, Heartbeat, NodeReport
-from pdmesh.mesh.protocol import discovery as target
+from pdmesh.mesh.protocol import discovery
+from pdmesh.mesh.protocol.membership import HEARTBEAT, Heartbeat, NodeLoad, NodeReport
 from pdmesh.mesh.protocol.messages import Model, NodeStatus
-from pdmesh.mesh.router import registry as membership
-from pdmesh.mesh.router.placement import NodeLoad
+from pdmesh.mesh.router import registry
 from pdmesh.mesh.router.registry import MAX_REFUSED, Registry
 from tests.mesh.meshes import ask, batches_of, chunks_of, nodes_of, warm
 from tests.mesh.stubs import LAYOUT, TCP, Stub, joined, member_of, members_of, stub_mesh
@@ -52,8 +50,8 @@ async def test_a_name_leads_to_all_its_routers_as_they_come_and_go(monkeypatch):
     def router_at(host):
         return pdmesh.Router({"node.host": host, "node.port": 0, "node.control_port": port})
 
-    monkeypatch.setattr(target, "_hosts_of", resolve)
-    monkeypatch.setattr(presence, "RESOLVE_SECONDS", 0.01)
+    monkeypatch.setattr(discovery, "_hosts_of", resolve)
+    monkeypatch.setattr("pdmesh.mesh.node.heartbeat.RESOLVE_SECONDS", 0.01)
     async with Stub("node", routers=[f"routers.test:{port}"]) as stub, router_at("127.0.0.1") as one:
         await looked_up()
         assert set(look_ups) == {"routers.test"}
@@ -237,8 +235,8 @@ async def test_nodes_that_cannot_exchange_kv_are_never_paired(ours, theirs, why)
 
 
 def test_refusals_among_a_thousand_nodes_stay_short(monkeypatch):
-    members, compared, refusal = Registry(RoutingConfig()), [], membership._refusal
-    monkeypatch.setattr(membership, "_refusal", lambda *pair: compared.append(pair) or refusal(*pair))
+    members, compared, refusal = Registry(RoutingConfig()), [], registry._refusal
+    monkeypatch.setattr(registry, "_refusal", lambda *pair: compared.append(pair) or refusal(*pair))
     for number in range(1000):
         version = 1 + number // 500
         hello = Hello(
@@ -312,7 +310,7 @@ async def test_the_index_is_read_anew_after_a_gap():
 
 
 async def test_a_request_waits_for_a_node_only_while_one_is_likely(monkeypatch):
-    monkeypatch.setattr(membership, "JOIN_SECONDS", 600)
+    monkeypatch.setattr(registry, "JOIN_SECONDS", 600)
     async with stub_mesh() as (router,):
         for _ in ("after the start", "after a loss"):
             early = asyncio.gather(

@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pdmesh.config.schema import RoutingConfig
-from pdmesh.mesh.router.placement import NodeLoad, Placement
+from pdmesh.mesh.protocol.membership import NodeLoad
+from pdmesh.mesh.router.placement import Placement
 from pdmesh.mesh.router.prefix_index import PROBES, PrefixIndex
 
 B = 16

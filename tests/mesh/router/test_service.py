@@ -7,7 +7,7 @@ from importlib import metadata
 import pytest
 
 import pdmesh
-from pdmesh.mesh.router import registry as membership
+from pdmesh.mesh.router import registry
 from pdmesh.text.tokenizer import ByteTokenizer
 from tests.mesh.meshes import BLOCK_BYTES, FOREVER, SIM, ask, idle, node, nodes_of, pair, shows, sim_mesh
 from tests.mesh.stubs import Stub, joined, stub_mesh
@@ -17,7 +17,7 @@ from tests.waiting import until
 
 @pytest.fixture(autouse=True)
 def _impatient(monkeypatch):
-    monkeypatch.setattr(membership, "JOIN_SECONDS", 0.2)
+    monkeypatch.setattr(registry, "JOIN_SECONDS", 0.2)
 
 
 async def test_requests_spread_over_several_pairs():

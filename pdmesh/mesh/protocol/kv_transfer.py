@@ -1,0 +1,63 @@
+"""The calls by which one node gets KV from another: a hand-off, a prefix fetch, and a ticket's claim."""
+
+from msgspec import Struct
+
+from pdmesh.connector.manifest import ManifestMessage
+from pdmesh.control.messages import Method
+from pdmesh.mesh.protocol.messages import Count, Name, Nothing
+from pdmesh.request import Sampling, Token, TokenId
+
+
+class PrefillRequest(Struct, frozen=True, omit_defaults=True):
+    prompt: list[TokenId]
+    sampling: Sampling
+    peer: Name | None = None  # a node that may have a prefix
+    have: Count = 0  # the leading blocks that the caller holds, and will not read
+    caller: Name | None = None  # its control address, where those can be fetched
+    request_id: Name = ""
+    traceparent: Name | None = None
+
+    @property
+    def needs_kv(self) -> bool:
+        return self.sampling.max_tokens != 1
+
+
+class PrefillOffer(Struct, frozen=True, tag="offer"):
+    manifest: ManifestMessage
+
+
+class FirstTokens(Struct, frozen=True, tag="first"):
+    tokens: list[Token]  # one for each choice
+    cached_tokens: Count = 0
+
+
+PREFILL: Method[PrefillRequest, PrefillOffer | FirstTokens] = Method(
+    "prefill", PrefillRequest, PrefillOffer | FirstTokens, needs_same_kv=True
+)
+
+
+class Lend(Struct, frozen=True):
+    """It names tokens and a salt, never hashes: those are public in events, and would be keys to the KV."""
+
+    prompt: list[TokenId]
+    cache_salt: Name | None
+    have: Count
+    request_id: Name = ""
+    traceparent: Name | None = None
+
+
+LEND: Method[Lend, ManifestMessage | None] = Method("lend", Lend, ManifestMessage | None, needs_same_kv=True)
+PROBE: Method[Nothing, ManifestMessage] = Method("probe", Nothing, ManifestMessage, needs_same_kv=True)
+
+
+class Claim(Struct, frozen=True):
+    lease: Name
+    prompt_hash: Name  # of the prompt that the claimant is about to answer
+
+
+class Claimed(Struct, frozen=True):
+    manifest: ManifestMessage
+    cached_tokens: Count
+
+
+CLAIM: Method[Claim, Claimed] = Method("claim", Claim, Claimed, needs_same_kv=True)

@@ -1,0 +1,74 @@
+"""The messages between a node and its routers: heartbeats, and the loan of the node's tokenizer."""
+
+from contextlib import suppress
+from hashlib import sha256
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from pdmesh.backoff import Backoff
+from pdmesh.control.messages import Method
+from pdmesh.errors import InvalidRequest
+from pdmesh.mesh.protocol.messages import Count, Model, Name, NodeStatus, Nothing
+from pdmesh.text.tokenizer import Tokenizer, TokenizerFiles
+
+FIRST_RETRY_SECONDS = 0.05
+LONGEST_RETRY_SECONDS = 1.0
+
+
+class NodeLoad(Struct, frozen=True):
+    """What a node says of its work."""
+
+    running: Count = 0
+    waiting: Count = 0
+    prompt_tokens: Count = 0  # still to compute, over both of those
+    free_blocks: Count | None = None  # cached ones included
+
+
+class NodeReport(Struct, frozen=True):
+    node: NodeStatus  # with its `address`; only the state "ready" gets work
+    model: Model
+    load: NodeLoad
+    pool_tokens: Annotated[int, Meta(ge=0)] | None = None
+
+
+class Heartbeat(Struct, frozen=True):
+    """The first one on a connection joins the node to a router, and the connection's end takes it off."""
+
+    report: NodeReport
+    seconds: Annotated[float, Meta(gt=0, le=1e9)]  # until the next one
+    routers: Count = 1  # that the node has joined
+    prefix_caching: bool = False
+    tokenizer: Name = ""  # a digest of its files, if it can be lent
+
+
+class LentTokenizer(Struct, frozen=True):
+    files: TokenizerFiles
+    fingerprint: bytes  # a copy that has another is not used
+
+
+HEARTBEAT: Method[Heartbeat, None] = Method("heartbeat", Heartbeat, None)
+TOKENIZER: Method[Nothing, LentTokenizer] = Method("tokenizer", Nothing, LentTokenizer)
+_AWKWARD_TEXT = "  Hello,\tworld 12345 é e\u0301 世界 🙂 <s></s><|im_end|>\r\n\n x = {'a': 1} "
+
+
+def retry_backoff() -> Backoff:
+    """The backoff of a node or a router that has failed to reach the other."""
+    return Backoff(FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS)
+
+
+def fingerprint(tokenizer: Tokenizer) -> bytes:
+    """A digest of what it makes of awkward text, to show a library that reads the same files otherwise."""
+    ids = tokenizer.encode(_AWKWARD_TEXT)
+    results: list[object] = [ids, tokenizer.decode(ids)]
+    for roles in (["user"], ["system", "user", "assistant", "user"]):
+        with suppress(InvalidRequest):
+            results.append(
+                tokenizer.encode_chat([{"role": role, "content": _AWKWARD_TEXT} for role in roles])
+            )
+    return digest_of(results)
+
+
+def digest_of(value: object) -> bytes:
+    return sha256(msgspec.msgpack.encode(value, order="deterministic")).digest()

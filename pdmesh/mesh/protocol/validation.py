@@ -1,0 +1,66 @@
+"""Validation of what a user passes, which makes a request of it. `generate` and the HTTP API share it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from pdmesh.address import Address
+from pdmesh.config.sources import suggestion
+from pdmesh.errors import ConfigError, InvalidRequest
+from pdmesh.mesh.protocol.messages import Generate, Messages, Name, Prompt
+from pdmesh.request import Sampling
+
+OPTIONS: Mapping[str, Any] = {field.name: field.type for field in msgspec.structs.fields(Sampling)}
+
+
+class InvalidParameter(InvalidRequest):
+    """A value that is wrong in itself. It is found before the request goes anywhere, so it never travels."""
+
+    param: str | None = None
+    code = "invalid_value"
+
+
+def invalid(param: str, message: str, code: str = InvalidParameter.code) -> InvalidParameter:
+    error = InvalidParameter(message)
+    error.param, error.code = param, code
+    return error
+
+
+def make_request(prompt: object, messages: object, options: Mapping[str, object]) -> Generate:
+    """A request from a user's own values, or InvalidRequest naming the one that is wrong."""
+    if (prompt is None) == (messages is None):
+        raise InvalidRequest("give either a prompt or messages")
+    sampling = {}
+    for name, value in options.items():
+        if name not in OPTIONS:
+            raise invalid(name, f"unknown option {name!r}{suggestion(name, OPTIONS)}")
+        if name == "stop" and isinstance(value, str):
+            value = [value]
+        if value is not None:
+            sampling[name] = checked(name, value, OPTIONS[name])
+    if messages is None:
+        return Generate(prompt=checked("prompt", prompt, Prompt), sampling=Sampling(**sampling))
+    turns = checked("messages", messages, Messages)
+    for number, turn in enumerate(turns):
+        for key in ("role", "content"):
+            if key not in turn:
+                raise invalid("messages", f"messages[{number}] has no {key!r}")
+    return Generate(messages=turns, sampling=Sampling(**sampling))
+
+
+def checked_peer(peer: object) -> str:
+    try:
+        return str(Address.parse(checked("peer", peer, Name)))
+    except ConfigError as error:
+        raise InvalidRequest(f"peer must be a node's control address, and {error}") from None
+
+
+def checked(name: str, value: object, kind: Any) -> Any:
+    """`value` as a `kind`. Keys may be strings, which is how JSON writes the ids of a logit_bias."""
+    try:
+        converted = msgspec.convert(value, kind, str_keys=True)
+        msgspec.msgpack.encode(converted)  # refuses a lone surrogate
+    except (msgspec.ValidationError, UnicodeError, OverflowError) as error:
+        raise invalid(name, f"{name} is not valid: {str(error).replace('`$', f'`{name}')}") from None
+    return converted
