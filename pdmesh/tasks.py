@@ -1,8 +1,8 @@
-"""Two asyncio idioms that keep memory safe under cancellation."""
+"""The owner of asyncio tasks, and a wait that keeps memory safe under cancellation."""
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
 log = logging.getLogger(__name__)
@@ -29,9 +29,17 @@ async def uninterruptible(work: Awaitable[T]) -> T:
 
 
 class Tasks:
-    """The owner of background tasks. Unlike in a TaskGroup, one that fails is logged and the rest go on."""
+    """The owner of a group of tasks, none of which outlives `close`.
 
-    def __init__(self) -> None:
+    By default a task that fails is logged, and the rest go on. With `fail_fast` it cancels the rest, and its
+    error is kept in `failure` for the owner to raise. Unlike a TaskGroup, this never cancels the owner's own
+    task, which would stay marked as being cancelled. `on_done` is called each time that a task has ended.
+    """
+
+    def __init__(self, *, fail_fast: bool = False, on_done: Callable[[], None] | None = None) -> None:
+        self.failure: BaseException | None = None
+        self._fail_fast = fail_fast
+        self._on_done = on_done
         self._running: set[asyncio.Task[Any]] = set()
 
     def __len__(self) -> int:
@@ -45,8 +53,15 @@ class Tasks:
 
     def _reap(self, task: asyncio.Task[Any]) -> None:
         self._running.discard(task)
-        if not task.cancelled() and (error := task.exception()):
+        error = None if task.cancelled() else task.exception()
+        if error and not self._fail_fast:
             log.error("a background task failed", exc_info=error)
+        elif error and not self.failure:
+            self.failure = error
+            for other in self._running:
+                other.cancel()
+        if self._on_done:
+            self._on_done()
 
     async def join(self) -> None:
         """Wait until every task has ended, also those spawned meanwhile."""
@@ -60,3 +75,22 @@ class Tasks:
         for task in self._running:
             task.cancel()
         await self.join()
+
+
+async def run_all(works: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
+    """Run `works` together and return their results, or raise the first failure.
+
+    A failure or a cancellation stops them all, and is raised only once every one has ended.
+    """
+    if len(works) == 1:
+        return [await works[0]]
+    tasks = Tasks(fail_fast=True)
+    spawned = [tasks.spawn(work) for work in works]
+    try:
+        if spawned:
+            await asyncio.wait(spawned)
+    finally:
+        await tasks.close()
+    if tasks.failure:
+        raise tasks.failure
+    return [task.result() for task in spawned]

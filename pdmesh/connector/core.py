@@ -14,9 +14,9 @@ from pdmesh.connector.manifest import MAX_KEY
 from pdmesh.connector.owner.lease import Lease
 from pdmesh.connector.owner.offer import OwnerContext
 from pdmesh.connector.owner.service import Owner
+from pdmesh.connector.reader.context import ReaderContext
 from pdmesh.connector.reader.links import LinkPool
 from pdmesh.connector.reader.load import Loaded, Manifests, Reader
-from pdmesh.connector.reader.slice_pump import ReaderContext
 from pdmesh.connector.transports import TRANSPORTS, Transports
 from pdmesh.control.endpoint import Endpoint
 from pdmesh.control.keys import Secrets
@@ -159,7 +159,7 @@ class ConnectorCore:
         """The counters as they stand. The connector must have opened."""
         rejected_data = sum(transport.rejected for transport in self.transports.opened.values())
         return ConnectorStats(
-            links=self.links.links,
+            links=self.links.in_use,
             fallbacks=self.links.fallbacks,
             leases_ended=dict(self.owner.table.ended),
             rejected={"control": self._server.rejected, "data": rejected_data},

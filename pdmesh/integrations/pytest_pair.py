@@ -2,19 +2,23 @@
 
 import asyncio
 import contextlib
+import functools
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from concurrent.futures import InvalidStateError
 from typing import Any, Generic, TypeVar
+from weakref import WeakSet
 
 import pytest
 
-from pdmesh.connector import hooks
 from pdmesh.connector.connector import Connector
 from pdmesh.connector.future import LoopFuture, on_loop
 from pdmesh.connector.owner.lease import Lease
+from pdmesh.connector.reader.links import LinkPool, PooledLink
 from pdmesh.connector.sync import SyncConnector
+from pdmesh.control.peer import Peer
 from pdmesh.data.pool import KVPool
+from pdmesh.data.transport import Read
 from pdmesh.errors import InvalidRequest, Timeout
 from pdmesh.threads import shared_future
 
@@ -23,10 +27,11 @@ POLL_SECONDS = 0.01
 
 
 class Stall:
-    """`wait` and `wait_sync` return once a read is being held."""
+    """A pause in a pair's reads. `wait` and `wait_sync` return once a read is being held."""
 
     def __init__(self) -> None:
-        self._reached, self._over = shared_future(), shared_future()
+        self._reached = shared_future()
+        self._over = shared_future()
 
     async def wait(self, timeout: float = 60) -> None:
         with _bounded(timeout):
@@ -43,29 +48,34 @@ class Stall:
 
 
 class _Ends(Generic[C]):
-    def __init__(self, prefill: C, decode: C, cores: tuple[Connector, Connector]) -> None:
+    """The two open connectors of a pair, and the faults that a test can give them."""
+
+    def __init__(self, prefill: C, decode: C) -> None:
         self.prefill: C = prefill
         self.decode: C = decode
-        self._cores = dict(zip(("prefill", "decode"), cores, strict=True))
+        self._cores = {"prefill": prefill._core, "decode": decode._core}
         self._stall: Stall | None = None
-        for core in cores:
-            hooks.gate_reads(core, self._gate)
+        for core in self._cores.values():
+            self._wrap_links(core.links)
 
     def lapse(self, lease: Lease) -> None:
         """End a lease now, as if its time had run out. If it has ended, nothing happens."""
-        owner = next((core for core in self._cores.values() if core.address == lease.manifest.address), None)
-        if not owner:
+        core = next((core for core in self._cores.values() if core.address == lease.manifest.address), None)
+        if not core:
             raise InvalidRequest("that lease is not from this pair")
 
-        async def end() -> None:
-            hooks.lapse(owner, lease)
+        def expire() -> None:
+            core.owner.end(lease._offer.term, "expired")
+
+        async def expire_on_loop() -> None:
+            expire()
 
         if lease.outcome:
             return
-        if on_loop(loop := hooks.loop_of(owner)):
-            hooks.lapse(owner, lease)
+        if on_loop(core.loop):
+            expire()
         else:
-            LoopFuture(loop, end()).outwait()
+            LoopFuture(core.loop, expire_on_loop()).outwait()
 
     @contextlib.contextmanager
     def stall(self) -> Iterator[Stall]:
@@ -79,57 +89,77 @@ class _Ends(Generic[C]):
             self._stall = None
             stall._over.set_result(None)
 
-    async def _gate(self) -> None:
-        if stall := self._stall:
-            await stall._hold()
+    def _wrap_links(self, links: LinkPool) -> None:
+        """Make the reads of every link that `links` gives out wait while the pair is stalled."""
+        best = links.best
+        wrapped: WeakSet[PooledLink] = WeakSet()
 
-    def _core(self, end: C) -> Connector:
+        async def best_wrapped(peer: Peer, fallback_reason: str = "") -> PooledLink:
+            link = await best(peer, fallback_reason)
+            if link not in wrapped:
+                wrapped.add(link)
+                link.read = functools.partial(self._read_unless_stalled, link.read)
+            return link
+
+        links.best = best_wrapped  # type: ignore[method-assign]
+
+    async def _read_unless_stalled(self, read: Callable[[Read], Awaitable[None]], request: Read) -> None:
+        if stall := self._stall:  # read once, since the test's thread may clear it
+            await stall._hold()
+        await read(request)
+
+    def _check_is_end(self, end: C) -> None:
         if end is not self.prefill and end is not self.decode:
             raise InvalidRequest("drop takes the pair's prefill or its decode")
-        return self._cores["prefill" if end is self.prefill else "decode"]
 
-    def _check(self, seconds: float) -> Iterator[float]:
-        """Yields how long to sleep, until nothing is open; or fails the test."""
-        deadline, lapsed = time.monotonic() + seconds, self._lapsed()
-        while (leaks := self._open()) and time.monotonic() < deadline:
+    def _check_leaks(self, seconds: float) -> Iterator[float]:
+        """Wait `seconds` for leases and loads to end, or fail the test. The caller sleeps what it yields."""
+        deadline = time.monotonic() + seconds
+        lapsed_before = self._lapsed()
+        while (leaks := self._leaks()) and time.monotonic() < deadline:
             yield POLL_SECONDS
-        if late := self._lapsed() - lapsed:
-            leaks.append(f"{late} lease(s) were left to lapse")
+        if lapsed := self._lapsed() - lapsed_before:
+            leaks.append(f"{lapsed} lease(s) were left to lapse")
         if leaks:
             pytest.fail(
                 f"pdmesh_pair leaked: {'; '.join(leaks)}. Load, release or cancel each.", pytrace=False
             )
 
     def _lapsed(self) -> int:
-        return sum(core._core.stats().leases_ended["expired"] for core in self._cores.values())
+        return sum(core.stats().leases_ended["expired"] for core in self._cores.values())
 
-    def _open(self) -> list[str]:
+    def _leaks(self) -> list[str]:
         return [
             f"{name} has {count} {what}"
             for name, core in self._cores.items()
-            for count, what in ((core.leases, "lease(s) open"), (core._core.stats().loads, "load(s) running"))
+            for count, what in ((core.leases, "lease(s) open"), (core.stats().loads, "load(s) running"))
             if count
         ]
 
 
 class AsyncEnds(_Ends[Connector]):
+    """The value of `async with pdmesh_pair(...)`."""
+
     async def drop(self, end: Connector) -> None:
         """Close one end with no word to the other, as if its process had died."""
-        await self._core(end)._endpoint.close()
+        self._check_is_end(end)
+        await end._endpoint.close()
         await end.__aexit__()
 
 
 class SyncEnds(_Ends[SyncConnector]):
+    """The value of `with pdmesh_pair(...)`."""
+
     def drop(self, end: SyncConnector) -> None:
         """Close one end with no word to the other, as if its process had died."""
-        core = self._core(end)
-        if not (loop := hooks.loop_of(core)).is_closed():
-            LoopFuture(loop, core._endpoint.close()).outwait()
+        self._check_is_end(end)
+        if not end._loop.is_closed():
+            LoopFuture(end._loop, end._connector._endpoint.close()).outwait()
         end.close()
 
 
 class Pair:
-    """`with` opens SyncConnectors, and `async with` opens Connectors on the running loop."""
+    """Two connectors, not yet open. `with` makes SyncConnectors, and `async with` makes Connectors."""
 
     def __init__(
         self, prefill: KVPool, decode: KVPool, options: Mapping[str, Any], leak_seconds: float
@@ -143,28 +173,30 @@ class Pair:
             prefill, decode = (
                 stack.enter_context(SyncConnector(pool, **self._options)) for pool in self._pools
             )
-            self._sync = SyncEnds(prefill, decode, (hooks.connector_of(prefill), hooks.connector_of(decode)))
+            self._sync = SyncEnds(prefill, decode)
             self._close = stack.pop_all()
         return self._sync
 
     def __exit__(self, failure: object, *_: object) -> None:
         with self._close:
-            for seconds in () if failure else self._sync._check(self._leak_seconds):
-                time.sleep(seconds)
+            if not failure:
+                for seconds in self._sync._check_leaks(self._leak_seconds):
+                    time.sleep(seconds)
 
     async def __aenter__(self) -> AsyncEnds:
         async with contextlib.AsyncExitStack() as stack:
             prefill, decode = [
                 await stack.enter_async_context(Connector(pool, **self._options)) for pool in self._pools
             ]
-            self._async = AsyncEnds(prefill, decode, (prefill, decode))
+            self._async = AsyncEnds(prefill, decode)
             self._aclose = stack.pop_all()
         return self._async
 
     async def __aexit__(self, failure: object, *_: object) -> None:
         async with self._aclose:
-            for seconds in () if failure else self._async._check(self._leak_seconds):
-                await asyncio.sleep(seconds)
+            if not failure:
+                for seconds in self._async._check_leaks(self._leak_seconds):
+                    await asyncio.sleep(seconds)
 
 
 @contextlib.contextmanager

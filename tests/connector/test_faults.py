@@ -118,6 +118,26 @@ async def test_a_load_survives_a_reset(plane):
     assert same(prefill.pool, [7, 3], decode.pool, [1, 2])
 
 
+@pytest.mark.parametrize("keyed", [False, True])
+async def test_a_load_survives_a_pooled_connection_that_was_reset_while_idle(keyed):
+    async with relayed() as (prefill, decode, control, _):
+        lease = await prefill.offer([7, 3], key="request")
+        manifest = Manifest(address=prefill.address, key="request") if keyed else lease.manifest
+        control.reset()  # the loop does not turn before the load, so the reader has not noticed
+        await decode.load(manifest, [1, 2])
+    assert same(prefill.pool, [7, 3], decode.pool, [1, 2])
+
+
+async def test_a_load_survives_a_reset_while_it_waits_for_its_offer():
+    async with relayed() as (prefill, decode, control, _):
+        loading = asyncio.create_task(decode.load(Manifest(address=prefill.address, key="request"), [1, 2]))
+        await decode.release((await prefill.offer([1])).manifest)  # a round trip behind the load's call
+        control.reset()
+        await prefill.offer([7, 3], key="request")
+        await loading
+    assert same(prefill.pool, [7, 3], decode.pool, [1, 2])
+
+
 async def test_a_black_hole_on_the_data_plane_ends_in_a_typed_error_and_then_heals():
     async with relayed(silence_seconds=0.5) as (prefill, decode, _, data):
         loading = await stall(data, decode, await prefill.offer([7, 3]), [1, 2])

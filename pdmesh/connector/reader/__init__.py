@@ -1,1 +1,6 @@
-"""The reader's side of a transfer: it loads leased blocks into its own pool."""
+"""The reader's side of a transfer.
+
+A load passes down three objects. `Reader` (load.py) gives it a deadline and shares its heads among the
+owner's ranks. A `RankLoad` makes the calls to one rank, and retries them. Its `SlicePump` moves the bytes,
+over a link from the `LinkPool`.
+"""

@@ -10,6 +10,7 @@ from typing import Any
 from msgspec import Raw
 from msgspec.msgpack import Decoder
 
+from pdmesh.backoff import Backoff
 from pdmesh.config.schema import TransferConfig
 from pdmesh.connector import protocol
 from pdmesh.connector.transports import TRANSPORTS, Transports
@@ -22,160 +23,172 @@ from pdmesh.tasks import Tasks
 
 log = logging.getLogger(__name__)
 
-# A better transport that has failed is tried again after a pause, which doubles while it goes on failing.
-FIRST_PAUSE_SECONDS = 1.0
-LONGEST_PAUSE_SECONDS = 60.0
+# A better transport that has failed is tried again after a backoff.
+FIRST_BACKOFF_SECONDS = 1.0
+MAX_BACKOFF_SECONDS = 60.0
 
 
 class PooledLink:
     """A link, and the staging at either end of it."""
 
-    def __init__(self, name: str, link: Link, *, staged: bool, inbox: ReceiveStaging | None) -> None:
+    def __init__(self, name: str, link: Link, *, staged: bool, staging: ReceiveStaging | None) -> None:
         self.name = name
         self.link = link
         self.staged = staged  # at the owner's end
-        self.slice_bytes = inbox.slot_bytes if inbox else SLICE_BYTES
-        self.read = inbox.staged_read(link) if inbox else link.read
-        self.blamed = False  # many loads fail with one link, and that is one failure
+        self.slice_bytes = staging.slot_bytes if staging else SLICE_BYTES
+        self.read = staging.staged_read(link) if staging else link.read
+        self.failure_counted = False  # many loads fail with one link, and that is one failure
 
 
 @dataclass
 class _LinkState:
-    """What is known of one transport to one owner."""
+    """The state of one transport to one owner: its link, or why it has none and when to try again."""
 
-    route: PooledLink | None = None
+    pooled: PooledLink | None = None
     why_not: str = ""  # while it is set, loads pass this transport over
     failures: int = 0
-    pause: float = 0.0
+    backoff: Backoff = field(default_factory=lambda: Backoff(FIRST_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS))
     retry_at: float = -math.inf
     connecting: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     def back_off(self, reason: str, now: float) -> None:
         self.failures += 1
-        self.pause = min(LONGEST_PAUSE_SECONDS, 2 * self.pause or FIRST_PAUSE_SECONDS)
-        self.why_not, self.retry_at = reason, now + self.pause
+        self.why_not = reason
+        self.retry_at = now + self.backoff.next()
 
     def broke(self, reason: str, now: float) -> None:
-        """A link that had long been sound is made again by the next load. One that flaps backs off."""
-        if now > self.retry_at + LONGEST_PAUSE_SECONDS:
-            self.pause, self.retry_at = 0.0, now
+        """Record a broken link. One that had long been sound is made again at once; a flapping one waits."""
+        if now > self.retry_at + MAX_BACKOFF_SECONDS:
+            self.backoff.reset()
+            self.retry_at = now
         else:
             self.back_off(reason, now)
 
 
 class LinkPool:
+    """The links of one reader, which all its loads share. It picks the best transport to each owner.
+
+    A transport that fails gives way to the next, and is tried again in the background.
+    """
+
     def __init__(self, transports: Transports, hello: Hello, config: TransferConfig) -> None:
         self.fallbacks = 0
         self._transports = transports
         self._hello = hello
         self._names = list(TRANSPORTS) if config.transport == "auto" else [config.transport]
-        self._ways: dict[Peer, dict[str, _LinkState]] = {}
-        self._last: dict[Peer, tuple[str, str]] = {}
+        self._states: dict[Peer, dict[str, _LinkState]] = {}
+        self._last: dict[Peer, tuple[str, str]] = {}  # see `in_use`
         self._retries = Tasks()
         self._closing = Tasks()
 
     @property
-    def links(self) -> dict[str, tuple[str, str]]:
+    def in_use(self) -> dict[str, tuple[str, str]]:
         """For each owner, the transport of the last read, and why it was no better one."""
         return {str(peer.address): last for peer, last in self._last.items()}
 
-    async def best(self, peer: Peer, fell_back: str = "") -> PooledLink:
-        """The best route that works. For a load that `fell_back`, for that reason, it is TCP."""
-        if peer not in self._ways:
-            self._ways[peer] = {name: _LinkState() for name in self._names}
+    async def best(self, peer: Peer, fallback_reason: str = "") -> PooledLink:
+        """Return the best link that works, connecting if need be. With a `fallback_reason`, that is TCP."""
+        if peer not in self._states:
+            self._states[peer] = {name: _LinkState() for name in self._names}
             peer.ended.add_done_callback(lambda _: self._drop(peer))
-        ways = self._ways[peer]
-        names, reasons = (["tcp"], [fell_back]) if fell_back else (self._names, [])
+        states = self._states[peer]
+        names = ["tcp"] if fallback_reason else self._names
+        reasons = [fallback_reason] if fallback_reason else []
         for name in names:
             try:
-                route = await self._route(peer, name, ways[name])
+                pooled = await self._get(peer, name, states[name])
             except Unavailable as error:
                 if peer.failure:
                     raise
                 reasons.append(f"no {name}: {error.message}")
                 continue
-            if not peer.failure and self._last.get(peer) != (last := (name, "; ".join(reasons))):
-                self._last[peer] = last
+            choice = (name, "; ".join(reasons))
+            if not peer.failure and self._last.get(peer) != choice:
+                self._last[peer] = choice
                 log.info("reading from %s over %s", peer.address, "; ".join([name, *reasons]))
-            return route
+            return pooled
         raise Unavailable("; ".join(reasons))
 
-    def fall_back(self, peer: Peer, route: PooledLink, error: Error) -> str:
-        """A read has failed. Returns the reason for its load to go on over TCP, if that is a way out."""
-        if not self._optional(peer, route.name):
+    def fall_back(self, peer: Peer, pooled: PooledLink, error: Error) -> str:
+        """Record a failed read. Returns the reason for its load to go on over TCP, or "" if it cannot."""
+        if not self._has_fallback(peer, pooled.name):
             return ""
         self.fallbacks += 1
-        if route.link.broken and not route.blamed and peer in self._ways:
-            route.blamed = True
-            self._ways[peer][route.name].broke(error.message, time.monotonic())
-        return f"no {route.name}: {error.message}"
+        if pooled.link.broken and not pooled.failure_counted and peer in self._states:
+            pooled.failure_counted = True
+            self._states[peer][pooled.name].broke(error.message, time.monotonic())
+        return f"no {pooled.name}: {error.message}"
 
-    def _missing(self, peer: Peer, name: str) -> str:
+    def _why_missing(self, peer: Peer, name: str) -> str:
+        """The reason that one end lacks this transport, or "" if both have it."""
         if ours := self._hello.transports[name]:
             return ours
         theirs = peer.hello.transports.get(name, "it does not know this transport")
-        return theirs and f"at the peer, {theirs}"
+        return f"at the peer, {theirs}" if theirs else ""
 
-    def _optional(self, peer: Peer, name: str) -> bool:
+    def _has_fallback(self, peer: Peer, name: str) -> bool:
         """Whether TCP could serve in its place."""
-        return name != "tcp" and not self._missing(peer, "tcp")
+        return name != "tcp" and not self._why_missing(peer, "tcp")
 
-    async def _route(self, peer: Peer, name: str, way: _LinkState) -> PooledLink:
-        if way.route and not way.route.link.broken:
-            return way.route
-        if reason := self._missing(peer, name):
+    async def _get(self, peer: Peer, name: str, state: _LinkState) -> PooledLink:
+        if state.pooled and not state.pooled.link.broken:
+            return state.pooled
+        if reason := self._why_missing(peer, name):
             raise Unavailable(reason)
-        if not way.why_not:
-            return await self._connect(peer, name, way)
-        if time.monotonic() >= way.retry_at and not way.connecting.locked():
-            self._retries.spawn(self._retry(peer, name, way))  # a trial can take seconds, so no load waits
-        raise Unavailable(way.why_not)
+        if not state.why_not:
+            return await self._connect(peer, name, state)
+        if time.monotonic() >= state.retry_at and not state.connecting.locked():
+            self._retries.spawn(self._retry(peer, name, state))  # a trial can take seconds, so no load waits
+        raise Unavailable(state.why_not)
 
-    async def _retry(self, peer: Peer, name: str, way: _LinkState) -> None:
+    async def _retry(self, peer: Peer, name: str, state: _LinkState) -> None:
         try:
-            if time.monotonic() >= way.retry_at:
-                await self._connect(peer, name, way)
+            if time.monotonic() >= state.retry_at:
+                await self._connect(peer, name, state)
         except Error as error:
             log.debug("still no %s to %s: %s", name, peer.address, error.message)
 
-    async def _connect(self, peer: Peer, name: str, way: _LinkState) -> PooledLink:
-        transport, staged, failures = self._transports.opened[name], False, way.failures
+    async def _connect(self, peer: Peer, name: str, state: _LinkState) -> PooledLink:
+        transport = self._transports.opened[name]
+        failures_before = state.failures
+        staged = False
 
-        async def handshake(ask: Any) -> Any:
+        async def handshake(request: Any) -> Any:
             nonlocal staged
-            reply = await peer.call(protocol.LINK, protocol.LinkAsk(name, Raw(encode(ask))))
+            reply = await peer.call(protocol.LINK, protocol.LinkAsk(name, Raw(encode(request))))
             staged = reply.staged
             return decode(Decoder(transport.reply_type), reply.answer)
 
-        async with way.connecting:
-            if way.route:
-                if not way.route.link.broken:
-                    return way.route
-                self._closing.spawn(way.route.link.close())
-                way.route = None
-            if way.failures != failures:  # the load ahead of this one has just tried
-                raise Unavailable(way.why_not)
+        async with state.connecting:
+            if state.pooled:
+                if not state.pooled.link.broken:
+                    return state.pooled
+                self._closing.spawn(state.pooled.link.close())
+                state.pooled = None
+            if state.failures != failures_before:  # the load ahead of this one has just tried
+                raise Unavailable(state.why_not)
             try:
                 link = await transport.connect(peer.host, handshake)
             except Error as error:
-                if way.why_not or (isinstance(error, Unavailable) and self._optional(peer, name)):
-                    way.back_off(error.message, time.monotonic())
+                if state.why_not or (isinstance(error, Unavailable) and self._has_fallback(peer, name)):
+                    state.back_off(error.message, time.monotonic())
                 raise
         if peer.failure:
             self._closing.spawn(link.close())
             raise with_context(peer.failure, peer.address, "link")
-        inbox = self._transports.inbox if name in self._transports.staged else None
-        way.route, way.why_not = PooledLink(name, link, staged=staged, inbox=inbox), ""
-        return way.route
+        staging = self._transports.inbox if name in self._transports.staged else None
+        state.pooled = PooledLink(name, link, staged=staged, staging=staging)
+        state.why_not = ""
+        return state.pooled
 
     def _drop(self, peer: Peer) -> None:
         self._last.pop(peer, None)
-        for way in self._ways.pop(peer, {}).values():
-            if way.route:
-                self._closing.spawn(way.route.link.close())
+        for state in self._states.pop(peer, {}).values():
+            if state.pooled:
+                self._closing.spawn(state.pooled.link.close())
 
     async def close(self) -> None:
         await self._retries.close()
-        for peer in list(self._ways):
+        for peer in list(self._states):
             self._drop(peer)
         await self._closing.join()

@@ -1,35 +1,34 @@
-"""The reader's side: a load of one or more manifests, within a time budget, that releases them all."""
+"""A load as a whole: one or more manifests, read within a timeout, and released whatever happens."""
 
 import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Coroutine, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
 
 import torch
 
 from pdmesh.connector.arguments import block_list, count, seconds
 from pdmesh.connector.manifest import Manifest
+from pdmesh.connector.reader.context import LoadSpec, ReaderContext
 from pdmesh.connector.reader.rank_load import RankLoad
-from pdmesh.connector.reader.slice_pump import GRACE_SECONDS, LoadSpec, ReaderContext
+from pdmesh.connector.reader.slice_pump import GRACE_SECONDS
 from pdmesh.connector.reader.slices import assign_heads
 from pdmesh.data.staging.copier import Fence
 from pdmesh.errors import Error, InvalidRequest, Timeout, TransferError, Unavailable, with_context
 from pdmesh.layout import KVLayout
-from pdmesh.tasks import Tasks, uninterruptible
+from pdmesh.tasks import Tasks, run_all, uninterruptible
 from pdmesh.threads import in_thread
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 Manifests = Manifest | Sequence[Manifest]
 
 
 @dataclass(frozen=True)
 class Loaded:
-    """A load that its owners have confirmed."""
+    """The result of a load that its owners have confirmed."""
 
     transport: str  # the one that it ended on: "rdma", "shm", "tcp", or "none" if it took no block
     nbytes: int
@@ -37,9 +36,11 @@ class Loaded:
 
 
 class Reader:
-    def __init__(self, target: ReaderContext) -> None:
-        self.target = target
-        self._loads: dict[asyncio.Timeout, asyncio.Future[None]] = {}
+    """The loads into one pool. It bounds each in time, shares it among ranks, and releases its manifests."""
+
+    def __init__(self, context: ReaderContext) -> None:
+        self._context = context
+        self._loads: dict[asyncio.Timeout, asyncio.Future[None]] = {}  # each one's timer, and its end
         self._releases = Tasks()
         self._closing = False
 
@@ -54,141 +55,135 @@ class Reader:
         skip: int,
         timeout: float,
         offer_timeout: float | None,
-        idle: Fence,
+        kernels_done: Fence,
     ) -> Loaded:
-        """`into` is written only after `idle`. Whatever is wrong with the call, each manifest is released."""
-        loop, started = asyncio.get_running_loop(), time.perf_counter()
-        fetches, refusal = self._fetches(manifests)
-        budget = asyncio.timeout(None)
-        self._loads[budget] = loop.create_future()
+        """Fill `into`, but only after `kernels_done`. Even a call that is invalid releases each manifest."""
+        loop = asyncio.get_running_loop()
+        started = time.perf_counter()
+        ranks, invalid = self._rank_loads(manifests)
+        timer = asyncio.timeout(None)
+        self._loads[timer] = loop.create_future()
         try:
-            if refusal or not fetches:
-                raise refusal or InvalidRequest("there is no manifest to load")
-            skip, timeout = count("skip", skip), seconds("timeout", timeout)
+            if invalid or not ranks:
+                raise invalid or InvalidRequest("there is no manifest to load")
+            skip = count("skip", skip)
+            timeout = seconds("timeout", timeout)
             offer_timeout = None if offer_timeout is None else seconds("offer_timeout", offer_timeout)
-            blocks = block_list("into", into, self.target.memory.blocks, distinct=True)
-            wanted = LoadSpec(skip, blocks, loop.time() + timeout, offer_timeout)
-            async with budget:
-                budget.reschedule(wanted.deadline)
-                if idle:
-                    await _await_kernels(idle)
-                used = await self._read(fetches, wanted)
+            blocks = block_list("into", into, self._context.memory.blocks, distinct=True)
+            spec = LoadSpec(skip, blocks, loop.time() + timeout, offer_timeout)
+            async with timer:
+                timer.reschedule(spec.deadline)
+                if kernels_done:
+                    await _await_kernels(kernels_done)
+                transport = await self._read(ranks, spec)
         except TimeoutError as error:
-            if isinstance(error, Error):
+            if isinstance(error, Error):  # a silent peer, and not this load's timer
                 raise
-            late = min(fetches, key=lambda fetch: (fetch.released, fetch.stage != "find"))
-            why = (
-                Unavailable("the connector was closed")
-                if self._closing
-                else Timeout(f"not done in {timeout:g} s")
-            )
-            raise with_context(why, late.address, late.stage) from None
+            raise self._cut_short(ranks, timeout) from None
         finally:
-            self._let_go(fetches)
-            self._loads.pop(budget).set_result(None)
-        return Loaded(
-            used.transport, len(blocks) * self.target.layout.block_bytes, time.perf_counter() - started
-        )
+            self._release_later(ranks)
+            self._loads.pop(timer).set_result(None)
+        nbytes = len(blocks) * self._context.layout.block_bytes
+        return Loaded(transport, nbytes, time.perf_counter() - started)
 
     async def release(self, manifests: Manifests) -> None:
-        fetches, refusal = self._fetches(manifests)
-        results = await asyncio.gather(*(fetch.decline() for fetch in fetches), return_exceptions=True)
-        for failure in (refusal, *results):
+        """Decline every manifest, and only then raise the first failure."""
+        ranks, invalid = self._rank_loads(manifests)
+        results = await asyncio.gather(*(rank.decline() for rank in ranks), return_exceptions=True)
+        for failure in (invalid, *results):
             if failure:
                 raise failure
 
     async def close(self) -> None:
         """End the running loads, and give their releases a moment to leave."""
         self._closing = True
-        for budget in self._loads:
-            if not budget.expired():
-                budget.reschedule(0)
+        for timer in self._loads:
+            if not timer.expired():
+                timer.reschedule(0)
         if self._loads:
             await uninterruptible(asyncio.wait(list(self._loads.values())))
         await self._releases.close(grace=GRACE_SECONDS)
 
-    def _fetches(self, manifests: Manifests) -> tuple[list[RankLoad], Error | None]:
-        """One for each manifest, and the error if anything else was given."""
+    def _rank_loads(self, manifests: Manifests) -> tuple[list[RankLoad], Error | None]:
+        """Make a RankLoad of each manifest. If anything else was given, also return the error to raise."""
         given = manifests if isinstance(manifests, list | tuple) else [manifests]
-        fetches = [RankLoad(self.target, each) for each in given if isinstance(each, Manifest)]
-        if len(fetches) == len(given):
-            return fetches, None
-        return fetches, InvalidRequest(
-            "give a Manifest or a list of them; Manifest.from_bytes reads a ticket"
+        ranks = [RankLoad(self._context, each) for each in given if isinstance(each, Manifest)]
+        if len(ranks) == len(given):
+            return ranks, None
+        return ranks, InvalidRequest(
+            "give a Manifest or a list of them; Manifest.from_bytes reads a serialized one"
         )
 
-    async def _read(self, fetches: list[RankLoad], wanted: LoadSpec) -> RankLoad:
-        """Read from the ranks that hold our heads, all at once. Returns one of them."""
-        layouts = await _identify(fetches, wanted)
-        with _blaming(fetches[0]):
-            shares = assign_heads(self.target.layout, layouts)
-        self._let_go(fetch for index, fetch in enumerate(fetches) if index not in shares)
-        await _all([_run(fetches[index], layouts[index], heads, wanted) for index, heads in shares.items()])
-        return fetches[max(shares)]
+    async def _read(self, ranks: list[RankLoad], spec: LoadSpec) -> str:
+        """Read from the ranks that hold our heads, all at once. Returns the last one's transport."""
+        layouts = await _identify_all(ranks, spec)
+        with _errors_name(ranks[0]):
+            shares = assign_heads(self._context.layout, layouts)
+        self._release_later(rank for index, rank in enumerate(ranks) if index not in shares)
 
-    def _let_go(self, fetches: Iterable[RankLoad]) -> None:
-        """Release in the background: the caller need not wait for an owner that may be the very trouble."""
-        for fetch in fetches:
-            if not fetch.released:
-                fetch.released = True
-                self._releases.spawn(_decline_quietly(fetch))
+        async def read(index: int) -> None:
+            with _errors_name(ranks[index]):
+                await ranks[index].read(layouts[index], shares[index], spec)
+
+        await run_all([read(index) for index in shares])
+        return ranks[max(shares)].transport
+
+    def _cut_short(self, ranks: list[RankLoad], timeout: float) -> Error:
+        """The error of a load whose timer fired. It names the rank that most likely held the load up."""
+        unfinished = [rank for rank in ranks if not rank.released] or ranks
+        # A rank whose offer has not come keeps all the others from reading.
+        late = next((rank for rank in unfinished if rank.stage == "find"), unfinished[0])
+        if self._closing:
+            return with_context(Unavailable("the connector was closed"), late.address, late.stage)
+        return with_context(Timeout(f"not done in {timeout:g} s"), late.address, late.stage)
+
+    def _release_later(self, ranks: Iterable[RankLoad]) -> None:
+        """Release in the background, since the owner that we would wait for may be why the load failed."""
+        for rank in ranks:
+            if not rank.released:
+                rank.released = True
+                self._releases.spawn(_decline_quietly(rank))
 
 
-async def _await_kernels(idle: torch.cuda.Event) -> None:
+async def _await_kernels(event: torch.cuda.Event) -> None:
     try:
-        if not idle.query():  # type: ignore[no-untyped-call]
-            await in_thread(idle.synchronize)
+        if not event.query():  # type: ignore[no-untyped-call]
+            await in_thread(event.synchronize)
     except RuntimeError as error:
         raise TransferError(f"the device failed: {error}") from error
 
 
-async def _identify(fetches: list[RankLoad], wanted: LoadSpec) -> list[KVLayout]:
-    """Each owner's layout. While one rank's offer is awaited, the leases of the others are renewed."""
+async def _identify_all(ranks: list[RankLoad], spec: LoadSpec) -> list[KVLayout]:
+    """Return each rank's layout. While one rank's offer is awaited, the leases of the others are renewed."""
     holds = Tasks()
-    waits = len(fetches) > 1 and any(fetch.keyed for fetch in fetches)
+    may_wait_for_others = len(ranks) > 1 and any(rank.keyed for rank in ranks)
 
-    async def identify(fetch: RankLoad) -> KVLayout:
-        with _blaming(fetch):
-            layout = await fetch.identify(wanted)
-        if waits:
-            holds.spawn(fetch.hold(wanted))
+    async def identify(rank: RankLoad) -> KVLayout:
+        with _errors_name(rank):
+            layout = await rank.identify(spec)
+        if may_wait_for_others:
+            holds.spawn(rank.hold(spec))
         return layout
 
-    if not waits:
-        return [await identify(fetch) for fetch in fetches]
+    if not may_wait_for_others:
+        return [await identify(rank) for rank in ranks]
     try:
-        return await _all([identify(fetch) for fetch in fetches])
+        return await run_all([identify(rank) for rank in ranks])
     finally:
         await holds.close()
 
 
-async def _all(works: list[Coroutine[Any, Any, T]]) -> list[T]:
-    """Run them together, until one fails. A TaskGroup would leave the caller marked as being cancelled."""
-    if len(works) == 1:
-        return [await works[0]]
-    tasks = [asyncio.create_task(work) for work in works]
+async def _decline_quietly(rank: RankLoad) -> None:
     try:
-        return await asyncio.gather(*tasks)
-    finally:
-        if running := [task for task in tasks if task.cancel()]:
-            await uninterruptible(asyncio.wait(running))
-
-
-async def _decline_quietly(fetch: RankLoad) -> None:
-    try:
-        await fetch.decline()
+        await rank.decline()
     except Error as error:
         log.debug("a lease is left to lapse: %s", error)
 
 
-async def _run(fetch: RankLoad, theirs: KVLayout, heads: range, wanted: LoadSpec) -> None:
-    with _blaming(fetch):
-        await fetch.run(theirs, heads, wanted)
-
-
 @contextlib.contextmanager
-def _blaming(fetch: RankLoad) -> Iterator[None]:
+def _errors_name(rank: RankLoad) -> Iterator[None]:
+    """Add the rank's address and stage to an error from inside the block."""
     try:
         yield
     except Error as error:
-        raise with_context(error, fetch.address, fetch.stage) from error.__cause__
+        raise with_context(error, rank.address, rank.stage) from error.__cause__

@@ -1,56 +1,29 @@
-"""Moving one manifest's bytes: follow what is ready, read it in slices, and keep the lease alive."""
+"""The data path of a load: it follows what is ready, reads it in slices, and keeps the lease alive."""
 
 import asyncio
 import secrets
-from collections.abc import Awaitable, Callable, Coroutine
-from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
-from pdmesh.config.schema import TransferConfig
 from pdmesh.connector import protocol
 from pdmesh.connector.manifest import Manifest
-from pdmesh.connector.reader.links import LinkPool, PooledLink
+from pdmesh.connector.reader.context import LoadSpec, ReaderContext
+from pdmesh.connector.reader.links import PooledLink
 from pdmesh.connector.reader.slices import Slice, SliceSchedule
-from pdmesh.control.endpoint import Endpoint
 from pdmesh.control.peer import Peer
-from pdmesh.data.memory import Memory
-from pdmesh.data.plan import Blocks, Pages
+from pdmesh.data.plan import Pages
 from pdmesh.data.transport import Read
 from pdmesh.errors import InvalidRequest, ProtocolError, TransferError
 from pdmesh.layout import KVLayout, head_bytes
-from pdmesh.tasks import uninterruptible
+from pdmesh.tasks import Tasks
 from pdmesh.threads import in_thread
 
-FIRST_RENEWAL_SECONDS = 0.25  # a ticket may be old, so renew early; but most loads are over by then
+FIRST_RENEWAL_SECONDS = 0.25  # a manifest may be old, so renew early; but most loads are over by then
 GRACE_SECONDS = 1.0  # for posted reads to end by themselves, before their link is broken
 
 
-@dataclass(frozen=True)
-class ReaderContext:
-    """What all the loads into one pool share."""
-
-    layout: KVLayout
-    memory: Memory
-    endpoint: Endpoint
-    routes: LinkPool
-    config: TransferConfig
-    bytes_read: dict[str, int]
-    gates: list[Callable[[], Awaitable[None]]] = field(default_factory=list)  # awaited before each slice
-
-
-@dataclass(frozen=True)
-class LoadSpec:
-    """What one load asks of each of its manifests."""
-
-    skip: int
-    into: Blocks
-    deadline: float  # on the loop's clock
-    offer_timeout: float | None
-
-
 async def keep_alive(peer: Peer, manifest: Manifest, deadline: float) -> None:
+    """Renew the manifest's lease until cancelled, but never past `deadline`."""
     while True:
         budget = max(0.0, deadline - asyncio.get_running_loop().time())
         await peer.call(protocol.RENEW, protocol.Renew(manifest.lease, budget))
@@ -58,137 +31,132 @@ async def keep_alive(peer: Peer, manifest: Manifest, deadline: float) -> None:
 
 
 class SlicePump:
-    """Its progress outlives a link, so a load that loses one goes on over the next from where it was."""
+    """The mover of one manifest's bytes, which keeps a few slices in flight on the link that it is given.
+
+    It never retries. But its progress outlives a link, so the next `run` goes on from where this one failed.
+    """
 
     def __init__(
-        self, target: ReaderContext, manifest: Manifest, theirs: KVLayout, heads: range, wanted: LoadSpec
+        self, context: ReaderContext, manifest: Manifest, owner_layout: KVLayout, heads: range, spec: LoadSpec
     ) -> None:
-        self.id = secrets.token_hex(8)
+        self.load_id = secrets.token_hex(8)
         self.blocks = np.array(manifest.blocks, dtype=np.int64)
-        self.positions = range(wanted.skip, wanted.skip + len(wanted.into))
+        self.positions = range(spec.skip, spec.skip + len(spec.into))
         if self.positions.stop > len(self.blocks):
             raise InvalidRequest(
-                f"the manifest has {len(self.blocks)} blocks: too few to skip {wanted.skip} "
-                f"and fill the {len(wanted.into)} of `into`"
+                f"the manifest has {len(self.blocks)} blocks: too few to skip {spec.skip} "
+                f"and fill the {len(spec.into)} of `into`"
             )
-        self.schedule = SliceSchedule(target.layout.layers, self.positions)
+        self.done = not self.positions
         self.slices_arrived = 0
-        self._target = target
+        self._schedule = SliceSchedule(context.layout.layers, self.positions)
+        self._context = context
         self._manifest = manifest
-        self._wanted = wanted
-        self._their_heads = range(heads.start - theirs.heads.start, heads.stop - theirs.heads.start)
-        self._our_heads = range(
-            heads.start - target.layout.heads.start, heads.stop - target.layout.heads.start
-        )
-        self._ring = range(0)
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._reads: set[asyncio.Task[None]] = set()  # those of the tasks that move bytes
-        self._failure: BaseException | None = None
-        self._changed = asyncio.Event()
+        self._spec = spec
+        # `heads` counts from the model's first head; these count from each pool's.
+        their_first = owner_layout.heads.start
+        our_first = context.layout.heads.start
+        self._their_heads = range(heads.start - their_first, heads.stop - their_first)
+        self._our_heads = range(heads.start - our_first, heads.stop - our_first)
+        self._ring = range(0)  # the owner's staging blocks, if the link is staged
+        self._reads_on_link = 0
+        self._changed = asyncio.Event()  # set when more is ready, and when a task ends
 
-    async def over(self, peer: Peer, route: PooledLink) -> None:
+    async def run(self, peer: Peer, link: PooledLink) -> None:
         """Read what is left. However this ends, nothing writes to the pool afterwards."""
-        self.schedule.rewind()
-        self._failure = None
-        renewal = asyncio.get_running_loop().call_later(
+        self._schedule.rewind()
+        tasks = Tasks(fail_fast=True, on_done=self._changed.set)
+        first_renewal = asyncio.get_running_loop().call_later(
             min(FIRST_RENEWAL_SECONDS, self._manifest.seconds / 16),
-            lambda: self._spawn(keep_alive(peer, self._manifest, self._wanted.deadline)),
+            lambda: tasks.spawn(keep_alive(peer, self._manifest, self._spec.deadline)),
         )
         try:
-            if self._manifest.ready and not route.staged:
-                self.schedule.ready = [len(self.blocks)] * self._target.layout.layers
+            if self._manifest.ready and not link.staged:
+                self._schedule.ready = [len(self.blocks)] * self._context.layout.layers
             else:
-                self._spawn(self._follow(peer, staged=route.staged))
-            await self._post(peer, route)
-            if self._target.config.verify:
+                tasks.spawn(self._follow(peer, staged=link.staged))
+            await self._post_reads(tasks, peer, link)
+            if self._context.config.verify:
                 await self._verify(peer)
         finally:
-            renewal.cancel()
-            await self._stop(route)
+            first_renewal.cancel()
+            await self._stop(tasks, link)
+        self.done = True
 
-    async def _post(self, peer: Peer, route: PooledLink) -> None:
-        page_bytes = len(self._our_heads) * head_bytes(self._target.layout)
-        most_pages = max(1, route.slice_bytes // page_bytes)
-        most_reads = 2 * self._target.config.streams  # so that each stream has its next slice waiting
-        reported = self.schedule.consumed
-        while not self.schedule.finished:
-            if self._failure:
-                raise self._failure
-            if route.staged and len(self._ring) < len(self.blocks) and self.schedule.consumed > reported:
-                reported = self.schedule.consumed
-                consumed = protocol.Consumed(self._manifest.lease, self.id, reported)
-                self._spawn(peer.call(protocol.CONSUMED, consumed))
-            while len(self._reads) < most_reads and (taken := self.schedule.take(most_pages)):
-                self._reads.add(self._spawn(self._read(route, taken)))
+    async def _post_reads(self, tasks: Tasks, peer: Peer, link: PooledLink) -> None:
+        schedule = self._schedule
+        page_bytes = len(self._our_heads) * head_bytes(self._context.layout)
+        max_pages = max(1, link.slice_bytes // page_bytes)
+        max_reads = 2 * self._context.config.streams  # so that each stream has its next slice waiting
+        reported = schedule.consumed
+        while not schedule.finished:
+            if tasks.failure:
+                raise tasks.failure
+            # A staging ring that is shorter than the lease moves on only as we report what we have read.
+            if link.staged and len(self._ring) < len(self.blocks) and schedule.consumed > reported:
+                reported = schedule.consumed
+                consumed = protocol.Consumed(self._manifest.lease, self.load_id, reported)
+                tasks.spawn(peer.call(protocol.CONSUMED, consumed))
+            while len(schedule.in_flight) < max_reads and (taken := schedule.take(max_pages)):
+                tasks.spawn(self._read(link, taken))
             self._changed.clear()
             await self._changed.wait()
 
-    async def _read(self, route: PooledLink, taken: Slice) -> None:
+    async def _read(self, link: PooledLink, taken: Slice) -> None:
         layers, positions = taken
-        if route.staged:
-            blocks = protocol.ring_blocks(self._ring, positions)
+        if link.staged:
+            theirs = protocol.ring_blocks(self._ring, positions)
         else:
-            blocks = self.blocks[positions.start : positions.stop]
-        skip = self._wanted.skip
-        ours = self._wanted.into[positions.start - skip : positions.stop - skip]
-        into = Pages(self._target.memory.geometry, layers, ours, self._our_heads)
-        for gate in self._target.gates:
-            await gate()
-        await route.read(Read(self._manifest.lease, layers, positions, blocks, self._their_heads, into))
-        self._target.bytes_read[route.name] += into.nbytes
-        self.schedule.arrived(taken)
+            theirs = self.blocks[positions.start : positions.stop]
+        skip = self._spec.skip
+        ours = self._spec.into[positions.start - skip : positions.stop - skip]
+        into = Pages(self._context.memory.geometry, layers, ours, self._our_heads)
+        self._reads_on_link += 1
+        try:
+            await link.read(Read(self._manifest.lease, layers, positions, theirs, self._their_heads, into))
+        finally:
+            self._reads_on_link -= 1
+        self._context.bytes_read[link.name] += into.nbytes
+        self._schedule.arrived(taken)
         self.slices_arrived += 1
 
     async def _follow(self, peer: Peer, *, staged: bool) -> None:
-        follow = protocol.Follow(self._manifest.lease, self.id, staged, self.schedule.consumed)
+        follow = protocol.Follow(self._manifest.lease, self.load_id, staged, self._schedule.consumed)
         with peer.open(protocol.FOLLOW, follow) as notices:
             async for notice in notices:
-                self._ring = range(*notice.ring or (0, 0))
-                if len(notice.blocks) != self._target.layout.layers or (staged and not self._ring):
+                self._ring = range(*notice.ring) if notice.ring else range(0)
+                if len(notice.blocks) != self._context.layout.layers or (staged and not self._ring):
                     raise ProtocolError("the owner's notice makes no sense")
-                self.schedule.ready = notice.blocks
+                self._schedule.ready = notice.blocks
                 self._changed.set()
 
     async def _verify(self, peer: Peer) -> None:
         """Compare the two pools themselves, so that staging copies are covered too."""
-        positions, heads = self.positions, self._their_heads
-        ask = protocol.Checksum(
-            self._manifest.lease, (positions.start, positions.stop), (heads.start, heads.stop)
+        request = protocol.Checksum(
+            self._manifest.lease,
+            positions=(self.positions.start, self.positions.stop),
+            heads=(self._their_heads.start, self._their_heads.stop),
         )
-        with peer.open(protocol.CHECKSUM, ask) as replies:
-            ours = await in_thread(lambda: self._target.memory.checksum(self._wanted.into, self._our_heads))
+        with peer.open(protocol.CHECKSUM, request) as replies:
+            ours = await in_thread(lambda: self._context.memory.checksum(self._spec.into, self._our_heads))
             theirs = await replies.one()
         if ours != theirs:
             raise TransferError(
                 f"checksum mismatch: {ours:08x} here, {theirs:08x} at the owner", stage="verify"
             )
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._reap)
-        return task
-
-    def _reap(self, task: asyncio.Task[None]) -> None:
-        self._tasks.remove(task)
-        self._reads.discard(task)
-        failure = None if task.cancelled() else task.exception()
-        self._failure = self._failure or failure
-        self._changed.set()
-
-    async def _stop(self, route: PooledLink) -> None:
-        """Stop posting, and await what is posted. Only if that takes too long is the link broken."""
-        if not self._tasks:
+    async def _stop(self, tasks: Tasks, link: PooledLink) -> None:
+        """Cancel the tasks, and await the reads that are posted. If they take too long, break the link."""
+        if not tasks:
             return
-        for task in self._tasks:
-            task.cancel()
 
-        def hurry() -> None:
-            if not all(read.done() for read in self._reads):  # or it is only the loop that is late
-                route.link.abort()
+        def abort_if_reading() -> None:
+            # A busy loop can run this late, when no read is left. Other loads share the link, so spare it.
+            if self._reads_on_link:
+                link.link.abort()
 
-        overdue = asyncio.get_running_loop().call_later(GRACE_SECONDS, hurry)
+        overdue = asyncio.get_running_loop().call_later(GRACE_SECONDS, abort_if_reading)
         try:
-            await uninterruptible(asyncio.wait(list(self._tasks)))
+            await tasks.close()
         finally:
             overdue.cancel()

@@ -1,4 +1,4 @@
-"""Which pages a load reads next, and from whom. It does no I/O."""
+"""The arithmetic of a load: which pages it reads next, and from which rank. It does no I/O."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,29 +8,31 @@ from pdmesh.layout import KVLayout
 
 
 class Slice(NamedTuple):
+    """The pages of one read: these layers of these positions in the lease's block list."""
+
     layers: range
     positions: range
 
 
 class SliceSchedule:
-    """Cuts `positions` of every layer into slices as they become ready, earliest layer first."""
+    """The order of a load's reads. It cuts what is ready of `positions` into slices, earliest layer first."""
 
     def __init__(self, layers: int, positions: range) -> None:
-        self.ready = [0] * layers
+        self.ready = [0] * layers  # for each layer, the position up to which the owner has written it
+        self.in_flight: set[Slice] = set()
         self._stop = positions.stop
-        self._posted = [positions.start] * layers
-        self._in_flight: set[Slice] = set()
+        self._posted = [positions.start] * layers  # and up to which reads have been taken
 
     @property
     def consumed(self) -> int:
-        """Below this position, every layer has arrived."""
-        return min([*self._posted, *(pending.positions.start for pending in self._in_flight)])
+        """The position below which every layer has arrived."""
+        return min([*self._posted, *(pending.positions.start for pending in self.in_flight)])
 
     @property
     def finished(self) -> bool:
-        return not self._in_flight and min(self._posted) == self._stop
+        return not self.in_flight and min(self._posted) == self._stop
 
-    def take(self, most_pages: int) -> Slice | None:
+    def take(self, max_pages: int) -> Slice | None:
         """The next slice to read, or None until more is ready."""
         posted, ready = self._posted, self.ready
         for first, start in enumerate(posted):
@@ -38,24 +40,26 @@ class SliceSchedule:
                 break
         else:
             return None
-        positions = range(start, min(ready[first], self._stop, start + most_pages))
-        end, limit = first + 1, min(len(posted), first + most_pages // len(positions))
+        positions = range(start, min(ready[first], self._stop, start + max_pages))
+        # Add the following layers that need the same positions, while they fit.
+        end = first + 1
+        limit = min(len(posted), first + max_pages // len(positions))
         while end < limit and posted[end] == start and ready[end] >= positions.stop:
             end += 1
         self._posted[first:end] = [positions.stop] * (end - first)
         taken = Slice(range(first, end), positions)
-        self._in_flight.add(taken)
+        self.in_flight.add(taken)
         return taken
 
     def arrived(self, taken: Slice) -> None:
-        self._in_flight.remove(taken)
+        self.in_flight.remove(taken)
 
     def rewind(self) -> None:
         """Start over on another link: read again what did not arrive, once that link says it is ready."""
-        for layers, positions in self._in_flight:
+        for layers, positions in self.in_flight:
             for layer in layers:
                 self._posted[layer] = min(self._posted[layer], positions.start)
-        self._in_flight.clear()
+        self.in_flight.clear()
         self.ready = [0] * len(self.ready)
 
 
