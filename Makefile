@@ -1,7 +1,7 @@
 # PYTHON       a Python of 3.11 or later
 # TORCH_INDEX  where to get torch, such as https://download.pytorch.org/whl/cpu
 # ENGINE       torch, or sim, which fetches no model
-# TRACE        for bench, Mooncake's conversation_trace.jsonl: see docs/planner.md
+# TRACE        for bench, Mooncake's conversation_trace.jsonl: see docs/measure/tools.md
 PYTHON ?= python3
 ENGINE ?= torch
 PROMPT ?= Explain in two sentences why the sky is blue.
@@ -37,7 +37,7 @@ test-vllm: .venv-vllm/.ready
 chaos: $(VENV)/.dev
 	$(BIN)/python -m tests.chaos
 
-# Needs QEMU and pyverbs: see docs/rdma.md.
+# Needs QEMU and pyverbs: see docs/operate/rdma.md.
 test-rdma: $(VENV)/.dev
 	tests/softroce/run-tests $(BIN)/python
 

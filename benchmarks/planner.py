@@ -1,4 +1,6 @@
-"""The figures of docs/planner.md: `python -m benchmarks.planner PART`. It runs a user's commands.
+"""The planner's figures in docs/measure/performance.md: `python -m benchmarks.planner PART`.
+
+It runs a user's commands.
 
 TRACE is conversation_trace.jsonl, from FAST25-release/traces in https://github.com/kvcache-ai/Mooncake at
 3b5a594 (Apache-2.0): an hour of requests, published with the Mooncake paper at USENIX FAST 2025.

@@ -1,4 +1,4 @@
-# Prometheus alert rules: name this file under `rule_files`. docs/observability.md says what to do about each.
+# Prometheus alert rules: name this file under `rule_files`. docs/operate/observability.md says what to do about each.
 #
 # A router repeats its nodes' series, so a rule about nodes takes the `max` of each node's copies. A rule about
 # requests is evaluated for each daemon on its own.

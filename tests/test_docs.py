@@ -1,4 +1,4 @@
-"""The README's and the docs' examples, and their links."""
+"""The README's and the docs' examples, their links, and the files and classes that they name."""
 
 import re
 import runpy
@@ -8,10 +8,11 @@ from pathlib import Path
 import click
 import pytest
 
+import pdmesh.config
 from pdmesh.cli import main
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def blocks(language):
@@ -59,3 +60,28 @@ def test_links_lead_somewhere(page):
             assert anchor in [
                 re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
             ]
+
+
+def test_the_readme_lists_every_page():
+    table = (ROOT / "README.md").read_text().partition("\n## Docs\n")[2]
+    assert sorted(ROOT / path for path in re.findall(r"\]\((docs/.*?)\)", table)) == PAGES[1:]
+
+
+def test_the_python_reference_names_every_export():
+    page = (ROOT / "docs/api/python.md").read_text()
+    assert [name for name in (*pdmesh.__all__, *pdmesh.config.__all__) if f"`{name}`" not in page] == []
+
+
+def test_pages_that_the_source_names_exist():
+    sources = [ROOT / name for name in ("Makefile", "Dockerfile", "pyproject.toml")]
+    sources += [*ROOT.glob("pdmesh/**/*.py"), *ROOT.glob("benchmarks/**/*.py"), *ROOT.glob("configs/**/*.*")]
+    named = {path for source in sources for path in re.findall(r"docs/[\w/-]+\.md", source.read_text())}
+    assert named
+    assert [path for path in named if not (ROOT / path).exists()] == []
+
+
+def test_files_that_the_pages_name_exist():
+    text = "\n".join(page.read_text() for page in PAGES)
+    named = re.findall(r"[` ]((?:pdmesh|tests|benchmarks|configs|docs)/[\w/.@-]*[\w/])", text)
+    assert named
+    assert [path for path in named if not (ROOT / path).exists()] == []

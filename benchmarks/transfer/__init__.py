@@ -1,1 +1,1 @@
-"""pdmesh against NIXL, Mooncake, gloo and pyzmq. docs/performance.md gives the method."""
+"""pdmesh against NIXL, Mooncake, gloo and pyzmq. docs/measure/performance.md gives the method."""

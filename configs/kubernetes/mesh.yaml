@@ -1,4 +1,4 @@
-# What all the daemons share. They also need the Secret `pdmesh`: docs/deploy.md makes it.
+# What all the daemons share. They also need the Secret `pdmesh`: docs/operate/deploy.md makes it.
 apiVersion: v1
 kind: ConfigMap
 metadata:

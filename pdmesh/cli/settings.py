@@ -101,7 +101,7 @@ def configured(flags: Sequence[Flag] = SHARED) -> Callable[[Command], Command]:
                 "assignments",
                 multiple=True,
                 metavar="SECTION.KEY=VALUE",
-                help="Set any key of docs/configuration.md. Repeatable.",
+                help="Set any key of docs/operate/configuration.md. Repeatable.",
             ),
         ]
         decorated: Command = run

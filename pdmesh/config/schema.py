@@ -1,4 +1,4 @@
-"""Every setting, with its type, range and default. docs/configuration.md explains each."""
+"""Every setting, with its type, range and default. docs/operate/configuration.md explains each."""
 
 from typing import Annotated, Literal
 

@@ -1,4 +1,4 @@
-"""The sim engine's settings, under llm-d-inference-sim's names. docs/sim.md explains each."""
+"""The sim engine's settings, under llm-d-inference-sim's names. docs/operate/engines.md explains each."""
 
 import re
 from typing import Annotated, Literal

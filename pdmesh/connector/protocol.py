@@ -1,4 +1,4 @@
-"""The calls that a reader makes to an owner. docs/protocol.md puts them in order."""
+"""The calls that a reader makes to an owner. docs/develop/protocol.md puts them in order."""
 
 import zlib
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""The frames of the control plane, and the hello. docs/protocol.md describes the conversation.
+"""The frames of the control plane, and the hello. docs/develop/protocol.md describes the conversation.
 
 Everything is a msgpack map. Unknown fields are ignored, so a later version can add some.
 """

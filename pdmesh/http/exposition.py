@@ -1,4 +1,4 @@
-"""`GET /metrics`. docs/observability.md explains each metric, and the vllm: ones have vLLM's meaning."""
+"""`GET /metrics`. docs/operate/observability.md explains each metric. The vllm: ones have vLLM's meaning."""
 
 import asyncio
 from collections import Counter

@@ -29,7 +29,10 @@ class Use:
 
 @dataclass(frozen=True)
 class Plan:
-    """The names that it shares with a replay's report mean the same. docs/planner.md explains the rest."""
+    """The names that it shares with a replay's report mean the same.
+
+    docs/measure/tools.md explains the rest.
+    """
 
     prefill: int
     decode: int

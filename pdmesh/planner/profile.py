@@ -1,4 +1,4 @@
-"""What `pdmesh bench profile` measured, as a file. docs/planner.md describes each field."""
+"""What `pdmesh bench profile` measured, as a file. docs/measure/tools.md describes each field."""
 
 import os
 from typing import Annotated

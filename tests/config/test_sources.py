@@ -89,8 +89,10 @@ def test_a_dict_may_be_nested_or_dotted_and_a_config_is_checked_too():
 
 
 def test_the_manual_has_every_key_with_its_default():
-    sim = (ROOT / "docs/sim.md").read_text().partition("\n## Keys\n")[2].partition("\n## ")[0]
-    rows = re.findall(r"^\| `([\w.]+)` \| (.*?) \|", (ROOT / "docs/configuration.md").read_text() + sim, re.M)
+    sim = (ROOT / "docs/operate/engines.md").read_text().partition("\n### Sim keys\n")[2]
+    rows = re.findall(
+        r"^\| `([\w.]+)` \| (.*?) \|", (ROOT / "docs/operate/configuration.md").read_text() + sim, re.M
+    )
     assert sorted(key for key, _ in rows) == sorted(sources.KEYS)
     for key, default in rows:
         value = default.strip("`") if default.startswith("`") else None if key == "security.api_key" else ""

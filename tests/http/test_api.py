@@ -293,7 +293,7 @@ async def test_a_bad_request_gets_400_and_its_cause(mesh):
 
 
 def test_the_docs_name_every_option():
-    page = (Path(__file__).parents[2] / "docs" / "api.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/api/http.md").read_text()
     assert [name for name in (*OPTIONS, *UNSUPPORTED) if f"`{name}`" not in page] == []
 
 

@@ -1,4 +1,4 @@
-"""Another project, whose tests are the examples of docs/testing.md, with pdmesh installed from its wheel."""
+"""Another project, with pdmesh installed from its wheel, whose tests are examples in docs/api/python.md."""
 
 import re
 import sys
@@ -44,7 +44,8 @@ def test_a_separate_project_uses_the_fixtures_and_is_told_of_its_leaks(tmp_path)
     project.mkdir()
     (project / "pytest.ini").write_text("[pytest]\naddopts = --strict-markers\npdmesh_leak_seconds = 3\n")
     (project / "test_own.py").write_text(OWN)
-    examples = re.findall(r"^```python\n(.*?)^```", (ROOT / "docs/testing.md").read_text(), re.M | re.S)
+    section = (ROOT / "docs/api/python.md").read_text().partition("\n## The pytest fixtures\n")[2]
+    examples = re.findall(r"^```python\n(.*?)^```", section, re.M | re.S)
     for number, example in enumerate(examples):
         (project / f"test_example_{number}.py").write_text(example)
 

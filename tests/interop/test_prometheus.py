@@ -71,7 +71,7 @@ def test_every_metric_that_is_used_exists_and_every_one_is_documented(pages):
     assert len(used) > 25
     assert used - served == set()
     families = names_in(" ".join(re.findall(r"^# TYPE .*", "".join(pages.values()), re.M)))
-    assert families - names_in((ROOT / "docs" / "observability.md").read_text()) == set()
+    assert families - names_in((ROOT / "docs/operate/observability.md").read_text()) == set()
 
 
 def test_the_dashboard_counts_nothing_twice(pages, tmp_path):

@@ -1,4 +1,7 @@
-"""A block as the disk and the store keep it: a header, then its pages. docs/tiers.md gives the format."""
+"""A block as the disk and the store keep it: a header, then its pages.
+
+docs/operate/cache.md gives the format.
+"""
 
 import struct
 import zlib

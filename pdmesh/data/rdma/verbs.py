@@ -23,7 +23,7 @@ MTUS = (256, 512, 1024, 2048, 4096)  # enum ibv_mtu counts these from 1
 
 HOW_TO_INSTALL = (
     "install the system's package (python3-pyverbs), which matches its libibverbs, and make it "
-    "importable here as docs/rdma.md shows"
+    "importable here as docs/operate/rdma.md shows"
 )
 
 

@@ -1,4 +1,4 @@
-"""pdmesh as vLLM's KV connector: see docs/vllm.md. Only `adapter` and `metrics` import vLLM."""
+"""pdmesh as vLLM's KV connector: see docs/embed/vllm.md. Only `adapter` and `metrics` import vLLM."""
 
 from typing import TYPE_CHECKING
 

@@ -1,5 +1,6 @@
-"""Chooses the nodes for a request, among those of one model and layout. docs/routing.md gives the rule.
+"""Chooses the nodes for a request, among those of one model and layout.
 
+docs/operate/routing.md gives the rule.
 It does no I/O and reads no clock, so a router and the planner drive the same object. Nodes are the rows of
 one table, and a choice is a few operations on its columns. Every cost is in prompt tokens to compute.
 """
