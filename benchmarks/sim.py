@@ -11,7 +11,7 @@ import aiohttp
 import uvloop
 
 from benchmarks.planner import show
-from pdmesh.bench.driver import Record, driver
+from pdmesh.bench.driver import RequestRecord, driver
 from pdmesh.bench.requests import synthetic
 from pdmesh.config.sources import as_config
 from pdmesh.launch.local import local_mesh
@@ -20,11 +20,11 @@ PROMPT_TOKENS = 400
 MESH = {"model.engine": "sim", "node.port": 0, "cache.blocks": 512, "sim.seed": 0, "log.level": "error"}
 
 
-def first_tokens(records: list[Record]) -> list[float]:
+def first_tokens(records: list[RequestRecord]) -> list[float]:
     return [1000 * (record.arrivals[0] - record.sent) for record in records]
 
 
-def gaps(records: list[Record]) -> list[float]:
+def gaps(records: list[RequestRecord]) -> list[float]:
     """Without each answer's first, which includes the end of its hand-off."""
     pairs = (pair for record in records for pair in itertools.pairwise(record.arrivals[1:]))
     return [1000 * (late - early) for early, late in pairs]
@@ -64,7 +64,7 @@ async def main() -> None:
         for seed, (settings, (times, load, at_once), mean, deviation) in enumerate(ROWS):
             await change(settings)
             calls = synthetic(rate=None, prompt_tokens=PROMPT_TOKENS, seed=seed, **load)
-            records: list[Record] = []
+            records: list[RequestRecord] = []
             await endpoint.drive(calls, records.append, at_once)
             assert not any(record.error for record in records)
             await change({key: getattr(config.sim, key) for key in settings})

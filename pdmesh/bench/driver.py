@@ -1,4 +1,4 @@
-"""Plays timed requests against an OpenAI endpoint, and records when each token came."""
+"""A load driver: it sends timed requests to an OpenAI endpoint, and records when each token arrives."""
 
 import asyncio
 import contextlib
@@ -15,27 +15,31 @@ from aiohttp.http import HttpProcessingError
 from pdmesh.errors import ConfigError, Error, Unavailable
 
 SILENCE_SECONDS = 600
-LOOKAHEAD = 64  # calls that are made ready before their time
+LOOKAHEAD = 64  # requests that are prepared before they are due
 
 
 class TimedRequest(NamedTuple):
+    """A request to send, and when."""
+
     at: float  # seconds after the start
     prompt: str | Sequence[int]  # text goes to the chat route, and token ids to the completions route
     output_tokens: int
 
 
 @dataclass
-class Record:
+class RequestRecord:
+    """The timings and token counts of one request. Times are from `time.perf_counter`."""
+
     sent: float
     arrivals: list[float] = field(default_factory=list)  # of the events that carried output
     prompt_tokens: int = 0
     output_tokens: int = 0
     cached_tokens: int | None = None  # None if the endpoint does not say
-    lag: float = 0.0  # how long after its time it left
+    lag: float = 0.0  # seconds by which it was sent late
     error: str | None = None
 
 
-class _Choice(msgspec.Struct):
+class _EventChoice(msgspec.Struct):
     text: str | None = None
     delta: dict[str, Any] | None = None
     finish_reason: str | None = None
@@ -44,27 +48,29 @@ class _Choice(msgspec.Struct):
     def is_output(self) -> bool:
         """Not the event that only opens a chat, nor one that only closes the stream."""
         delta = self.delta or {}
-        said = self.text or any(value for name, value in delta.items() if name != "role")
-        return bool(said) or not (self.finish_reason or "role" in delta)
+        output = self.text or any(value for name, value in delta.items() if name != "role")
+        return bool(output) or not (self.finish_reason or "role" in delta)
 
 
-class _Details(msgspec.Struct):
+class _TokenDetails(msgspec.Struct):
     cached_tokens: int | None = None
 
 
-class _Usage(msgspec.Struct):
+class _EventUsage(msgspec.Struct):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
-    prompt_tokens_details: _Details | None = None
+    prompt_tokens_details: _TokenDetails | None = None
 
 
-class _Event(msgspec.Struct):
-    choices: list[_Choice] | None = None
-    usage: _Usage | None = None
+class _StreamEvent(msgspec.Struct):
+    choices: list[_EventChoice] | None = None
+    usage: _EventUsage | None = None
     error: Any = None
 
 
 class LoadDriver:
+    """A client of one OpenAI endpoint that times every token. `driver` opens one."""
+
     def __init__(
         self, session: aiohttp.ClientSession, base: str, body: dict[str, Any], key: str | None
     ) -> None:
@@ -75,49 +81,53 @@ class LoadDriver:
 
     async def drive(
         self,
-        calls: Iterable[TimedRequest],
-        on_end: Callable[[Record], object],
+        requests: Iterable[TimedRequest],
+        on_end: Callable[[RequestRecord], object],
         concurrency: int | None = None,
     ) -> None:
-        """Open loop: a call leaves at its time whatever became of the others, unless `concurrency` binds.
+        """Send each request when it is due, whatever became of the others, unless `concurrency` binds.
 
-        If `calls` raises a pdmesh.Error, so does this, once the requests that have left are over.
+        If `requests` raises a pdmesh.Error, so does this, once those already sent have ended.
         """
-        began, failure = None, None
-        room = asyncio.Semaphore(concurrency or 2**31)
+        began: float | None = None
+        failure: Error | None = None
+        slots = asyncio.Semaphore(concurrency or 2**31)
 
-        async def make(call: TimedRequest, due: float) -> None:
-            record = await self.send(call)
+        async def send_and_report(request: TimedRequest, due: float) -> None:
+            record = await self.send(request)
             record.lag = max(0.0, record.sent - due)
-            room.release()
+            slots.release()
             on_end(record)
 
-        async with asyncio.TaskGroup() as group, contextlib.aclosing(_ahead(calls)) as ready:
+        async with asyncio.TaskGroup() as group, contextlib.aclosing(_prefetched(requests)) as ready:
             try:
-                async for call in ready:
+                async for request in ready:
                     began = began or time.perf_counter()
-                    await asyncio.sleep(max(0.0, began + call.at - time.perf_counter()))
-                    await room.acquire()
-                    group.create_task(make(call, began + call.at))
+                    await asyncio.sleep(max(0.0, began + request.at - time.perf_counter()))
+                    await slots.acquire()
+                    group.create_task(send_and_report(request, began + request.at))
             except Error as error:
                 failure = error
         if failure:
             raise failure
 
-    async def send(self, call: TimedRequest) -> Record:
-        body = self._body | {"max_tokens": call.output_tokens}
-        if isinstance(call.prompt, str):
-            route, body["messages"] = "chat/completions", [{"role": "user", "content": call.prompt}]
+    async def send(self, request: TimedRequest) -> RequestRecord:
+        """Send one request now, and read its stream. A failure is recorded, not raised."""
+        body = self._body | {"max_tokens": request.output_tokens}
+        if isinstance(request.prompt, str):
+            route = "chat/completions"
+            body["messages"] = [{"role": "user", "content": request.prompt}]
         else:
-            route, body["prompt"] = "completions", call.prompt
+            route = "completions"
+            body["prompt"] = request.prompt
         data = aiohttp.BytesPayload(msgspec.json.encode(body, enc_hook=list), content_type="application/json")
-        record = Record(time.perf_counter())
+        record = RequestRecord(time.perf_counter())
         try:
             async with self._session.post(f"{self._base}/{route}", data=data) as response:
                 if response.status == 200:
-                    await _follow(response, record)
+                    await _read_stream(response, record)
                 else:
-                    record.error = await _refusal(response)
+                    record.error = await _http_error(response)
         except (
             aiohttp.ClientError,
             HttpProcessingError,
@@ -127,23 +137,25 @@ class LoadDriver:
         ) as error:
             record.error = f"{type(error).__name__}: {error}"
         if record.error:
-            record.error = _shown(record.error, self._key)
+            record.error = _redacted(record.error, self._key)
         return record
 
 
-async def _ahead(calls: Iterable[TimedRequest]) -> AsyncGenerator[TimedRequest, None]:
+async def _prefetched(requests: Iterable[TimedRequest]) -> AsyncGenerator[TimedRequest, None]:
     """Iterate on a thread, so that a slow disk or a silent pipe holds up none of the streams being timed."""
-    loop, room, over = asyncio.get_running_loop(), threading.Semaphore(LOOKAHEAD), threading.Event()
+    loop = asyncio.get_running_loop()
+    slots = threading.Semaphore(LOOKAHEAD)
+    stopped = threading.Event()
     queue: asyncio.Queue[TimedRequest | Exception | None] = asyncio.Queue()
 
     def read() -> None:
         last = None
         try:
-            for call in calls:
-                room.acquire()
-                if over.is_set():
+            for request in requests:
+                slots.acquire()
+                if stopped.is_set():
                     return
-                loop.call_soon_threadsafe(queue.put_nowait, call)
+                loop.call_soon_threadsafe(queue.put_nowait, request)
         except Exception as error:
             last = error
         with contextlib.suppress(RuntimeError):  # the loop has closed
@@ -153,34 +165,34 @@ async def _ahead(calls: Iterable[TimedRequest]) -> AsyncGenerator[TimedRequest, 
     threading.Thread(target=read, name="pdmesh-calls", daemon=True).start()
     try:
         while isinstance(item := await queue.get(), TimedRequest):
-            room.release()
+            slots.release()
             yield item
     finally:
-        over.set()
-        room.release()
+        stopped.set()
+        slots.release()
     if item:
         raise item
 
 
-async def _refusal(response: aiohttp.ClientResponse) -> str:
+async def _http_error(response: aiohttp.ClientResponse) -> str:
     detail = (await response.content.read(65536)).decode(errors="replace")
     with contextlib.suppress(msgspec.DecodeError, LookupError, TypeError, RecursionError):
         detail = msgspec.json.decode(detail)["error"]["message"]
     return f"HTTP {response.status}: {detail}"
 
 
-def _shown(error: str, key: str | None) -> str:
-    """Some endpoints quote the key that they refuse."""
+def _redacted(error: str, key: str | None) -> str:
+    """Shorten an error to a line, without the API key: some endpoints quote the key that they refuse."""
     return " ".join((error.replace(key, "***") if key else error).split())[:300]
 
 
-async def _follow(response: aiohttp.ClientResponse, record: Record) -> None:
+async def _read_stream(response: aiohttp.ClientResponse, record: RequestRecord) -> None:
     finished = False
     async for line in response.content:
         name, _, data = line.partition(b":")
         if name != b"data" or data.strip() == b"[DONE]":
             continue
-        event = msgspec.json.decode(data, type=_Event)
+        event = msgspec.json.decode(data, type=_StreamEvent)
         if event.error:
             record.error = f"an error event: {event.error}"
             return
@@ -189,11 +201,9 @@ async def _follow(response: aiohttp.ClientResponse, record: Record) -> None:
             if choice.is_output or (finished and not record.arrivals):
                 record.arrivals.append(time.perf_counter())
         if usage := event.usage:
-            record.prompt_tokens, record.output_tokens = (
-                usage.prompt_tokens or 0,
-                usage.completion_tokens or 0,
-            )
-            record.cached_tokens = (usage.prompt_tokens_details or _Details()).cached_tokens
+            record.prompt_tokens = usage.prompt_tokens or 0
+            record.output_tokens = usage.completion_tokens or 0
+            record.cached_tokens = (usage.prompt_tokens_details or _TokenDetails()).cached_tokens
     record.output_tokens = record.output_tokens or len(record.arrivals)
     if not finished:
         record.error = "the stream ended without a finish_reason"
@@ -203,7 +213,7 @@ async def _follow(response: aiohttp.ClientResponse, record: Record) -> None:
 async def driver(
     url: str, *, model: str | None = None, api_key: str | None = None, ignore_eos: bool = True
 ) -> AsyncIterator[LoadDriver]:
-    """`url` may end in /v1 or not. Without a `model`, it takes the first that the endpoint lists."""
+    """Open a driver for `url`, which may end in /v1. The default model is the first that it lists."""
     base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1") + "/v1"
     if api_key and not api_key.isprintable():
         raise ConfigError("the API key holds a character that no header can carry")
@@ -216,12 +226,12 @@ async def driver(
             try:
                 async with session.get(f"{base}/models") as response:
                     if response.status != 200:
-                        raise ValueError(await _refusal(response))
+                        raise ValueError(await _http_error(response))
                     model = (await response.json())["data"][0]["id"]
             except (LookupError, TypeError):
                 raise Unavailable(f"{base}/models lists no model yet: wait, or give --model") from None
             except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-                cause = _shown(str(error) or type(error).__name__, api_key)
+                cause = _redacted(str(error) or type(error).__name__, api_key)
                 raise Unavailable(f"cannot list the models at {base}/models: {cause}") from None
         body = {"model": model, "temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
         yield LoadDriver(session, base, body | ({"ignore_eos": True} if ignore_eos else {}), api_key)

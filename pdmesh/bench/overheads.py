@@ -1,4 +1,4 @@
-"""What a mesh adds to its engines' steps: a request's way in and out, and a hand-off."""
+"""The mesh's overheads on top of its engines' steps: a request's way in and out, and a hand-off."""
 
 import itertools
 import time
@@ -36,9 +36,9 @@ StartPair = Callable[[Config], AbstractAsyncContextManager[HttpService]]
 
 
 async def request_and_handoff_ms(config: Config, layers: int, start_pair: StartPair) -> tuple[float, float]:
-    """Through HTTP, a router and two sim daemons, whose every step takes the same time.
+    """Measure both overheads through HTTP, a router and two sim nodes whose steps all take one time.
 
-    What a first token, and the gap after it, take beyond a later gap is then the mesh's own.
+    Whatever the first token, and the gap after it, take beyond a later gap is then the mesh's own.
     """
     settings = {
         "model.engine": "sim",
@@ -62,9 +62,10 @@ async def request_and_handoff_ms(config: Config, layers: int, start_pair: StartP
 
 
 async def link_gbit(config: Config, layout: KVLayout, device: torch.device) -> float:
-    """Between two pools on this machine, over the transport that two local nodes would use."""
+    """Measure Gbit/s between two pools on this machine, over the transport that two local nodes would use."""
     count = max(1, LINK_BYTES // layout.block_bytes)
-    blocks, options = list(range(count)), asdict(config.transfer)
+    blocks = list(range(count))
+    options = asdict(config.transfer)
     seconds = []
     async with (
         Connector(KVPool(layout, count, device), **options) as owner,

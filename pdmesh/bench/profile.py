@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from pdmesh.bench.overheads import StartPair, link_gbit, request_and_handoff_ms
-from pdmesh.bench.steps import Steps
+from pdmesh.bench.steps import StepTimer
 from pdmesh.config import Config
 from pdmesh.config.sources import override
 from pdmesh.engine.engine import Engine
@@ -20,7 +20,7 @@ async def measure_profile(
     # The contexts are made up, so none may reach a cache or its tiers.
     config = override(config, {"cache.prefix_caching": False})
     async with await asyncio.to_thread(Engine.load, config, progress) as engine:
-        prefill, decode = await Steps(engine, config, progress).measure(seconds)
+        prefill, decode = await StepTimer(engine, config, progress).measure(seconds)
         blocks = engine.stats().total
     layout, device = engine.pool.layout, engine.pool.device
     progress("Timing a link")

@@ -1,11 +1,11 @@
-"""What a run of requests comes to: latencies, throughput, and goodput under an SLO."""
+"""The report of a run of requests: latencies, throughput, and goodput under an SLO."""
 
 import itertools
 import re
 from collections import Counter
 from dataclasses import dataclass
 
-from pdmesh.bench.driver import Record
+from pdmesh.bench.driver import RequestRecord
 from pdmesh.planner.slo import Slo, Spread
 
 LATE_MS = 100.0
@@ -15,6 +15,8 @@ OTHER_ERRORS = "other errors"
 
 @dataclass(frozen=True)
 class LoadReport:
+    """The figures of one run. Its fields are those that `--json` prints."""
+
     requests: int
     failed: int
     errors: dict[str, int]  # by the first message of each kind
@@ -34,7 +36,7 @@ class LoadReport:
 
 
 class LoadTally:
-    """Sums up records and keeps none. Times are counted to four digits, which bounds the memory."""
+    """The running totals of a run. It keeps no record, and rounds times to four digits to bound memory."""
 
     def __init__(self, slo: Slo) -> None:
         self._slo = slo
@@ -45,8 +47,11 @@ class LoadTally:
         self._examples: dict[str, str] = {}
         self._errors: Counter[str] = Counter()
 
-    def add(self, record: Record) -> bool:
-        """A failed request counts against goodput, and toward nothing else. True if none failed like it."""
+    def add(self, record: RequestRecord) -> bool:
+        """Count a request, and return whether it is the first to fail with its kind of error.
+
+        A failed request counts against goodput, and toward nothing else.
+        """
         self._lags[_rounded(record.lag * 1000)] += 1
         if record.error:
             return self._add_error(record.error)
@@ -85,10 +90,11 @@ class LoadTally:
         """Messages that differ only in their numbers, such as a prompt's length, are of one kind."""
         status, _, detail = error.partition(":")
         kind = status + re.sub(r"\w*\d[\w,.]*", "", detail)
-        if new := kind not in self._examples and len(self._examples) < MAX_ERRORS:
+        is_new = kind not in self._examples and len(self._examples) < MAX_ERRORS
+        if is_new:
             self._examples[kind] = error
         self._errors[self._examples.get(kind, OTHER_ERRORS)] += 1
-        return new
+        return is_new
 
 
 def _rounded(milliseconds: float) -> float:

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterable
 
-from pdmesh.bench.driver import LoadDriver, Record, TimedRequest
+from pdmesh.bench.driver import LoadDriver, RequestRecord, TimedRequest
 from pdmesh.bench.report import LoadReport, LoadTally
 from pdmesh.planner.slo import Slo
 
@@ -31,7 +31,7 @@ class LoadRun:
     ) -> None:
         """Send the requests. `on_end` follows each, and `on_new_error` gets the first error of each kind."""
 
-        def count(record: Record) -> None:
+        def count(record: RequestRecord) -> None:
             self._first_sent = min(self._first_sent, record.sent)
             self._last_ended = time.perf_counter()
             is_new_error = self._tally.add(record)

@@ -1,10 +1,11 @@
-"""Times an engine's steps, from the event loop, so that scheduling, sampling and waking it are included.
+"""A timer of an engine's steps. It runs on the event loop, so scheduling and sampling are included.
 
-A context is reserved and declared computed, never computed: what its KV says does not change the time.
+A context is reserved and declared computed, never computed: the values in its KV do not change the time.
 """
 
 import asyncio
 import contextlib
+import math
 import random
 import time
 from collections import defaultdict
@@ -18,9 +19,9 @@ from pdmesh.errors import ConfigError
 from pdmesh.planner.profile import Point
 from pdmesh.request import Sampling, Token
 
-SHORT = 8  # tokens: the smallest chunk, and a stream's shortest context
-ANSWER = 24  # a stream has room for so many tokens
-STEPS = 3  # of decodes, timed together
+MIN_TOKENS = 8  # tokens: the smallest chunk, and a stream's shortest context
+OUTPUT_TOKENS = 24  # the most that a stream generates
+DECODE_STEPS = 3  # of decodes, timed together
 TRIALS = 48  # one takes at most about the time budget over this
 MIN_SIZES = 3  # however slow the machine: fewer cannot tell a step's fixed cost from that of its tokens
 MAX_ROUNDS = 9
@@ -28,32 +29,35 @@ MAX_ROUNDS = 9
 Trial = Callable[[int, int], Awaitable[float]]
 
 
-class Steps:
-    """Sizes double until a trial is too long. Then all are repeated in turn, so that noise falls on each."""
+class StepTimer:
+    """A timer of prefill and decode steps, over chunk sizes, batch sizes and context lengths.
+
+    Sizes double until a trial takes too long. Then all are repeated in turn, so that noise falls on each.
+    """
 
     def __init__(self, engine: Engine, config: Config, progress: Callable[[str], None]) -> None:
         self.now = time.perf_counter
         self._engine = engine
         self._limits = config.scheduler
         self._progress = progress
-        self._size = config.cache.block_size
+        self._block_size = config.cache.block_size
         self._blocks = engine.stats().total
         self._random = random.Random(0)
         self._times: defaultdict[tuple[Trial, int, int], list[float]] = defaultdict(list)
 
     async def measure(self, seconds: float) -> tuple[list[Point], list[Point]]:
         """The points of prefill, and of decode."""
-        if not self._fits(1, SHORT + ANSWER):
+        if not self._fits(1, MIN_TOKENS + OUTPUT_TOKENS):
             raise ConfigError(
-                f"a profile needs cache.blocks and model.max_length for {SHORT + ANSWER} tokens"
+                f"a profile needs cache.blocks and model.max_length for {MIN_TOKENS + OUTPUT_TOKENS} tokens"
             )
         self._progress("Warming up")
-        await self._prefill(SHORT, 0)
-        await self._decode(1, SHORT)
+        await self._prefill(MIN_TOKENS, 0)
+        await self._decode(1, MIN_TOKENS)
         began = self.now()
         await self._explore(seconds / TRIALS)
-        each = self.now() - began
-        rounds = min(MAX_ROUNDS, int(seconds / each))
+        round_seconds = self.now() - began
+        rounds = min(MAX_ROUNDS, int(seconds / round_seconds))
         for number in range(2, rounds + 1):
             self._progress(f"Repeating them: round {number} of {rounds}")
             for key in self._times:
@@ -64,28 +68,33 @@ class Steps:
         limits = self._limits
         self._progress("Timing chunks of prompts")
         chunks, batches = [], []
-        for tokens in _doubling(SHORT, min(limits.token_budget, self._engine.max_length - 1)):
+        for tokens in _doubling(MIN_TOKENS, min(limits.token_budget, self._engine.max_length - 1)):
             if self._fits(1, tokens + 1):
                 chunks.append(tokens)
                 if await self._time(self._prefill, tokens, 0) > longest and len(chunks) >= MIN_SIZES:
                     break
         self._progress("Timing batches of streams")
         for batch in _doubling(1, min(limits.max_running, limits.max_waiting, limits.token_budget)):
-            if self._fits(batch, SHORT + ANSWER):
+            if self._fits(batch, MIN_TOKENS + OUTPUT_TOKENS):
                 batches.append(batch)
-                trial = await self._time(self._decode, batch, SHORT) * (STEPS + 2)
+                trial = await self._time(self._decode, batch, MIN_TOKENS) * (DECODE_STEPS + 2)
                 if trial > longest and len(batches) >= MIN_SIZES:
                     break
         self._progress("Timing long contexts")
-        tokens, batch = chunks[len(chunks) * 2 // 3], batches[len(batches) // 2]
+        tokens = chunks[len(chunks) * 2 // 3]
+        batch = batches[len(batches) // 2]
         await self._lengthen(self._prefill, tokens, 0, lambda context: self._fits(1, context + tokens + 1))
-        await self._lengthen(self._decode, batch, SHORT, lambda context: self._fits(batch, context + ANSWER))
+        await self._lengthen(
+            self._decode, batch, MIN_TOKENS, lambda context: self._fits(batch, context + OUTPUT_TOKENS)
+        )
 
-    async def _lengthen(self, trial: Trial, tokens: int, usual: int, fits: Callable[[int], bool]) -> None:
-        """Until the context shows in the time, well above the noise."""
-        context = -(-128 // self._size) * self._size
+    async def _lengthen(
+        self, trial: Trial, tokens: int, base_context: int, fits: Callable[[int], bool]
+    ) -> None:
+        """Lengthen the context until it shows in the time, well above the noise."""
+        context = math.ceil(128 / self._block_size) * self._block_size
         while fits(context):
-            if await self._time(trial, tokens, context) > 1.7 * self._times[trial, tokens, usual][0]:
+            if await self._time(trial, tokens, context) > 1.7 * self._times[trial, tokens, base_context][0]:
                 return
             context *= 4 if fits(4 * context) else 2
 
@@ -96,31 +105,31 @@ class Steps:
 
     async def _prefill(self, tokens: int, context: int) -> float:
         async with self._reserved(context + tokens, prefill_only=True) as job:
-            job.fill(context // self._size)
+            job.fill(context // self._block_size)
             began = self.now()
             await job.prefill()
             return self.now() - began
 
     async def _decode(self, batch: int, context: int) -> float:
-        """From the last stream's first token, by when all are in the batch."""
+        """Time a decode step, from the last stream's first token: by then all are in the batch."""
         times: list[float] = []
 
         async def follow(job: Job) -> None:
             async for _ in job.run([Token(0)], loaded=True):
                 if job is jobs[-1]:
                     times.append(self.now())
-                if len(times) > STEPS:
+                if len(times) > DECODE_STEPS:
                     return
 
         async with contextlib.AsyncExitStack() as stack:
             jobs = [await stack.enter_async_context(self._reserved(context)) for _ in range(batch)]
             await asyncio.gather(*map(follow, jobs))
-        return (times[-1] - times[0]) / STEPS
+        return (times[-1] - times[0]) / DECODE_STEPS
 
     @contextlib.asynccontextmanager
     async def _reserved(self, length: int, *, prefill_only: bool = False) -> AsyncIterator[Job]:
         prompt = self._random.choices(range(1, 50), k=length)
-        sampling = Sampling(max_tokens=1 if prefill_only else ANSWER, temperature=0, ignore_eos=True)
+        sampling = Sampling(max_tokens=1 if prefill_only else OUTPUT_TOKENS, temperature=0, ignore_eos=True)
         async with self._engine.submit(prompt, sampling, prefill_only=prefill_only) as job:
             blocks, pool = await job.reserve(), self._engine.pool
             for layer in range(pool.layout.layers):  # memory that was never written is too quick to read
@@ -128,7 +137,10 @@ class Steps:
             yield job
 
     def _fits(self, sequences: int, length: int) -> bool:
-        return length <= self._engine.max_length and sequences * -(-length // self._size) <= self._blocks
+        return (
+            length <= self._engine.max_length
+            and sequences * math.ceil(length / self._block_size) <= self._blocks
+        )
 
     def _points(self, kind: Trial) -> list[Point]:
         return [

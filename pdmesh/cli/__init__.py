@@ -16,7 +16,9 @@ from pdmesh.cli.terminal import printable
 from pdmesh.errors import Error
 
 
-class _Commands(click.Group):
+class _CommandGroup(click.Group):
+    """The top-level group, which prints a pdmesh error as one line instead of a traceback."""
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -25,7 +27,7 @@ class _Commands(click.Group):
 
 
 @click.group(
-    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+    cls=_CommandGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
 )
 @click.version_option(package_name="pdmesh")
 def main() -> None:

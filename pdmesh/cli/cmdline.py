@@ -1,4 +1,4 @@
-"""Taking secrets and prompts out of this process's command line, which every user of the machine can read."""
+"""Redaction of secrets and prompts in this process's command line, which every local user can read."""
 
 import ctypes
 import os
@@ -9,7 +9,7 @@ ARG_START = 48  # the field of /proc/PID/stat that says where the arguments lie 
 
 
 def hide(secrets: Iterable[str]) -> None:
-    """On Linux, overwrite each where it is an argument, or ends one after a `=`. Python has its own copy."""
+    """On Linux, overwrite each value that is an argument or follows a `=`. Python has its own copy."""
     values = list(map(os.fsencode, secrets))
     try:
         arguments = Path("/proc/self/cmdline").read_bytes().split(b"\0")

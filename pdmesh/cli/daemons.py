@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from pdmesh.cli.settings import CREDENTIALS, DAEMON, LISTENING, LOGGING, SHARED, configured
-from pdmesh.cli.terminal import Notes
+from pdmesh.cli.terminal import Reporter
 from pdmesh.config import Config
 from pdmesh.config.schema import pair_counts
 from pdmesh.errors import ConfigError
@@ -34,28 +34,29 @@ def up(config: Config, prefill: int | None, decode: int | None, both: int, ray: 
     from pdmesh.launch import actors, process, secret
     from pdmesh.launch.local import local_mesh
 
-    notes = Notes(logged=config.log.format == "json")
+    reporter = Reporter(logged=config.log.format == "json")
     prefill, decode = pair_counts(prefill, decode, both)
-    config = secret.pinned(config)
-    if makes_secret := not config.security.secret:
+    config = secret.with_secrets_loaded(config)
+    makes_secret = not config.security.secret
+    if makes_secret:
         config = asyncio.run(secret.with_own_secret(config))
 
     def announce(router: "Daemon") -> None:
         if makes_secret:
             try:
-                file = secret.kept(str(config.security.secret), int(router.url.rpartition(":")[2]))
-                notes.say(f"Its secret is in {files.enter_context(file)}, where drain and doctor find it")
+                file = secret.secret_file(str(config.security.secret), int(router.url.rpartition(":")[2]))
+                reporter.say(f"Its secret is in {files.enter_context(file)}, where drain and doctor find it")
             except ConfigError as error:
-                notes.say(f"To use drain and doctor, give this mesh a secret: {error}", "yellow")
-        notes.say(f"The mesh is ready at {router.url} (control {router.address})", "bold")
-        notes.say(f'Try: pdmesh generate --url {router.url} "Hello"')
+                reporter.say(f"To use drain and doctor, give this mesh a secret: {error}", "yellow")
+        reporter.say(f"The mesh is ready at {router.url} (control {router.address})", "bold")
+        reporter.say(f'Try: pdmesh generate --url {router.url} "Hello"')
 
     process.start_logging("router", config.log.level, config.log.format)
     with ExitStack() as cluster, ExitStack() as files:
         if ray is not None:
             cluster.enter_context(actors.connected(ray))
         start = local_mesh if ray is None else actors.ray_mesh
-        mesh = start(config, prefill=prefill, decode=decode, both=both, progress=notes.progress)
+        mesh = start(config, prefill=prefill, decode=decode, both=both, progress=reporter.progress)
         process.serve(mesh, announce, on_abort=files.close)
 
 
@@ -74,13 +75,14 @@ def serve(config: Config) -> None:
     from pdmesh.launch import process
     from pdmesh.launch.embed import Node, Router
 
-    notes, name = Notes(logged=config.log.format == "json"), config.node.id or config.node.role
+    reporter = Reporter(logged=config.log.format == "json")
+    name = config.node.id or config.node.role
     daemon = (
         Router(config)
         if config.node.role == "router"
-        else Node(config, progress=partial(notes.progress, name))
+        else Node(config, progress=partial(reporter.progress, name))
     )
     process.start_logging(name, config.log.level, config.log.format)
     process.serve(
-        daemon, lambda _: notes.say(f"{name} is ready at {daemon.url} (control {daemon.address})", "bold")
+        daemon, lambda _: reporter.say(f"{name} is ready at {daemon.url} (control {daemon.address})", "bold")
     )

@@ -50,7 +50,7 @@ def drain(
     pdmesh drain decode-0 --resume
     pdmesh drain http://127.0.0.1:8200 --role prefill
     """
-    from pdmesh.launch.connect import dialled
+    from pdmesh.launch.connect import connect_to_daemon
     from pdmesh.mesh.client.client import Client
     from pdmesh.mesh.protocol.discovery import DaemonAddress
 
@@ -64,17 +64,18 @@ def drain(
         target, by_id = DaemonAddress(DEFAULT_URL), True
 
     async def work() -> int:
-        async with dialled(target, config) as found:
-            address = _address_of(daemon, await found.nodes()) if by_id else str(found.peer.address)
-            if role and found.is_router and not by_id:
+        async with connect_to_daemon(target, config) as connection:
+            address = _address_of(daemon, await connection.nodes()) if by_id else str(connection.peer.address)
+            if role and connection.is_router and not by_id:
                 raise InvalidRequest(f"{daemon} is a router, and only a node can take a --role")
-        async with Client(address, secret=found.secrets) as client:
+        async with Client(address, secret=connection.secrets) as client:
             cut = 0 if resume else await client.drain(timeout=timeout)
             if resume or role:
                 await client.set_role(role)
         return cut
 
-    cut, serving = asyncio.run(work()), resume or role is not None
+    cut = asyncio.run(work())
+    serving = resume or role is not None
     if as_json:
         state = "ready" if serving else "drained"
         click.echo(json.dumps({"daemon": daemon, "state": state, "role": role, "cut": cut}))

@@ -9,7 +9,7 @@ import click
 
 from pdmesh.cli.cmdline import hide
 from pdmesh.cli.settings import CREDENTIALS, SHARED, configured
-from pdmesh.cli.terminal import Notes, duration, printable, size
+from pdmesh.cli.terminal import Reporter, duration, printable, size
 from pdmesh.config import Config
 from pdmesh.config.secrets import secrets_of
 from pdmesh.config.sources import override
@@ -55,7 +55,7 @@ def generate(
 
     from pdmesh.launch import process
     from pdmesh.launch.local import local_mesh
-    from pdmesh.launch.secret import pinned, with_own_secret
+    from pdmesh.launch.secret import with_own_secret, with_secrets_loaded
     from pdmesh.mesh.client.client import Client
 
     if raw and system is not None:
@@ -63,15 +63,16 @@ def generate(
     if prompt == "-":
         prompt = _standard_input()
     make_request(prompt, None, sampling)  # a bad option should not wait for a model to load
-    notes = Notes()
+    reporter = Reporter()
 
     async def work() -> None:
         async with AsyncExitStack() as stack:
-            address, own = url, pinned(config)
+            address = url
+            own = with_secrets_loaded(config)
             if address is None:
                 own = override(own, {"node": PRIVATE, "log.level": "warning"})
                 own = own if own.security.secret else await with_own_secret(own)
-                mesh = local_mesh(own, prefill=1, decode=1, both=0, progress=notes.progress)
+                mesh = local_mesh(own, prefill=1, decode=1, both=0, progress=reporter.progress)
                 address = (await stack.enter_async_context(mesh)).address
             client = Client(address, api_key=own.security.api_key, secret=secrets_of(own.security))
             await stack.enter_async_context(client)
@@ -80,9 +81,9 @@ def generate(
                 messages = [
                     {"role": role, "content": text} for role, text in turns.items() if text is not None
                 ]
-                await _show(client, notes, messages=messages, **sampling)
+                await _show(client, reporter, messages=messages, **sampling)
             else:
-                await _show(client, notes, prompt=prompt, **sampling)
+                await _show(client, reporter, prompt=prompt, **sampling)
 
     process.start_logging("router", "warning", config.log.format)
     if signal := process.run(work()):
@@ -96,8 +97,10 @@ def _standard_input() -> str:
         raise InvalidRequest(f"standard input is not UTF-8 text: {error}") from None
 
 
-async def _show(client: "Client", notes: Notes, **request: Any) -> None:
-    began, first, last = time.monotonic(), None, None
+async def _show(client: "Client", reporter: Reporter, **request: Any) -> None:
+    began = time.monotonic()
+    first = None  # when the first chunk came
+    last = None  # the latest chunk
     try:
         async with aclosing(client.generate(**request)) as chunks:
             async for last in chunks:
@@ -108,12 +111,13 @@ async def _show(client: "Client", notes: Notes, **request: Any) -> None:
             click.echo()
     if not (first and last and last.usage and last.handoff):
         raise ProtocolError("the answer ended without its last chunk")
-    usage, seconds = last.usage, time.monotonic() - first
+    usage = last.usage
+    seconds = time.monotonic() - first
     pace = f", {(usage.completion_tokens - 1) / seconds:.1f} tokens/s" if usage.completion_tokens > 1 else ""
     cut = " (cut off by --max-tokens)" if last.finish_reason == "length" else ""
     reused = f" ({usage.cached_tokens} reused from the prefix cache)" if usage.cached_tokens else ""
-    notes.say(f"\nHand-off: {_describe(last.handoff)}", "bold")
-    notes.say(
+    reporter.say(f"\nHand-off: {_describe(last.handoff)}", "bold")
+    reporter.say(
         f"Tokens:   {usage.prompt_tokens} in{reused}, {usage.completion_tokens} out{cut}; "
         f"the first after {duration(first - began)}{pace}"
     )

@@ -9,8 +9,8 @@ import click
 from pdmesh.errors import ConfigError
 
 
-class _Output(click.Path):
-    """Checked before the work, which may take minutes."""
+class _OutputPath(click.Path):
+    """An output path. It is checked before the work, which may take minutes."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         path = Path(str(super().convert(os.path.expanduser(value), param, ctx)))
@@ -21,7 +21,7 @@ class _Output(click.Path):
         return path
 
 
-OUTPUT = _Output(dir_okay=False, writable=True, readable=False)
+OUTPUT = _OutputPath(dir_okay=False, writable=True, readable=False)
 
 
 def save(path: Path, text: str) -> None:

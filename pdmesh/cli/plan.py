@@ -14,7 +14,7 @@ from pdmesh.cli.bench.options import FACTOR, slo_options, trace_options
 from pdmesh.cli.bench.progress import progress_bar
 from pdmesh.cli.output import OUTPUT, save
 from pdmesh.cli.settings import Flag, configured
-from pdmesh.cli.terminal import Notes
+from pdmesh.cli.terminal import Reporter
 from pdmesh.config import Config
 from pdmesh.config.schema import pair_counts
 
@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from pdmesh.planner.mesh import Fleet
     from pdmesh.planner.plan import Plan
 
-MOST = 10_000
-NODES = click.IntRange(0, MOST)
+MAX_COUNT = 10_000
+NODES = click.IntRange(0, MAX_COUNT)
 FLAGS = (
     Flag("model", "sim.model_config", "For its KV's size: a hub name, a folder or a config.json.", "NAME"),
     Flag("dtype", "model.dtype", "The KV's dtype. auto is the model's."),
@@ -34,7 +34,9 @@ FLAGS = (
 @click.option("--prefill", type=NODES, metavar="N", help="Prefill nodes.  [default: 1, or 0 with --both]")
 @click.option("--decode", type=NODES, metavar="N", help="Decode nodes.  [default: 1, or 0 with --both]")
 @click.option("--both", type=NODES, metavar="N", help="Nodes that do both.")
-@click.option("--devices", type=click.IntRange(1, MOST), metavar="N", help="Find the best split of N nodes.")
+@click.option(
+    "--devices", type=click.IntRange(1, MAX_COUNT), metavar="N", help="Find the best split of N nodes."
+)
 @click.option("--cache-only", is_flag=True, help="Take requests one at a time, and report hits alone.")
 @click.option("--profile", metavar="FILE", help="From `pdmesh bench profile`.  [default: the sim.* keys]")
 @click.option(
@@ -43,7 +45,11 @@ FLAGS = (
 @slo_options
 @trace_options
 @click.option(
-    "--copies", type=click.IntRange(1, MOST), default=1, metavar="N", help="Overlay N copies of the trace."
+    "--copies",
+    type=click.IntRange(1, MAX_COUNT),
+    default=1,
+    metavar="N",
+    help="Overlay N copies of the trace.",
 )
 @click.option("--chart", type=OUTPUT, metavar="FILE.svg", help="With --devices: goodput against the split.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
@@ -92,14 +98,14 @@ def plan(
     from pdmesh.planner.traces import read_trace, scaled
     from pdmesh.planner.workload import Workload
 
-    notes = Notes()
+    reporter = Reporter()
     costs = SimCosts(config) if profile is None else ProfileCosts(read_profile(profile))
     costs.link_gbit = link_gbit or costs.link_gbit
     config = planning.sized(config, costs, ROOM_FOR_EVERYTHING if cache_only else POOL_TOKENS)
     if profile is not None and config.sim != Config().sim:
-        notes.say("The profile gives the costs, so --model and the sim.* keys are ignored.", "yellow")
+        reporter.say("The profile gives the costs, so --model and the sim.* keys are ignored.", "yellow")
     if config.cache.host_blocks or config.cache.disk_path or config.cache.store_url:
-        notes.say("A plan has no host, disk or store tier, so it understates the hits.", "yellow")
+        reporter.say("A plan has no host, disk or store tier, so it understates the hits.", "yellow")
     entries = itertools.islice(read_trace(trace), requests)
     workload = Workload(
         scaled(entries, speed=speed, input_scale=input_scale, output_scale=output_scale), copies
@@ -107,7 +113,7 @@ def plan(
 
     def run(fleet: "Fleet") -> "Plan":
         if devices:
-            notes.progress("planning", plan_report.name(fleet))
+            reporter.progress("planning", plan_report.name(fleet))
         with progress_bar(plan_report.name(fleet), len(workload)) as advance:
             return planning.plan(workload, fleet, config, costs, Slo(slo_ttft_ms, slo_gap_ms), advance)
 

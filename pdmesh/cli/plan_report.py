@@ -15,8 +15,8 @@ from pdmesh.planner.mesh import Fleet
 from pdmesh.planner.plan import Plan
 from pdmesh.planner.search import Search
 
-BAR = 20  # characters
-MOST_ROWS = 16
+BAR_WIDTH = 20  # characters
+MAX_ROWS = 16
 
 Page = list[str | Text | Table]
 
@@ -91,7 +91,7 @@ def search_page(search: Search) -> Page:
             *(f"{spread.p99:,.0f} ms" if spread else "" for spread in (plan.ttft_ms, plan.gap_ms)),
             f"{plan.met_slo / plan.requests:.1%}",
             f"{plan.goodput_per_second:,.2f}",
-            block * round(BAR * plan.goodput_per_second / most),
+            block * round(BAR_WIDTH * plan.goodput_per_second / most),
             style="bold" if plan is search.best else None,
         )
     return [table, "", Text(_verdict(search), "bold"), "", *plan_page(search.best)]
@@ -105,7 +105,7 @@ def hits_page(hits: Hits) -> Page:
     ]
     if len(hits.nodes) > 1:
         page.append(f"The busiest of {len(hits.nodes):,} nodes computed {hits.busiest:.2f} times the mean")
-    if 1 < len(hits.nodes) <= MOST_ROWS:
+    if 1 < len(hits.nodes) <= MAX_ROWS:
         table = _table("Node", "Requests", "Tokens computed")
         for number, share in enumerate(hits.nodes):
             table.add_row(str(number), f"{share.requests:,}", f"{share.computed_tokens:,}")

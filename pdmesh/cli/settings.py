@@ -19,6 +19,8 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON o
 
 
 class Flag(NamedTuple):
+    """A command-line flag that sets one config key."""
+
     name: str
     key: str
     help: str
@@ -76,10 +78,10 @@ def configured(flags: Sequence[Flag] = SHARED) -> Callable[[Command], Command]:
         @functools.wraps(command)
         def run(config_file: str | None, assignments: tuple[str, ...], **arguments: Any) -> None:
             given = [(flag, arguments.pop(flag.name.replace("-", "_"))) for flag in flags]
-            pairs = [
-                *((flag.key, value) for flag, value in given),
-                *(a.partition("=")[::2] for a in assignments),
-            ]
+            pairs = [(flag.key, value) for flag, value in given]
+            for assignment in assignments:
+                key, _, value = assignment.partition("=")
+                pairs.append((key, value))
             hide(value for key, value in pairs if value and _is_secret(key))
             settings = [
                 *(sources.from_file(config_file) if config_file is not None else ()),

@@ -27,18 +27,11 @@ if TYPE_CHECKING:
     from pdmesh.mesh.client.client import Client
 
 WATCH_SECONDS = 1.0
-MOST_NAMED = 8  # nodes in one note
-WORDS = ("Node", "Role", "State", "Version", "KV read")  # the other columns are numbers
-LEAST_NEEDED = (
-    "Leases",
-    "Cached",
-    "Version",
-    "Blocks",
-    "Waiting",
-    "Hits",
-    "Role",
-)  # a narrow table drops these
-STATES = {"ready": "green", "unreachable": "red"}
+MAX_NAMES = 8  # nodes in one note
+TEXT_COLUMNS = ("Node", "Role", "State", "Version", "KV read")  # the other columns are numbers
+# The columns that a narrow table drops, in order.
+OPTIONAL_COLUMNS = ("Leases", "Cached", "Version", "Blocks", "Waiting", "Hits", "Role")
+STATE_STYLES = {"ready": "green", "unreachable": "red"}
 
 
 @click.command()
@@ -66,43 +59,50 @@ def status(config: Config, url: str, watch: bool, as_json: bool) -> None:
             elif as_json:
                 click.echo(json.dumps(await client.status(), indent=2))
             else:
-                console.print(drawn(await client.status(), console.width))
+                console.print(render_status(await client.status(), console.width))
 
     with contextlib.suppress(KeyboardInterrupt) if watch else contextlib.nullcontext():
         asyncio.run(work())
 
 
 async def _watch(client: "Client", console: Console, as_json: bool) -> None:
-    """A router that is down is news, and no reason to stop."""
+    """Show the status every second. If the router is down, show that and keep polling."""
     in_place = console.is_terminal and not as_json
     with Live(console=console, auto_refresh=False) if in_place else contextlib.nullcontext() as live:
         while True:
             try:
-                found = await client.status()
+                reply = await client.status()
             except Unauthorized:
                 raise
             except Error as error:
-                found = {"error": str(error)}
+                reply = {"error": str(error)}
             if as_json:
-                click.echo(json.dumps(found))
+                click.echo(json.dumps(reply))
             else:
-                body = _text(found["error"], "red") if "error" in found else drawn(found, console.width)
+                body = (
+                    _text(reply["error"], "red") if "error" in reply else render_status(reply, console.width)
+                )
                 frame = Group(Text(time.strftime("%X"), "dim"), body)
-                live.update(frame, refresh=True) if live else console.print(frame)
+                if live:
+                    live.update(frame, refresh=True)
+                else:
+                    console.print(frame)
             await asyncio.sleep(WATCH_SECONDS)
 
 
-def drawn(found: dict[str, object], width: int) -> RenderableType:
-    nodes = msgspec.convert(found["nodes"], list[NodeStatus])
+def render_status(reply: dict[str, object], width: int) -> RenderableType:
+    nodes = msgspec.convert(reply["nodes"], list[NodeStatus])
     if not nodes:
         return Text("No node has joined this router.")
     rows = list(map(_row, nodes))
     widths = {name: max(len(name), *(row[name].cell_len for row in rows)) for name in rows[0]}
     is_mixed = len({node.version for node in nodes}) > 1
-    for name in LEAST_NEEDED:
+    for name in OPTIONAL_COLUMNS:
         if sum(widths.values()) + len(widths) - 1 > width and not (name == "Version" and is_mixed):
             del widths[name]
-    columns = [Column(name, overflow="fold", justify="left" if name in WORDS else "right") for name in widths]
+    columns = [
+        Column(name, overflow="fold", justify="left" if name in TEXT_COLUMNS else "right") for name in widths
+    ]
     table = Table(*columns, box=None, pad_edge=False, collapse_padding=True)
     for row in rows:
         table.add_row(*(row[name] for name in widths))
@@ -127,20 +127,20 @@ def _row(node: NodeStatus) -> dict[str, Text]:
         "Hits": f"{prefixes.get('hits', 0) / prefixes['queries']:.0%}" if prefixes.get("queries") else None,
         "KV read": read or None,
     }
-    styles = {"Node": "bold", "State": STATES.get(node.state, "yellow")}
+    styles = {"Node": "bold", "State": STATE_STYLES.get(node.state, "yellow")}
     return {name: _text("-" if cell is None else cell, styles.get(name, "")) for name, cell in cells.items()}
 
 
 def _refusals(nodes: list[NodeStatus]) -> Iterator[str]:
-    told = set()
+    reported = set()
     for node in nodes:
         others = defaultdict(list)
-        for other, why in (node.refused or {}).items():
-            if (other, node.id) not in told:
-                told.add((node.id, other))
-                others[why].append(other)
-        for why, names in others.items():
-            yield f"{node.id} is never paired with {_listed(names)}: {why}"
+        for other, reason in (node.refused or {}).items():
+            if (other, node.id) not in reported:
+                reported.add((node.id, other))
+                others[reason].append(other)
+        for reason, names in others.items():
+            yield f"{node.id} is never paired with {_listed(names)}: {reason}"
 
 
 def _slow_links(nodes: list[NodeStatus]) -> Iterator[str]:
@@ -150,13 +150,13 @@ def _slow_links(nodes: list[NodeStatus]) -> Iterator[str]:
         for address, link in (node.links or {}).items():
             if link.transport == "tcp" and link.reason:
                 owners[link.reason].append(ids.get(address, address))
-        for why, names in owners.items():
-            yield f"{node.id} reads from {_listed(names)} over tcp: {why}"
+        for reason, names in owners.items():
+            yield f"{node.id} reads from {_listed(names)} over tcp: {reason}"
 
 
 def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else ""
-    return ", ".join(names[:MOST_NAMED]) + more
+    more = f" and {len(names) - MAX_NAMES} more" if len(names) > MAX_NAMES else ""
+    return ", ".join(names[:MAX_NAMES]) + more
 
 
 def _text(value: object, style: str = "") -> Text:

@@ -1,4 +1,4 @@
-"""Notes for the person at the terminal. They go to standard error, and nothing in them is markup."""
+"""Messages for the person at the terminal. They go to standard error, and nothing in them is markup."""
 
 import logging
 import re
@@ -11,12 +11,15 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """Without the characters that would drive a terminal."""
+    """Remove the characters that would drive a terminal."""
     return _CONTROL.sub("", text)
 
 
-class Notes:
-    """With `logged`, they become log records, whatever the log's level: then every line can be JSON."""
+class Reporter:
+    """A printer of status and progress lines on standard error.
+
+    With `logged` they become log records, whatever the log's level, so that every line can be JSON.
+    """
 
     def __init__(self, *, logged: bool = False) -> None:
         self._log = logging.getLogger("pdmesh.notes") if logged else None
@@ -33,7 +36,9 @@ class Notes:
             self._console.print(Text(printable(text), style=style))
 
     def progress(self, node: str, line: str) -> None:
-        """Lines, not a spinner: a download draws its own bar between them."""
+        """Print a node's progress, unless it repeats. Lines, unlike a spinner, leave room for a download's
+        bar.
+        """
         if self._last.get(node) == line:
             return
         self._last[node] = line

@@ -15,6 +15,8 @@ StagingMode = Literal["sync", "non_blocking", "async"]
 
 
 class ModelConfig(Section, frozen=True):
+    """The `[model]` section: which model a node runs, and with what engine, dtype and device."""
+
     name: str = DEFAULT_MODEL
     engine: Literal["torch", "sim"] = "torch"
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
@@ -24,6 +26,8 @@ class ModelConfig(Section, frozen=True):
 
 
 class NodeConfig(Section, frozen=True):
+    """The `[node]` section: a daemon's role, name and ports, and the routers that it joins."""
+
     role: Role = "both"
     id: str | None = None
     host: str = "127.0.0.1"
@@ -37,6 +41,8 @@ class NodeConfig(Section, frozen=True):
 
 
 class CacheConfig(Section, frozen=True):
+    """The `[cache]` section: the KV pool, the prefix cache, and its host, disk and store tiers."""
+
     blocks: Count | None = None
     block_size: Annotated[int, Meta(ge=1, le=65536)] = 16
     memory_fraction: Annotated[float, Meta(gt=0, le=1)] | None = None
@@ -51,6 +57,8 @@ class CacheConfig(Section, frozen=True):
 
 
 class SchedulerConfig(Section, frozen=True):
+    """The `[scheduler]` section: limits on one step, on running sequences and on the queue."""
+
     token_budget: Count = 2048
     max_running: Count = 256
     max_waiting: Count = 1024
@@ -58,7 +66,10 @@ class SchedulerConfig(Section, frozen=True):
 
 
 class TransferConfig(Section, frozen=True):
-    """These are also the keyword arguments of a Connector."""
+    """The `[transfer]` section: how KV moves between nodes, with its leases, timeouts and staging.
+
+    Its keys are also keyword arguments of a `Connector`.
+    """
 
     transport: Literal["auto", "rdma", "shm", "tcp"] = "auto"
     lease_seconds: Seconds = 30.0
@@ -76,6 +87,8 @@ class TransferConfig(Section, frozen=True):
 
 
 class RoutingConfig(Section, frozen=True):
+    """The `[routing]` section: how a request's nodes are chosen, and how long they wait for each other."""
+
     policy: Literal["cache_aware", "least_load", "round_robin"] = "cache_aware"
     min_split_tokens: Annotated[int, Meta(ge=0, lt=2**31)] = 0
     retries: Annotated[int, Meta(ge=0, le=1000)] = 5
@@ -85,12 +98,19 @@ class RoutingConfig(Section, frozen=True):
 
 
 class EventsConfig(Section, frozen=True):
+    """The `[events]` section: where a node publishes the changes to its prefix cache."""
+
     endpoint: str | None = None
     topic: str | None = None
     backlog: Count = 262144
 
 
 class SecurityConfig(Section, frozen=True):
+    """The `[security]` section: the secret that daemons share, and the API key for HTTP clients.
+
+    Its `repr` shows neither.
+    """
+
     secret: str | None = None
     second_secret: str | None = None
     secret_file: str | None = None
@@ -101,12 +121,17 @@ class SecurityConfig(Section, frozen=True):
 
 
 class LogConfig(Section, frozen=True):
+    """The `[log]` section: the level and format of a daemon's log."""
+
     level: Literal["debug", "info", "warning", "error"] = "info"
     format: Literal["text", "json"] = "text"
 
 
 class Config(Section, frozen=True):
-    """The settings of one daemon."""
+    """The settings of one daemon, in the sections of its TOML file.
+
+    It is immutable. Values are checked when it is given to a `Node`, a `Router` or `loopback`.
+    """
 
     version: Literal[1] = 1
     model: ModelConfig = ModelConfig()
@@ -122,6 +147,6 @@ class Config(Section, frozen=True):
 
 
 def pair_counts(prefill: int | None, decode: int | None, both: int) -> tuple[int, int]:
-    """A count that is not given is 1, or 0 beside nodes that do both."""
-    usual = 0 if both else 1
-    return usual if prefill is None else prefill, usual if decode is None else decode
+    """Fill in the numbers of prefill and decode nodes: 1 each, or 0 beside nodes that do both."""
+    default = 0 if both else 1
+    return default if prefill is None else prefill, default if decode is None else decode

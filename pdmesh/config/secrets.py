@@ -6,7 +6,7 @@ from pdmesh.errors import ConfigError
 
 
 def secrets_of(security: SecurityConfig) -> tuple[str, ...]:
-    """None, one or two. The first is used, and the second is only accepted, which allows rotation."""
+    """Return no secret, one or two. The first is used; the second is only accepted, for rotation."""
     if security.secret_file is None:
         if security.second_secret and not security.secret:
             raise ConfigError("security.second_secret is set, but security.secret is not")

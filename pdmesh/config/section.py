@@ -1,4 +1,4 @@
-"""What the sections of a config are made of."""
+"""The base class and the value types of a config's sections."""
 
 from typing import Annotated
 
@@ -9,4 +9,4 @@ Seconds = Annotated[float, Meta(gt=0, le=86400)]
 
 
 class Section(Struct, frozen=True, forbid_unknown_fields=True):
-    pass
+    """A table of a config file: immutable, and with no unknown keys."""

@@ -15,6 +15,8 @@ UNITS = {"ns": 1e-6, "us": 1e-3, "µs": 1e-3, "ms": 1.0, "s": 1e3, "m": 6e4}
 
 
 class SimConfig(Section, frozen=True):
+    """The `[sim]` section: the sim engine's KV shape, latencies in ms, and injected failures."""
+
     model_config: str | None = None
     layers: Count | None = None
     kv_heads: Count | None = None

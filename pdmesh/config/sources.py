@@ -23,6 +23,8 @@ ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str]
 
 
 class Setting(NamedTuple):
+    """One unchecked value, with the file, variable or flag that it came from."""
+
     key: str  # section.key
     value: object
     source: str
@@ -54,7 +56,7 @@ def apply(config: Config, settings: Iterable[Setting]) -> Config:
     """`config` with these settings. Of two for one key, the later wins."""
     table = msgspec.to_builtins(config)
     for setting in settings:
-        key = _known(setting)
+        key = _resolve_key(setting)
         section, _, name = key.rpartition(".")
         (table[section] if section else table)[name] = parse_value(
             setting._replace(key=key), KEYS[key], private=key.startswith(PRIVATE)
@@ -67,14 +69,17 @@ def override(config: Config, settings: Mapping[str, object]) -> Config:
 
 
 def from_table(table: Mapping[str, Any], source: str) -> Iterator[Setting]:
-    """Both {"cache": {"blocks": 8}} and {"cache.blocks": 8}."""
+    """Read a nested table, {"cache": {"blocks": 8}}, or a dotted one, {"cache.blocks": 8}."""
     seen = set()
     for name, value in table.items():
-        nested = isinstance(value, Mapping)
-        for key, leaf in ((f"{name}.{k}", v) for k, v in value.items()) if nested else [(name, value)]:
-            if _folded(key) in seen:
+        if isinstance(value, Mapping):
+            leaves = [(f"{name}.{key}", leaf) for key, leaf in value.items()]
+        else:
+            leaves = [(name, value)]
+        for key, leaf in leaves:
+            if _normalized(key) in seen:
                 raise ConfigError(f"{source}: {key!r} is set twice")
-            seen.add(_folded(key))
+            seen.add(_normalized(key))
             yield Setting(key, leaf, source)
 
 
@@ -88,7 +93,7 @@ def from_file(path: str | os.PathLike[str]) -> Iterator[Setting]:
 
 
 def read_text(path: str | os.PathLike[str], kind: str) -> str:
-    """A small file, however it was saved."""
+    """Read a small text file, with or without a BOM and with any line ends. `kind` names it in errors."""
     source = os.fspath(path)
     try:
         with open(os.path.expanduser(path), "rb") as file:
@@ -104,13 +109,14 @@ def read_text(path: str | os.PathLike[str], kind: str) -> str:
 
 
 def from_environment(environment: Mapping[str, str]) -> Iterator[Setting]:
-    """PDMESH_SECTION_KEY. Those that name no section are someone else's: Kubernetes makes such variables."""
+    """Read PDMESH_SECTION_KEY variables. Those that name no section are skipped: Kubernetes makes such."""
     for variable, value in environment.items():
-        section, _, name = variable.removeprefix(PREFIX).lower().partition("_")
         if not variable.startswith(PREFIX):
             continue
-        if (short := f"security.{variable.removeprefix(PREFIX).lower()}") in KEYS:  # as in PDMESH_SECRET
-            yield Setting(short, value, variable)
+        suffix = variable.removeprefix(PREFIX).lower()
+        section, _, name = suffix.partition("_")
+        if f"security.{suffix}" in KEYS:  # the short form, as in PDMESH_SECRET
+            yield Setting(f"security.{suffix}", value, variable)
         elif section in SECTIONS:
             yield Setting(f"{section}.{name}" if name else section, value, variable)
 
@@ -129,12 +135,12 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     return f"; did you mean {nearest[0]!r}?" if nearest else ""
 
 
-def _folded(key: object) -> str:
+def _normalized(key: object) -> str:
     return str(key).strip().lower().replace("-", "_")
 
 
-def _known(setting: Setting) -> str:
-    key = _folded(setting.key)
+def _resolve_key(setting: Setting) -> str:
+    key = _normalized(setting.key)
     if key in KEYS:
         return key
     if key in SECTIONS:
@@ -151,8 +157,8 @@ def parse_value(setting: Setting, kind: Any, *, private: bool = False) -> Any:
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if isinstance(value, str):
-        value = _spelled(value.strip(), kind)
-        # Not "no key" but one that is refused, or a variable that was left unset would open the port.
+        value = _from_text(value.strip(), kind)
+        # An empty API key stays empty, and is refused later. As None, it would leave the port open to all.
         if value is None and setting.key == "security.api_key":
             value = ""
     try:
@@ -168,14 +174,16 @@ def parse_value(setting: Setting, kind: Any, *, private: bool = False) -> Any:
     return checked
 
 
-def _spelled(text: str, kind: Any) -> object:
+def _from_text(text: str, kind: Any) -> object:
     """What a string means for a key of this type. Numbers are left to msgspec."""
     if kind == Milliseconds and (duration := milliseconds(text)) is not None:
         return duration
     if typing.get_origin(kind) is Literal:
         return text.lower()
     if typing.get_origin(kind) is tuple:
-        return [_spelled(item.strip(), typing.get_args(kind)[0]) for item in text.split(",") if item.strip()]
+        return [
+            _from_text(item.strip(), typing.get_args(kind)[0]) for item in text.split(",") if item.strip()
+        ]
     if kind is bool:
         return {"yes": True, "on": True, "no": False, "off": False}.get(text.lower(), text)
     return None if type(None) in typing.get_args(kind) and text.lower() in ("", "none") else text

@@ -1,4 +1,4 @@
-"""Bodies in and out, within limits."""
+"""Request and response bodies, with limits on their size, depth and stalls."""
 
 import asyncio
 import codecs
@@ -39,7 +39,8 @@ def _check_depth(body: dict[str, Any]) -> None:
     level: list[Any] = [body]
     for _ in range(MAX_DEPTH):
         groups = (each.values() if isinstance(each, dict) else each for each in level)
-        if not (level := [item for group in groups for item in group if isinstance(item, (dict, list))]):
+        level = [item for group in groups for item in group if isinstance(item, (dict, list))]
+        if not level:
             return
     raise RecursionError
 
@@ -52,7 +53,7 @@ def json_response(body: object, status: int = 200, headers: dict[str, str] | Non
 async def send_stream(
     request: web.Request, content_type: str, pieces: AsyncGenerator[bytes, None]
 ) -> web.StreamResponse:
-    """The status line waits for the first piece, so a failure before that still gets a status of its own."""
+    """Stream a response. The status waits for the first piece, so an earlier failure gets its own status."""
     headers = {"Content-Type": content_type, "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     response = web.StreamResponse(headers=headers)
     async with aclosing(pieces):

@@ -1,4 +1,4 @@
-"""What a request's headers say of it: its id, and the trace that it belongs to."""
+"""A request's context, from its headers: its id, and the trace that it belongs to."""
 
 import re
 
@@ -21,8 +21,8 @@ def request_id(request: web.Request) -> str:
     return request[_ID]
 
 
-def in_context(asked: Generate, request: web.Request) -> Generate:
-    """A `traceparent` that is not in W3C's form is ignored, as the standard asks."""
+def with_context(generation: Generate, request: web.Request) -> Generate:
+    """Add the id and trace. A `traceparent` that is not in W3C's form is ignored, as the standard asks."""
     parent = request.headers.get("traceparent", "")
     valid = re.fullmatch(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}(-[!-~]{0,256})?", parent)
-    return replace(asked, request_id=request_id(request), traceparent=parent if valid else None)
+    return replace(generation, request_id=request_id(request), traceparent=parent if valid else None)

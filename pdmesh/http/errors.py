@@ -19,7 +19,9 @@ CODES = {Unauthorized: "invalid_api_key", NotFound: "model_not_found", Overloade
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 
 
-class Refusal(NamedTuple):
+class ErrorResponse(NamedTuple):
+    """An error as an HTTP client gets it: a status, and the fields of OpenAI's error body."""
+
     status: int
     message: str
     code: str
@@ -27,11 +29,11 @@ class Refusal(NamedTuple):
     allow: str | None = None
 
     @classmethod
-    def of(cls, error: Exception) -> "Refusal":
+    def of(cls, error: Exception) -> "ErrorResponse":
         if isinstance(error, web.HTTPError):
             code = error.reason.lower().replace(" ", "_")
             return cls(error.status, error.text or error.reason, code, allow=error.headers.get("Allow"))
-        error = typed(error)
+        error = as_pdmesh_error(error)
         if isinstance(error, InvalidParameter):
             return cls(400, str(error), error.code, error.param)
         if isinstance(error, InvalidRequest) and re.search(
@@ -58,8 +60,8 @@ class Refusal(NamedTuple):
         return json_response(self.body(), self.status, headers)
 
 
-def typed(error: Exception) -> Error:
-    """The error itself, unless it is a bug: that is logged, and the client learns only its class."""
+def as_pdmesh_error(error: Exception) -> Error:
+    """Return a pdmesh error as it is. Any other is a bug: log it, and tell the client only its class."""
     if isinstance(error, Error):
         return error
     log.error("an HTTP handler failed", exc_info=error)

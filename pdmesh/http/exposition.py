@@ -34,11 +34,11 @@ def routes(service: Service, config: Config) -> list[web.RouteDef]:
         nonlocal model
         nodes = await service.nodes()
         model = next((each.name for each in service.models()), model)  # it outlasts a router's last node
-        page = _Page(model)
+        scrape = _Scrape(model)
         if is_node:
-            own, prefix = page.series(nodes[0].id, nodes[0].role, nodes[0].http), "pdmesh"
+            own, prefix = scrape.series(nodes[0].id, nodes[0].role, nodes[0].http), "pdmesh"
         else:
-            own, prefix = page.series(config.node.id or "router", "router", ""), "pdmesh_router"
+            own, prefix = scrape.series(config.node.id or "router", "router", ""), "pdmesh_router"
         own.gauge("pdmesh_ready", "Whether the daemon would serve a request.", _is_ready(service))
         for name, count in service.counts().items():
             own.counter(f"{prefix}_{name}", f"The daemon's count of {name.replace('_', ' ')}.", count)
@@ -46,14 +46,15 @@ def routes(service: Service, config: Config) -> list[web.RouteDef]:
 
         def render() -> bytes:  # a thousand nodes take long enough to hold up streams
             for node in nodes:
-                _node(series := page.series(node.id, node.role, node.http), node)
+                series = scrape.series(node.id, node.role, node.http)
+                _node(series, node)
                 if not is_node:
                     series.gauge(
                         "pdmesh_refused_peers", "Nodes never paired with it.", len(node.refused or ())
                     )
             registry = CollectorRegistry()
             ProcessCollector(registry=registry)
-            registry.register(page)
+            registry.register(scrape)
             return generate_latest(registry)
 
         return web.Response(body=await asyncio.to_thread(render), headers={"Content-Type": CONTENT_TYPE})
@@ -61,8 +62,8 @@ def routes(service: Service, config: Config) -> list[web.RouteDef]:
     return [web.get("/metrics", metrics)]
 
 
-def _requests(out: "_Series", seen: Metrics) -> None:
-    """What this daemon saw of the requests that it answered."""
+def _requests(out: "_SampleWriter", seen: Metrics) -> None:
+    """Write the metrics of the requests that this daemon answered."""
     out.histogram("vllm:time_to_first_token_seconds", "From a request to its first token.", seen.first_token)
     out.histogram("vllm:inter_token_latency_seconds", "Between two tokens of a choice.", seen.inter_token)
     out.histogram("vllm:e2e_request_latency_seconds", "From a request to its last token.", seen.end_to_end)
@@ -79,12 +80,13 @@ def _requests(out: "_Series", seen: Metrics) -> None:
         out.histogram("pdmesh_handoff_wait_seconds", "The load after the first token.", wait, transport=name)
 
 
-def _node(out: "_Series", node: NodeStatus) -> None:
+def _node(out: "_SampleWriter", node: NodeStatus) -> None:
     """One node's status. A field that it lacks gives no sample."""
     out.gauge(
         "pdmesh_node_info", "A node's state and version.", 1, state=node.state, version=node.version or ""
     )
-    if not (blocks := node.blocks):
+    blocks = node.blocks
+    if not blocks:
         return
     out.gauge("vllm:num_requests_running", "Sequences that hold blocks.", node.running)
     out.gauge("vllm:num_requests_waiting", "Requests that wait for blocks.", node.waiting)
@@ -119,8 +121,8 @@ def _node(out: "_Series", node: NodeStatus) -> None:
     out.counters("pdmesh_peer_fetches", "Fetches from peers' caches.", "result", fetches)
     for tier, counts in (node.tiers or {}).items():
         out.gauge("pdmesh_tier_blocks", "Blocks in a tier.", counts.get("blocks"), tier=tier)
-        for name, meaning in TIER_COUNTS.items():
-            out.counter(f"pdmesh_tier_{name}", meaning, counts.get(name), tier=tier)
+        for name, help_text in TIER_COUNTS.items():
+            out.counter(f"pdmesh_tier_{name}", help_text, counts.get(name), tier=tier)
 
 
 def _is_ready(service: Service) -> bool:
@@ -131,50 +133,50 @@ def _is_ready(service: Service) -> bool:
     return True
 
 
-class _Page(Collector):
+class _Scrape(Collector):
     """The samples of one scrape. Labels are set only now, since a node's role can change."""
 
     def __init__(self, model: str) -> None:
         self._model = model
         self._families: dict[str, Metric] = {}
 
-    def series(self, node_id: str, role: str, address: str) -> "_Series":
+    def series(self, node_id: str, role: str, address: str) -> "_SampleWriter":
         labels = {"model_name": self._model, "node_id": node_id, "role": role, "address": address}
-        return _Series(self._families, {name: value for name, value in labels.items() if value})
+        return _SampleWriter(self._families, {name: value for name, value in labels.items() if value})
 
     def collect(self) -> Iterable[Metric]:
         return self._families.values()
 
 
-class _Series:
-    """Adds samples that are about one daemon."""
+class _SampleWriter:
+    """A writer of one daemon's samples, which all carry its labels. A value of None gives no sample."""
 
     def __init__(self, families: dict[str, Metric], labels: dict[str, str]) -> None:
         self._families = families
         self._labels = labels
 
-    def gauge(self, name: str, meaning: str, value: float | None, **labels: str) -> None:
-        self._add(name, meaning, "gauge", "", value, labels)
+    def gauge(self, name: str, help_text: str, value: float | None, **labels: str) -> None:
+        self._add(name, help_text, "gauge", "", value, labels)
 
-    def counter(self, name: str, meaning: str, value: float | None, **labels: str) -> None:
-        self._add(name, meaning, "counter", "_total", value, labels)
+    def counter(self, name: str, help_text: str, value: float | None, **labels: str) -> None:
+        self._add(name, help_text, "counter", "_total", value, labels)
 
-    def counters(self, name: str, meaning: str, label: str, values: Mapping[str, int] | None) -> None:
+    def counters(self, name: str, help_text: str, label: str, values: Mapping[str, int] | None) -> None:
         for key, value in (values or {}).items():
-            self.counter(name, meaning, value, **{label: key})
+            self.counter(name, help_text, value, **{label: key})
 
-    def histogram(self, name: str, meaning: str, histogram: Histogram, **labels: str) -> None:
+    def histogram(self, name: str, help_text: str, histogram: Histogram, **labels: str) -> None:
         for bound, count in zip((*map(str, BOUNDS), "+Inf"), accumulate(histogram.counts), strict=True):
-            self._add(name, meaning, "histogram", "_bucket", count, {**labels, "le": bound})
-        self._add(name, meaning, "histogram", "_count", sum(histogram.counts), labels)
-        self._add(name, meaning, "histogram", "_sum", histogram.total, labels)
+            self._add(name, help_text, "histogram", "_bucket", count, {**labels, "le": bound})
+        self._add(name, help_text, "histogram", "_count", sum(histogram.counts), labels)
+        self._add(name, help_text, "histogram", "_sum", histogram.total, labels)
 
     def _add(
-        self, name: str, meaning: str, kind: str, suffix: str, value: float | None, labels: dict[str, str]
+        self, name: str, help_text: str, kind: str, suffix: str, value: float | None, labels: dict[str, str]
     ) -> None:
         if value is None:
             return
         if name not in self._families:
-            self._families[name] = Metric(name, meaning, kind)
+            self._families[name] = Metric(name, help_text, kind)
         engine = {"engine": "0"} if name.startswith("vllm:") else {}
         self._families[name].add_sample(name + suffix, {**self._labels, **engine, **labels}, value)

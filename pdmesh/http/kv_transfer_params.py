@@ -1,4 +1,4 @@
-"""`kv_transfer_params`: how llm-d and vllm-router carry a ticket from a prefill node to a decode node."""
+"""The `kv_transfer_params` field, in which llm-d and vllm-router carry a ticket from prefill to decode."""
 
 from typing import Any
 
@@ -16,27 +16,29 @@ PACKED = ("epoch", "lease", "prompt_hash", "signature")
 UNREADABLE = Ticket(host="", port=0, epoch="", lease="", blocks=[], signature="")
 
 
-class Leg:
-    """The part that a request plays, if any. An older spelling has the same keys at the body's top level."""
+class KVTransferParams:
+    """A request's `kv_transfer_params`, which make it a prefill request, a decode request or neither.
+
+    An older spelling has the same keys at the top level of the body.
+    """
 
     def __init__(self, body: dict[str, Any]) -> None:
         self._is_nested = isinstance(body.get(FIELD), dict)
         params = body[FIELD] if self._is_nested else body
-        self.is_first = params.get("do_remote_decode") is True
-        self.ticket = (
-            _ticket(params) if params.get("do_remote_prefill") is True and not self.is_first else None
-        )
-        if self.is_first and body.get("stream"):
+        self.is_prefill = params.get("do_remote_decode") is True
+        is_decode = params.get("do_remote_prefill") is True and not self.is_prefill
+        self.ticket = _ticket(params) if is_decode else None
+        if self.is_prefill and body.get("stream"):
             raise invalid("stream", "a request with do_remote_decode cannot be streamed")
 
-    def applied_to(self, requests: list[Generate]) -> list[Generate]:
-        """A ticket names one prompt. Of a list, the first is split, and the decode node computes the rest."""
-        if self.is_first:
+    def apply(self, requests: list[Generate]) -> list[Generate]:
+        """Mark the requests. A ticket names one prompt, so of a list only the first is split."""
+        if self.is_prefill:
             return [replace(requests[0], remote_decode=True)]
         return [replace(requests[0], ticket=self.ticket), *requests[1:]]
 
-    def ended(self, reply: dict[str, Any], ticket: Ticket | None) -> dict[str, Any]:
-        """The reply to a first leg. With no ticket, the second is a request like any other."""
+    def prefill_reply(self, reply: dict[str, Any], ticket: Ticket | None) -> dict[str, Any]:
+        """Add the ticket to a prefill request's reply. With none, decode gets a request like any other."""
         choices = [{**choice, "finish_reason": "remote_decode"} for choice in reply["choices"]]
         params = {
             "do_remote_decode": False,

@@ -9,8 +9,8 @@ from aiohttp import web
 
 from pdmesh.control.messages import Failure
 from pdmesh.http.bodies import read_object, send_stream
-from pdmesh.http.context import in_context
-from pdmesh.http.errors import typed
+from pdmesh.http.context import with_context
+from pdmesh.http.errors import as_pdmesh_error
 from pdmesh.mesh.protocol.http import FRAMES_TYPE, GENERATE_PATH, PING_SECONDS, Frame
 from pdmesh.mesh.protocol.messages import Generate
 from pdmesh.mesh.protocol.validation import checked, make_request
@@ -24,8 +24,8 @@ def routes(service: Service) -> list[web.RouteDef]:
         with service.metrics.counting_errors():
             body = await read_object(request)
             options = checked("sampling", body.get("sampling") or {}, dict[str, Any])
-            asked = in_context(make_request(body.get("prompt"), body.get("messages"), options), request)
-        return await send_stream(request, FRAMES_TYPE, _frames(service, asked))
+            parsed = with_context(make_request(body.get("prompt"), body.get("messages"), options), request)
+        return await send_stream(request, FRAMES_TYPE, _frames(service, parsed))
 
     return [web.post(GENERATE_PATH, generate)]
 
@@ -39,7 +39,7 @@ async def _frames(service: Service, request: Generate) -> AsyncGenerator[bytes, 
                 async for batch in batches:
                     await frames.put(Frame(batch).to_bytes())
         except Exception as error:
-            await frames.put(Frame(failure=Failure.of(0, typed(error))).to_bytes())
+            await frames.put(Frame(failure=Failure.of(0, as_pdmesh_error(error))).to_bytes())
         await frames.put(b"")
 
     async def ping() -> None:

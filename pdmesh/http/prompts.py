@@ -11,13 +11,16 @@ from pdmesh.mesh.protocol.messages import Chunk, Generate, Usage
 from pdmesh.mesh.service import Service
 from pdmesh.tasks import Tasks
 
-AT_ONCE = 64  # prompts: a long list must not fill a node's queue by itself
+MAX_CONCURRENT = 64  # prompts: a long list must not fill a node's queue by itself
 
 
 async def serve_all(service: Service, requests: list[Generate]) -> AsyncGenerator[list[Chunk], None]:
-    """Choices are numbered through the list, and only the last chunk has a usage. A failure ends all."""
+    """Serve each prompt, and merge their chunks. A failure ends all.
+
+    Choices are numbered through the list, and only the last chunk has a usage.
+    """
     waiting = enumerate(requests)
-    results: asyncio.Queue[list[Chunk] | Exception] = asyncio.Queue(AT_ONCE)
+    results: asyncio.Queue[list[Chunk] | Exception] = asyncio.Queue(MAX_CONCURRENT)
 
     async def work() -> None:
         try:
@@ -29,24 +32,26 @@ async def serve_all(service: Service, requests: list[Generate]) -> AsyncGenerato
         except Exception as error:
             await results.put(error)
 
-    async def lead() -> None:
+    async def run_workers() -> None:
         try:
             async with service.admitted():
-                await asyncio.wait([tasks.spawn(work()) for _ in range(min(AT_ONCE, len(requests)))])
+                await asyncio.wait([tasks.spawn(work()) for _ in range(min(MAX_CONCURRENT, len(requests)))])
         except Error as error:
             await results.put(error)
 
-    tasks, left, total = Tasks(), len(requests), Usage(0, 0)
-    tasks.spawn(lead())
+    tasks = Tasks()
+    remaining = len(requests)
+    total = Usage(0, 0)
+    tasks.spawn(run_workers())
     try:
-        while left:
+        while remaining:
             batch = await results.get()
             if isinstance(batch, Exception):
                 raise batch
             if usage := batch[-1].usage:
-                left -= 1
+                remaining -= 1
                 total = Usage(*(a + b for a, b in zip(astuple(total), astuple(usage), strict=True)))
-                batch[-1] = replace(batch[-1], usage=None if left else total, handoff=None)
+                batch[-1] = replace(batch[-1], usage=None if remaining else total, handoff=None)
             yield batch
     finally:
         await tasks.close()

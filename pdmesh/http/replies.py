@@ -1,4 +1,4 @@
-"""Writing chunks in OpenAI's shapes."""
+"""OpenAI's reply bodies and stream events, built from chunks."""
 
 import time
 from abc import ABC, abstractmethod
@@ -9,7 +9,7 @@ from pdmesh.mesh.protocol.messages import Chunk, Logprob
 
 Json = dict[str, Any]
 
-LEAST_LOGPROB = -9999.0  # JSON has no -inf
+MIN_LOGPROB = -9999.0  # JSON has no -inf
 
 
 class ApiReply(ABC):
@@ -23,7 +23,7 @@ class ApiReply(ABC):
         """Given the `prompts`, one for each choice, the reply also has the token ids."""
         self._head = {"id": f"{self.prefix}-{request_id}", "created": int(time.time()), "model": model}
         self._prompts = prompts
-        self._begun: set[int] = set()
+        self._started: set[int] = set()
         self._offsets: dict[int, int] = defaultdict(int)
 
     def events(self, chunk: Chunk, include_usage: bool) -> list[Json]:
@@ -57,9 +57,9 @@ class ApiReply(ABC):
         }
         if self._prompts:
             choice["token_ids"] = [id for chunk in chunks for id in chunk.token_ids]
-            if index not in self._begun:
+            if index not in self._started:
                 choice["prompt_token_ids"] = self._prompts[index]
-        self._begun.add(index)
+        self._started.add(index)
         return choice
 
     @abstractmethod
@@ -69,7 +69,9 @@ class ApiReply(ABC):
     def _logprobs(self, index: int, tokens: list[Logprob]) -> Json: ...
 
 
-class Completion(ApiReply):
+class CompletionReply(ApiReply):
+    """A reply of `/v1/completions`."""
+
     prefix = "cmpl"
     whole_object = event_object = "text_completion"
 
@@ -93,7 +95,9 @@ class Completion(ApiReply):
         }
 
 
-class ChatCompletion(ApiReply):
+class ChatReply(ApiReply):
+    """A reply of `/v1/chat/completions`."""
+
     prefix = "chatcmpl"
     whole_object = "chat.completion"
     event_object = "chat.completion.chunk"
@@ -107,7 +111,7 @@ class ChatCompletion(ApiReply):
         return body
 
     def _text(self, index: int, text: str, whole: bool) -> Json:
-        role = {} if index in self._begun else {"role": "assistant"}
+        role = {} if index in self._started else {"role": "assistant"}
         return {"message" if whole else "delta": {**role, "content": text}}
 
     def _logprobs(self, index: int, tokens: list[Logprob]) -> Json:
@@ -124,7 +128,7 @@ def _entry(token: Logprob) -> Json:
 
 
 def _finite(token: Logprob) -> float:
-    return max(LEAST_LOGPROB, token.logprob)
+    return max(MIN_LOGPROB, token.logprob)
 
 
 def _usage(last: Chunk) -> Json:

@@ -1,4 +1,4 @@
-"""Reading OpenAI's request bodies. Unknown fields and nulls are ignored: routers add their own."""
+"""Parsers of OpenAI's request bodies. Unknown fields and nulls are ignored: routers add their own."""
 
 from typing import Annotated, Any, NamedTuple
 
@@ -10,7 +10,7 @@ from pdmesh.mesh.protocol.messages import MAX_MESSAGES, Generate, Prompt
 from pdmesh.mesh.protocol.validation import OPTIONS, checked, invalid, make_request
 
 Body = dict[str, Any]
-Turns = Annotated[list[dict[str, Any]], msgspec.Meta(max_length=MAX_MESSAGES)]
+Messages = Annotated[list[dict[str, Any]], msgspec.Meta(max_length=MAX_MESSAGES)]
 
 COMPLETION_TOKENS = 16  # OpenAI's default for max_tokens; a chat has none
 MAX_CHOICES = 2048  # prompts times n
@@ -18,11 +18,13 @@ TEXT_PARTS = (None, "text", "input_text", "output_text")
 
 
 class ApiRequest(NamedTuple):
+    """A parsed completion or chat request."""
+
     requests: list[Generate]  # one for each prompt
     stream: bool
     include_usage: bool
     return_token_ids: bool
-    special: bool  # whether a text gets the tokens that start a prompt
+    add_special_tokens: bool  # whether a text gets the tokens that start a prompt
 
 
 def without_nulls(body: Body) -> Body:
@@ -39,8 +41,8 @@ def required(body: Body, name: str) -> Any:
     return body[name]
 
 
-def read_call(body: Body, *, chat: bool) -> ApiRequest:
-    """`body` has no nulls."""
+def parse_request(body: Body, *, chat: bool) -> ApiRequest:
+    """Parse a completion or chat body, from which nulls have been removed."""
     check_supported(body, chat=chat)
     options = {name: body[name] for name in OPTIONS if name in body}
     if "max_completion_tokens" in body:
@@ -58,13 +60,13 @@ def read_call(body: Body, *, chat: bool) -> ApiRequest:
         stream=optional(body, "stream", bool, False),
         include_usage=optional(optional(body, "stream_options", dict, {}), "include_usage", bool, False),
         return_token_ids=optional(body, "return_token_ids", bool, False),
-        special=chat or optional(body, "add_special_tokens", bool, True),
+        add_special_tokens=chat or optional(body, "add_special_tokens", bool, True),
     )
 
 
 def read_messages(messages: object) -> list[dict[str, object]]:
     turns = []
-    for number, message in enumerate(checked("messages", messages, Turns)):
+    for number, message in enumerate(checked("messages", messages, Messages)):
         for key in ("tool_calls", "function_call", "audio"):
             if message.get(key):
                 raise invalid(

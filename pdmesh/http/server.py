@@ -1,4 +1,4 @@
-"""The HTTP port, on aiohttp: who may come in, the probes, and where the other routes are."""
+"""The HTTP server, on aiohttp: authentication, the probes, and the table of routes."""
 
 import hmac
 import logging
@@ -14,10 +14,10 @@ from pdmesh.address import Address
 from pdmesh.config import Config
 from pdmesh.errors import ConfigError, Unauthorized
 from pdmesh.http import exposition, native, sim
-from pdmesh.http.api import Api
+from pdmesh.http.api import OpenAIRoutes
 from pdmesh.http.bodies import MAX_BODY_BYTES, json_response
 from pdmesh.http.context import ID_HEADER, request_id
-from pdmesh.http.errors import Refusal
+from pdmesh.http.errors import ErrorResponse
 from pdmesh.mesh.node.service import NodeService
 from pdmesh.mesh.protocol.discovery import Live
 from pdmesh.mesh.protocol.http import checked_key
@@ -27,14 +27,14 @@ PROBES = ("/live", "/health")
 SHUTDOWN_SECONDS = 0.5  # the service has stopped by then, so handlers only have an error left to write
 
 
-def _is_our_fault(record: logging.LogRecord) -> bool:
-    """aiohttp would log a request that is not valid HTTP by quoting it, with its key or its prompt."""
+def _is_server_error(record: logging.LogRecord) -> bool:
+    """Filter out invalid HTTP requests, which aiohttp would log by quoting them, with their key or prompt."""
     error = record.exc_info[1] if record.exc_info else None
     return not isinstance(error, HttpProcessingError | web.RequestPayloadError)
 
 
 log = logging.getLogger(__name__)
-log.addFilter(_is_our_fault)
+log.addFilter(_is_server_error)
 
 
 @asynccontextmanager
@@ -42,9 +42,9 @@ async def serving(service: Service, listen: Address, config: Config) -> AsyncIte
     """Serve on a numeric address that is already checked, and yield it with the port that it got."""
     app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_errors_as_json])
     if config.security.api_key is not None:
-        app.middlewares.append(_guard(service, checked_key(config.security.api_key)))
-    app.on_response_prepare.append(_name_the_request)
-    app.add_routes([*_probes(service), *Api(service).routes(), *native.routes(service)])
+        app.middlewares.append(_require_api_key(service, checked_key(config.security.api_key)))
+    app.on_response_prepare.append(_add_request_id)
+    app.add_routes([*_probes(service), *OpenAIRoutes(service).routes(), *native.routes(service)])
     app.add_routes(exposition.routes(service, config))
     if config.model.engine == "sim" and isinstance(service, NodeService):
         app.add_routes(sim.routes(service))
@@ -78,7 +78,7 @@ def _probes(service: Service) -> list[web.RouteDef]:
     return [web.get("/live", live), web.get("/health", health), web.get("/status", status)]
 
 
-def _guard(service: Service, api_key: str) -> Middleware:
+def _require_api_key(service: Service, api_key: str) -> Middleware:
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         if request.path not in PROBES:
@@ -97,10 +97,10 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
     try:
         return await handler(request)
     except web.HTTPNotFound:
-        return Refusal(404, f"there is no route {request.path!r}", "not_found").response()
+        return ErrorResponse(404, f"there is no route {request.path!r}", "not_found").response()
     except Exception as error:
-        return Refusal.of(error).response()
+        return ErrorResponse.of(error).response()
 
 
-async def _name_the_request(request: web.Request, response: web.StreamResponse) -> None:
+async def _add_request_id(request: web.Request, response: web.StreamResponse) -> None:
     response.headers[ID_HEADER] = request_id(request)

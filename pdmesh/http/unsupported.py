@@ -59,7 +59,7 @@ UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
 
 
 def check_supported(body: dict[str, Any], *, chat: bool) -> None:
-    """`body` has no nulls."""
+    """Raise for an option that would change the answer. Nulls have been removed from `body`."""
     harmless = {**UNSUPPORTED, "best_of": (body.get("n", 1),)}
     if chat:
         harmless["add_special_tokens"] = (False,)  # a chat template has its own

@@ -1,1 +1,1 @@
-"""Starting daemons: one in this process, a mesh in this process, or a mesh of local processes."""
+"""Launchers of daemons: one in this process, or a mesh in this process, in local processes or on Ray."""

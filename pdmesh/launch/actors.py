@@ -25,8 +25,8 @@ from pdmesh.launch import process
 from pdmesh.launch.embed import Node, Router
 from pdmesh.launch.logs import FORMATS, adopt_libraries
 from pdmesh.launch.resources import node_configs
-from pdmesh.launch.secret import pinned
-from pdmesh.launch.supervisor import ChildReport, Head, Progress, supervised
+from pdmesh.launch.secret import with_secrets_loaded
+from pdmesh.launch.supervisor import ChildReport, Progress, SupervisingRouter, supervised
 from pdmesh.tracing import exporting
 
 log = logging.getLogger(__name__)
@@ -36,14 +36,15 @@ PLACE_SECONDS = 120.0
 MAX_UNREAD = 4096  # reports and log lines; more are only in Ray's own log files
 
 
-class Needs(NamedTuple):
-    """Of each node."""
+class NodeResources(NamedTuple):
+    """The CPUs and GPUs that Ray reserves for each node."""
 
     cpus: int
     gpus: int
 
     def __str__(self) -> str:
-        return f"{self.cpus} CPU{'s' * (self.cpus > 1)}{' and 1 GPU' * self.gpus}"
+        cpus = "1 CPU" if self.cpus == 1 else f"{self.cpus} CPUs"
+        return f"{cpus} and 1 GPU" if self.gpus else cpus
 
 
 @contextlib.contextmanager
@@ -51,26 +52,26 @@ def connected(address: str) -> Iterator[None]:
     """Join a cluster that is running. Call it before the event loop starts: Ray sets signal handlers."""
     if "://" in address:
         raise ConfigError("--ray takes the head's host:port, or auto: run this on a machine of the cluster")
-    head = None if address == "auto" else Address.parse(address, 6379)
+    cluster = None if address == "auto" else Address.parse(address, 6379)
     try:
         import ray
     except ImportError:
         raise ConfigError("--ray needs Ray, in the cluster's version: pip install ray") from None
     adopt_libraries()
     try:
-        if head:  # Ray would keep trying for many minutes
-            socket.create_connection(head, CONNECT_SECONDS).close()
-        ray.init(str(head or address), log_to_driver=False, configure_logging=False)
+        if cluster:  # Ray would keep trying for many minutes
+            socket.create_connection(cluster, CONNECT_SECONDS).close()
+        ray.init(str(cluster or address), log_to_driver=False, configure_logging=False)
     except (OSError, RuntimeError, ValueError) as error:
-        raise Unavailable(f"cannot join the Ray cluster at {head or address}: {error}") from None
+        raise Unavailable(f"cannot join the Ray cluster at {cluster or address}: {error}") from None
     try:
         yield
     finally:
         ray.shutdown()
 
 
-def needs_of(config: Config, count: int, machines: Sequence[Mapping[str, float]]) -> Needs:
-    """What each of `count` nodes reserves. Ray would wait for good for what the cluster does not have."""
+def node_resources(config: Config, count: int, machines: Sequence[Mapping[str, float]]) -> NodeResources:
+    """Work out what each of `count` nodes reserves. Raise if they do not fit: Ray would wait forever."""
     model = config.model
     if model.device not in ("auto", "cpu", "cuda"):
         raise ConfigError(
@@ -78,17 +79,17 @@ def needs_of(config: Config, count: int, machines: Sequence[Mapping[str, float]]
         )
     cpus, gpus = (sum(machine.get(kind, 0) for machine in machines) for kind in ("CPU", "GPU"))
     on_gpu = model.engine != "sim" and (model.device == "cuda" or (model.device == "auto" and gpus > 0))
-    needs = Needs(model.threads or 1, int(on_gpu))
+    resources = NodeResources(model.threads or 1, int(on_gpu))
     room = sum(
-        min(machine.get("CPU", 0) // needs.cpus, machine.get("GPU", 0) // 1 if on_gpu else count)
+        min(machine.get("CPU", 0) // resources.cpus, machine.get("GPU", 0) // 1 if on_gpu else count)
         for machine in machines
     )
     if room < count:
         raise Unavailable(
-            f"the Ray cluster has room for {room:g} of {count} nodes: each takes {needs} on one machine, and "
-            f"the cluster has {cpus:g} CPUs and {gpus:g} GPUs on {len(machines)} machines"
+            f"the Ray cluster has room for {room:g} of {count} nodes: each takes {resources} on one machine, "
+            f"and the cluster has {cpus:g} CPUs and {gpus:g} GPUs on {len(machines)} machines"
         )
-    return needs
+    return resources
 
 
 @contextlib.asynccontextmanager
@@ -101,27 +102,27 @@ async def ray_mesh(
     """
     import ray
 
-    config = pinned(config)
+    config = with_secrets_loaded(config)
     nodes = node_configs(
         override(config, {"node.advertise": None}), prefill=prefill, decode=decode, both=both
     )
     machines = await asyncio.to_thread(ray.nodes)
-    needs = needs_of(config, len(nodes), [each["Resources"] for each in machines if each["Alive"]])
-    here = config.node.advertise or _own_host()
-    anywhere = "::" if ":" in Address.parse(here, 0).host else "0.0.0.0"
-    router_config = override(config, {"node.host": anywhere, "node.advertise": here})
-    router = Head(router_config, len(nodes), progress, http_host=config.node.host)
+    resources = node_resources(config, len(nodes), [each["Resources"] for each in machines if each["Alive"]])
+    advertise = config.node.advertise or _own_host()
+    wildcard = "::" if ":" in Address.parse(advertise, 0).host else "0.0.0.0"
+    router_config = override(config, {"node.host": wildcard, "node.advertise": advertise})
+    router = SupervisingRouter(router_config, len(nodes), progress, http_host=config.node.host)
     async with router:
         listen = await Address.parse(config.node.host, 0).resolve()
         is_open = not listen.is_loopback
         shared = {
             "node.routers": [router.address, *config.node.routers],
-            "model.threads": needs.cpus,
-            "model.device": "cuda" if needs.gpus else "cpu",
+            "model.threads": resources.cpus,
+            "model.device": "cuda" if resources.gpus else "cpu",
         }
-        handles = [_Handle(override(node, shared), is_open, needs, router) for node in nodes]
+        handles = [_ActorHandle(override(node, shared), is_open, resources, router) for node in nodes]
         try:
-            async with supervised(router, [handle.follow for handle in handles]):
+            async with supervised(router, [handle.watch for handle in handles]):
                 yield router
         finally:
             for handle in handles:
@@ -136,44 +137,48 @@ def _own_host() -> str:
     return find()
 
 
-class _Handle:
-    """This end of an actor."""
+class _ActorHandle:
+    """The supervisor's handle on one node's actor."""
 
-    def __init__(self, config: Config, open_http: bool, needs: Needs, head: Head) -> None:
+    def __init__(
+        self, config: Config, open_http: bool, resources: NodeResources, router: SupervisingRouter
+    ) -> None:
         import ray
 
         self._name = str(config.node.id)
-        self._needs = needs
-        self._head = head
-        self._placed = self._failed = False
-        kind: Any = ray.remote(NodeActor)
-        kind = kind.options(
-            num_cpus=needs.cpus, num_gpus=needs.gpus, max_restarts=-1, scheduling_strategy="SPREAD"
+        self._resources = resources
+        self._router = router
+        self._placed = False
+        self._failed = False
+        actor_class: Any = ray.remote(NodeActor)
+        actor_class = actor_class.options(
+            num_cpus=resources.cpus, num_gpus=resources.gpus, max_restarts=-1, scheduling_strategy="SPREAD"
         )
-        self.actor = kind.remote(msgspec.json.encode(config), open_http)
+        self.actor = actor_class.remote(msgspec.json.encode(config), open_http)
 
-    async def follow(self) -> Error:
-        """Pass on what the node says, until it ends."""
+    async def watch(self) -> Error:
+        """Relay the node's reports and log lines until it ends, and return the error that ended it."""
         import ray
 
-        if self._failed:  # its actor has waited out the pause
+        if self._failed:  # its actor is still alive, and the backoff is over
             ray.kill(self.actor, no_restart=False)
-        self._head.progress(self._name, f"Asking Ray for {self._needs}")
+        self._router.progress(self._name, f"Asking Ray for {self._resources}")
         try:
             async with asyncio.timeout(None if self._placed else PLACE_SECONDS):
                 host = await self.actor.host.options(max_task_retries=-1).remote()
-            self._placed, self._failed = True, False
-            self._head.progress(self._name, f"Ray placed it on {host}")
+            self._placed = True
+            self._failed = False
+            self._router.progress(self._name, f"Ray placed it on {host}")
             while True:
-                for said in await self.actor.said.remote():
-                    if isinstance(said, str):
-                        print(said, file=sys.stderr)
-                    elif failure := self._head.hear(self._name, said):
+                for message in await self.actor.take_messages.remote():
+                    if isinstance(message, str):
+                        print(message, file=sys.stderr)
+                    elif failure := self._router.handle_report(self._name, message):
                         self._failed = True
                         return failure
         except TimeoutError:
             return Unavailable(
-                f"Ray has not placed {self._name} in {PLACE_SECONDS:g} s: it takes {self._needs}, "
+                f"Ray has not placed {self._name} in {PLACE_SECONDS:g} s: it takes {self._resources}, "
                 "and `ray status` shows what other jobs hold"
             )
         except ray.exceptions.RayError as error:
@@ -182,27 +187,27 @@ class _Handle:
 
 
 class NodeActor:
-    """Its node starts with it, on a thread, so a restart by Ray is a restart of the node."""
+    """The Ray actor that runs one node. The node starts with it, so a restart by Ray restarts the node."""
 
     def __init__(self, config: bytes, open_http: bool) -> None:
         self._host = _own_host()
-        self._said: queue.Queue[ChildReport | str] = queue.Queue(MAX_UNREAD)
+        self._messages: queue.Queue[ChildReport | str] = queue.Queue(MAX_UNREAD)
         own = override(msgspec.json.decode(config, type=Config), {"node.host": self._host})
         name = str(own.node.id)
         process.start_logging(name, own.log.level, own.log.format)
         process.allow_many_descriptors()
-        forward = _Forward(self._said)
+        forward = _LogForwarder(self._messages)
         forward.setFormatter(FORMATS[own.log.format](name))
         logging.getLogger().addHandler(forward)
-        work = _serve(own, open_http, self._said)
+        work = _serve(own, open_http, self._messages)
         threading.Thread(target=uvloop.run, args=[work], name="pdmesh-node", daemon=True).start()
 
     def host(self) -> str:
         return self._host
 
-    def said(self) -> list[ChildReport | str]:
-        """Reports and log lines. It waits for one."""
-        return [self._said.get(), *(self._said.get() for _ in range(self._said.qsize()))]
+    def take_messages(self) -> list[ChildReport | str]:
+        """Return the unread reports and log lines, waiting until there is one."""
+        return [self._messages.get(), *(self._messages.get() for _ in range(self._messages.qsize()))]
 
 
 class _ClusterNode(Node):
@@ -214,23 +219,23 @@ class _ClusterNode(Node):
             self._http_host = "127.0.0.1"
 
 
-async def _serve(config: Config, open_http: bool, said: queue.Queue[ChildReport | str]) -> None:
+async def _serve(config: Config, open_http: bool, messages: queue.Queue[ChildReport | str]) -> None:
     try:
-        node = _ClusterNode(config, open_http, progress=lambda line: said.put(ChildReport.of(line)))
+        node = _ClusterNode(config, open_http, progress=lambda line: messages.put(ChildReport.of(line)))
         with exporting(config.node.role):
             async with node:
                 adopt_libraries()
-                await asyncio.to_thread(said.put, ChildReport.of(node))
+                await asyncio.to_thread(messages.put, ChildReport.of(node))
                 await asyncio.Future()
     except Error as error:
-        said.put(ChildReport.of(error))
+        messages.put(ChildReport.of(error))
     except Exception as error:
         log.exception("the node failed")
-        said.put(ChildReport.of(EngineError(repr(error))))
+        messages.put(ChildReport.of(EngineError(repr(error))))
 
 
-class _Forward(QueueHandler):
-    """Ray's own forwarding would put a prefix on each line."""
+class _LogForwarder(QueueHandler):
+    """A handler that queues log lines for the supervisor. Ray's own forwarding would prefix each line."""
 
     def emit(self, record: logging.LogRecord) -> None:
         with contextlib.suppress(queue.Full):

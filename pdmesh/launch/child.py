@@ -1,7 +1,7 @@
 """A node's process under `pdmesh up`.
 
-Its order is the first line of its standard input, whose end is its signal to stop: so it never outlives its
-parent, however that dies, and no secret is on its command line. It reports on its standard output.
+The first line of its standard input is a NodeSpec, so no secret is on its command line. It stops when that
+input closes, so it never outlives its parent. It writes ChildReports to its standard output.
 """
 
 import contextlib
@@ -20,7 +20,9 @@ from pdmesh.launch.resources import take_cores, take_memory
 from pdmesh.launch.supervisor import ChildReport
 
 
-class Order(msgspec.Struct):
+class NodeSpec(msgspec.Struct):
+    """A child's settings, and its place among the nodes on its machine."""
+
     config: Config
     index: int  # of `count` nodes that share the machine
     count: int
@@ -30,8 +32,8 @@ def main() -> int:
     line = sys.stdin.buffer.readline()
     if not line.endswith(b"\n"):
         return 1
-    order = msgspec.json.decode(line, type=Order)
-    config = take_cores(order.config, order.index, order.count)
+    spec = msgspec.json.decode(line, type=NodeSpec)
+    config = take_cores(spec.config, spec.index, spec.count)
     os.environ["OMP_NUM_THREADS"] = str(config.model.threads)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
@@ -46,7 +48,7 @@ def main() -> int:
 
     try:
         report("Importing torch")
-        config = take_memory(config, order.index, order.count)
+        config = take_memory(config, spec.index, spec.count)
         if config.model.engine == "torch":
             _keep_only_download_bars()
         serve(Node(config, progress=report), on_ready=report)
@@ -63,7 +65,7 @@ def _follow_parent() -> None:
 
 
 def _keep_only_download_bars() -> None:
-    """The nodes share a terminal. One downloads while the others wait, but all would draw loading bars."""
+    """Turn off loading bars, which every node would draw on one terminal. Only one node downloads."""
     from huggingface_hub.utils.tqdm import are_progress_bars_disabled, enable_progress_bars
     from transformers.utils.logging import disable_progress_bar
 

@@ -1,4 +1,4 @@
-"""An operator's command dialling a daemon's control port."""
+"""The connection from an operator's command to a daemon's control port."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -8,15 +8,17 @@ from pdmesh.config import Config
 from pdmesh.control.endpoint import Endpoint
 from pdmesh.control.peer import Peer
 from pdmesh.errors import Unauthorized
-from pdmesh.launch.secret import likely_secrets
+from pdmesh.launch.secret import candidate_secrets
 from pdmesh.mesh.protocol.discovery import REPLY_SECONDS, DaemonAddress
 from pdmesh.mesh.protocol.messages import STATUS, NodeStatus, Nothing
 
 
-class Dialled(NamedTuple):
+class DaemonConnection(NamedTuple):
+    """An open connection to a daemon, with the secrets that the daemon accepted."""
+
     endpoint: Endpoint
     peer: Peer
-    secrets: tuple[str, ...]  # those that it accepted
+    secrets: tuple[str, ...]
 
     @property
     def is_router(self) -> bool:
@@ -27,16 +29,17 @@ class Dialled(NamedTuple):
 
 
 @asynccontextmanager
-async def dialled(target: DaemonAddress, config: Config) -> AsyncIterator[Dialled]:
-    """With the secret in `config`, or else with the one that this user's `pdmesh up` made for the daemon."""
+async def connect_to_daemon(target: DaemonAddress, config: Config) -> AsyncIterator[DaemonConnection]:
+    """Connect with the secret in `config`, or else with one that this user's `pdmesh up` made."""
     refusals = {}
-    for secrets in likely_secrets(config, int(str(target).rpartition(":")[2])):
+    for secrets in candidate_secrets(config, int(str(target).rpartition(":")[2])):
         async with Endpoint(secret=secrets, silence_seconds=config.transfer.silence_seconds) as endpoint:
             try:
                 peer = await target.connect(endpoint)
             except Unauthorized as error:
                 refusals[secrets] = error
                 continue
-            yield Dialled(endpoint, peer, secrets)
+            yield DaemonConnection(endpoint, peer, secrets)
             return
-    raise refusals.get(()) or refusals[secrets]  # never of a secret that the user did not give
+    # If the user gave no secret, report the attempt without one, not one that was only guessed.
+    raise refusals.get(()) or refusals[secrets]

@@ -1,4 +1,4 @@
-"""What this machine offers for moving KV, and how to get what it lacks."""
+"""The checks behind `pdmesh doctor`: what this machine has for moving KV, and how to get the rest."""
 
 import mmap
 import os
@@ -31,6 +31,8 @@ except OSError as error:
 
 
 class Finding(NamedTuple):
+    """The result of one check, with advice if there is something to improve."""
+
     ok: bool
     detail: str
     fix: str | None = None
@@ -56,25 +58,25 @@ def _shm() -> Finding:
         shm.probe()
     except Unavailable as error:
         return Finding(False, "not available", error.message)
-    proof = np.frombuffer(secrets.token_bytes(16), dtype=np.uint8)
+    nonce = np.frombuffer(secrets.token_bytes(16), dtype=np.uint8)
     command = [
         sys.executable,
         "-P",
         "-c",
         READ_PARENT,
-        *map(str, (os.getpid(), proof.ctypes.data, len(proof))),
+        *map(str, (os.getpid(), nonce.ctypes.data, len(nonce))),
     ]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     try:
-        said = subprocess.run(
+        output = subprocess.run(
             command, capture_output=True, text=True, env=environment, timeout=60
         ).stdout.strip()
     except subprocess.TimeoutExpired:
-        said = "it did not finish"
-    if said == proof.tobytes().hex():
+        output = "it did not finish"
+    if output == nonce.tobytes().hex():
         return Finding(True, "another process read this one's memory")
     scope = _read("/proc/sys/kernel/yama/ptrace_scope")
-    detail = f"another process cannot read this one's memory: {said or 'it failed'}"
+    detail = f"another process cannot read this one's memory: {output or 'it failed'}"
     return Finding(False, f"{detail}; ptrace_scope is {scope}" if scope else detail, shm.HOW_TO_ALLOW)
 
 

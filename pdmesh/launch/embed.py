@@ -10,7 +10,7 @@ from pdmesh.config import Config
 from pdmesh.config.sources import ConfigLike, as_config, override
 from pdmesh.errors import ConfigError, Unavailable
 from pdmesh.http.server import serving
-from pdmesh.launch.secret import pinned
+from pdmesh.launch.secret import with_secrets_loaded
 from pdmesh.mesh.client.base import Caller
 from pdmesh.mesh.node.service import NodeService, Progress
 from pdmesh.mesh.protocol.messages import Chunk, Drain, Generate, NodeRole, NodeStatus
@@ -24,7 +24,10 @@ DrainSeconds = Drain.__annotations__["seconds"]
 
 
 class Daemon(Caller):
-    """It serves inside `async with`. Its HTTP port opens first, so that `/live` answers while it starts."""
+    """The base of `Node` and `Router`: a service and its HTTP port, which run inside `async with`.
+
+    The HTTP port opens first, so that `/live` answers while the daemon starts.
+    """
 
     def __init__(self, config: Config, service: Service) -> None:
         self.config = config
@@ -87,7 +90,7 @@ class Node(Daemon):
     """
 
     def __init__(self, config: ConfigLike | None = None, *, progress: Progress | None = None) -> None:
-        config = pinned(as_config(config))
+        config = with_secrets_loaded(as_config(config))
         self._node = NodeService(config, progress or (lambda line: log.info("%s", line)))
         super().__init__(config, self._node)
 
@@ -101,7 +104,7 @@ class Router(Daemon):
     """A router, whatever `node.role` says. Given `nodes`, it serves nothing until so many have joined."""
 
     def __init__(self, config: ConfigLike | None = None, *, nodes: int = 0) -> None:
-        config = pinned(override(as_config(config), {"node.role": "router"}))
+        config = with_secrets_loaded(override(as_config(config), {"node.role": "router"}))
         self._router = RouterService(config, nodes)
         super().__init__(config, self._router)
 
@@ -111,7 +114,10 @@ class Router(Daemon):
 
 
 def bound_address(router: Router) -> Address:
-    """For nodes on the same machine, which may not be able to reach what the router advertises."""
+    """The control address that a router is bound to, which is no part of its public surface.
+
+    Nodes on the same machine dial it, since they may not be able to reach the advertised one.
+    """
     return router._router.bound
 
 

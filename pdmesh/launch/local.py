@@ -12,11 +12,11 @@ import msgspec
 
 from pdmesh.config import Config
 from pdmesh.errors import Error, Unavailable
-from pdmesh.launch.child import Order
+from pdmesh.launch.child import NodeSpec
 from pdmesh.launch.embed import Router
-from pdmesh.launch.resources import joining, node_configs
-from pdmesh.launch.secret import pinned
-from pdmesh.launch.supervisor import ChildReport, Head, Progress, supervised
+from pdmesh.launch.resources import node_configs, with_router
+from pdmesh.launch.secret import with_secrets_loaded
+from pdmesh.launch.supervisor import ChildReport, Progress, SupervisingRouter, supervised
 from pdmesh.tasks import uninterruptible
 
 STOP_SECONDS = 5.0
@@ -27,16 +27,18 @@ async def local_mesh(
     config: Config, *, prefill: int, decode: int, both: int, progress: Progress
 ) -> AsyncIterator[Router]:
     """Yield the router once every node has joined it. From then on, a node that ends is started again."""
-    config = pinned(config)
+    config = with_secrets_loaded(config)
     nodes = node_configs(config, prefill=prefill, decode=decode, both=both)
-    async with Head(config, len(nodes), progress) as router:
-        orders = [Order(joining(node, router), index, len(nodes)) for index, node in enumerate(nodes)]
-        async with supervised(router, [partial(_run, order, router) for order in orders]):
+    async with SupervisingRouter(config, len(nodes), progress) as router:
+        specs = [NodeSpec(with_router(node, router), index, len(nodes)) for index, node in enumerate(nodes)]
+        async with supervised(router, [partial(_run, spec, router) for spec in specs]):
             yield router
 
 
-async def _run(order: Order, head: Head) -> Error:
-    name, error = str(order.config.node.id), None
+async def _run(spec: NodeSpec, router: SupervisingRouter) -> Error:
+    """Run a node's process once, and return the error that ended it."""
+    name = str(spec.config.node.id)
+    error = None
     try:
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", "pdmesh.launch.child", name),  # the name is only for `ps`
@@ -50,12 +52,12 @@ async def _run(order: Order, head: Head) -> Error:
     assert process.stdin
     assert process.stdout
     try:
-        process.stdin.write(msgspec.json.encode(order) + b"\n")
+        process.stdin.write(msgspec.json.encode(spec) + b"\n")
         async for line in process.stdout:
             try:
-                error = head.hear(name, msgspec.json.decode(line, type=ChildReport)) or error
+                error = router.handle_report(name, msgspec.json.decode(line, type=ChildReport)) or error
             except ValueError:  # printed by an import, before the child had the pipe to itself
-                head.progress(name, line.decode(errors="replace").rstrip())
+                router.progress(name, line.decode(errors="replace").rstrip())
         status = await process.wait()
     finally:
         await uninterruptible(_stop(process))

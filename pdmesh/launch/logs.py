@@ -10,11 +10,13 @@ _WORD = re.compile(r"[\w.:/@+=-]+", re.A)
 
 
 def one_line(text: str) -> str:
-    """With escapes in place of line breaks, and of whatever else would drive a terminal."""
+    """Escape line breaks, and whatever else would drive a terminal."""
     return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 class TextLines(logging.Formatter):
+    """A formatter of records as lines of text, each naming the node and the request."""
+
     def __init__(self, node: str) -> None:
         super().__init__()
         self._node = node
@@ -30,6 +32,8 @@ class TextLines(logging.Formatter):
 
 
 class JsonLines(logging.Formatter):
+    """A formatter of records as JSON objects, one a line."""
+
     def __init__(self, node: str) -> None:
         super().__init__()
         self._node = node
@@ -53,6 +57,6 @@ FORMATS = {"text": TextLines, "json": JsonLines}
 
 
 def adopt_libraries() -> None:
-    """Send the records of those imported so far through the process's own handler."""
+    """Send the records of the LIBRARIES imported so far through the process's own handler."""
     for logger in map(logging.getLogger, LIBRARIES):
         logger.handlers, logger.propagate = [], True

@@ -9,8 +9,8 @@ from pdmesh.config.schema import pair_counts
 from pdmesh.config.sources import ConfigLike, as_config, override
 from pdmesh.errors import Timeout
 from pdmesh.launch.embed import Node, Router
-from pdmesh.launch.resources import joining, node_configs, take_memory
-from pdmesh.launch.secret import pinned
+from pdmesh.launch.resources import node_configs, take_memory, with_router
+from pdmesh.launch.secret import with_secrets_loaded
 
 JOIN_SECONDS = 30.0
 
@@ -44,13 +44,13 @@ async def loopback(
     shared = override(as_config(config), {"node.port": 0, "node.control_port": None})
     shared = override(shared, settings or {})
     shared = override(shared, {key: value for key, value in named.items() if value is not None})
-    shared = pinned(shared)
+    shared = with_secrets_loaded(shared)
     prefill, decode = pair_counts(prefill, decode, both)
     nodes = node_configs(shared, prefill=prefill, decode=decode, both=both)
     async with Router(shared, nodes=len(nodes)) as router, AsyncExitStack() as stack:
         for index, node in enumerate(nodes):
             node = await asyncio.to_thread(take_memory, node, index, len(nodes))
-            await stack.enter_async_context(Node(joining(node, router)))
+            await stack.enter_async_context(Node(with_router(node, router)))
         try:
             await asyncio.wait_for(router.joined(), JOIN_SECONDS)
         except TimeoutError:

@@ -10,7 +10,7 @@ from pdmesh.connector.core import ConnectorCore, endpoint_for
 from pdmesh.connector.transports import TRANSPORTS
 from pdmesh.data.pool import KVPool
 from pdmesh.errors import Error, Mismatch, Unauthorized
-from pdmesh.launch.connect import Dialled, dialled
+from pdmesh.launch.connect import DaemonConnection, connect_to_daemon
 from pdmesh.launch.doctor import Finding
 from pdmesh.mesh.protocol.discovery import REPLY_SECONDS, DaemonAddress
 from pdmesh.mesh.protocol.kv_transfer import PROBE
@@ -32,7 +32,7 @@ async def examine_peer(text: str, config: Config) -> dict[str, dict[str, Finding
     """Its ports, and the transports, best first. A port that fails ends it, and a router has no transport."""
     target = DaemonAddress(text)
     ports: dict[str, Finding] = {}
-    found = {"ports": ports}
+    findings = {"ports": ports}
     async with AsyncExitStack() as stack:
         try:
             if str(target).startswith("http://"):
@@ -40,24 +40,24 @@ async def examine_peer(text: str, config: Config) -> dict[str, dict[str, Finding
                 ports["http"] = Finding(True, f"{target} answers")
         except Error as error:
             ports["http"] = Finding(False, str(error), NO_HTTP)
-            return found
+            return findings
         try:
-            daemon = await stack.enter_async_context(dialled(target, config))
+            daemon = await stack.enter_async_context(connect_to_daemon(target, config))
             nodes = await daemon.nodes()
         except Error as error:
             fix = {Unauthorized: NO_SECRET, Mismatch: NO_VERSION}.get(type(error), NO_CONTROL)
             ports["control"] = Finding(False, str(error), fix)
-            return found
+            return findings
         how = "with the secret" if daemon.secrets else "and has no secret"
         who = "a router" if daemon.is_router else f"{nodes[0].id}, version {nodes[0].version},"
         ports["control"] = Finding(True, f"{who} answers at {daemon.peer.address} {how}")
         if not daemon.is_router:
             ports["advertised"] = await _advertised(daemon, nodes[0].address or "")
-            found["transports"] = {name: await _read(daemon, name, config) for name in TRANSPORTS}
-    return found
+            findings["transports"] = {name: await _read(daemon, name, config) for name in TRANSPORTS}
+    return findings
 
 
-async def _advertised(daemon: Dialled, address: str) -> Finding:
+async def _advertised(daemon: DaemonConnection, address: str) -> Finding:
     """Routers and peers dial this address, whichever one the user gave."""
     try:
         peer = await daemon.endpoint.connect(Address.parse(address))
@@ -68,7 +68,7 @@ async def _advertised(daemon: Dialled, address: str) -> Finding:
     return Finding(True, f"peers dial {address}")
 
 
-async def _read(daemon: Dialled, transport: str, config: Config) -> Finding:
+async def _read(daemon: DaemonConnection, transport: str, config: Config) -> Finding:
     """Read one block as a node would, into a pool like the peer's."""
     hello, address = daemon.peer.hello, daemon.peer.address
     assert hello.layout

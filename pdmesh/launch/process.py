@@ -1,4 +1,4 @@
-"""What a daemon's process needs around its event loop: logs, signals and descriptors."""
+"""A daemon's process around its event loop: logs, signals and file descriptors."""
 
 import asyncio
 import contextlib
@@ -24,7 +24,7 @@ DESCRIPTORS = 65536
 
 
 def start_logging(name: str, level: str, format: str = "text") -> None:
-    """pdmesh's own messages from `level` up, and other libraries' warnings."""
+    """Log pdmesh's own messages from `level` up, and other libraries' warnings."""
     handler = logging.StreamHandler()
     handler.setFormatter(FORMATS[format](name))
     logging.basicConfig(handlers=[handler])
@@ -35,7 +35,7 @@ def start_logging(name: str, level: str, format: str = "text") -> None:
 
 
 def allow_many_descriptors() -> None:
-    """The usual 1,024 would cap the streams."""
+    """Raise the limit on open files, whose usual 1,024 would cap the number of streams."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         wanted = DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, DESCRIPTORS)
@@ -66,7 +66,8 @@ def run(
     watchdog.daemon = True
 
     async def main() -> None:
-        task, signalled = asyncio.create_task(work), asyncio.Event()
+        task = asyncio.create_task(work)
+        signalled = asyncio.Event()
 
         def on_signal(number: int) -> None:
             if received or stuck():

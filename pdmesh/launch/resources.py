@@ -1,4 +1,4 @@
-"""Dividing one machine among the nodes of a local mesh."""
+"""Each node's share of one machine in a local mesh: ports, cores, GPUs and memory."""
 
 import contextlib
 import ipaddress
@@ -17,7 +17,7 @@ MAX_NODES = 256
 
 
 def node_configs(config: Config, *, prefill: int, decode: int, both: int) -> list[Config]:
-    """One for each node, on free ports. They stay on loopback, unless they are advertised to other hosts."""
+    """Make a config for each node, on free ports. They stay on loopback, unless they are advertised."""
     counts = {"prefill": prefill, "decode": decode, "both": both}
     if min(counts.values()) < 0 or sum(counts.values()) > MAX_NODES:
         raise ConfigError(f"no count of nodes may be negative, and a local mesh has at most {MAX_NODES}")
@@ -33,7 +33,8 @@ def node_configs(config: Config, *, prefill: int, decode: int, both: int) -> lis
     ]
 
 
-def joining(config: Config, router: Router) -> Config:
+def with_router(config: Config, router: Router) -> Config:
+    """Add `router`, which runs on this machine, to the routers that a node joins."""
     bound = bound_address(router)
     if ipaddress.ip_address(bound.host).is_unspecified:
         bound = bound._replace(host=_loopback(bound.host))
@@ -41,7 +42,9 @@ def joining(config: Config, router: Router) -> Config:
 
 
 def _loopback(host: str) -> str:
-    return "::1" if ":" in host else host if host.startswith("127.") else "127.0.0.1"
+    if ":" in host:
+        return "::1"
+    return host if host.startswith("127.") else "127.0.0.1"
 
 
 def share_cores(cores: Sequence[int], quota: float, index: int, count: int) -> tuple[int, list[int]]:
@@ -57,20 +60,20 @@ def take_cores(config: Config, index: int, count: int) -> Config:
     if config.model.threads:
         return config
     has_affinity = hasattr(os, "sched_getaffinity")
-    cores = sorted(os.sched_getaffinity(0) if has_affinity else range(os.cpu_count() or 1), key=_place)
+    cores = sorted(os.sched_getaffinity(0) if has_affinity else range(os.cpu_count() or 1), key=_topology)
     quota = _cpu_quota()
     threads, own = share_cores(cores, quota, index, count)
     # Under a quota, every container on the host would choose the same cores. The sim engine mostly sleeps.
     if has_affinity and quota >= len(cores) and config.model.engine != "sim":
         with contextlib.suppress(OSError):
             os.sched_setaffinity(0, own)
-    physical = len({_place(core)[:2] for core in own})  # a second thread on one core only slows matmuls
+    physical = len({_topology(core)[:2] for core in own})  # a second thread on one core only slows matmuls
     return override(config, {"model.threads": min(threads, physical)})
 
 
 def share_memory(config: Config, index: int, count: int, gpus: int) -> Config:
     """Deal the GPUs out in turn, and divide each device's memory among the nodes on it."""
-    from pdmesh.engine import pool_size as memory
+    from pdmesh.engine import pool_size
 
     device, sharing = config.model.device, count
     if gpus and device in ("auto", "cuda") and config.model.engine != "sim":
@@ -78,9 +81,11 @@ def share_memory(config: Config, index: int, count: int, gpus: int) -> Config:
     if config.cache.memory_fraction:
         fraction = config.cache.memory_fraction / sharing
     elif device.startswith("cuda"):
-        fraction = memory.CUDA_SHARE / sharing
+        fraction = pool_size.CUDA_SHARE / sharing
     else:
-        fraction = min(memory.HOST_SHARE / sharing, memory.HOST_MOST / max(1, memory.free_host_bytes()))
+        fraction = min(
+            pool_size.HOST_SHARE / sharing, pool_size.HOST_MOST / max(1, pool_size.free_host_bytes())
+        )
     return override(config, {"model.device": device, "cache.memory_fraction": fraction})
 
 
@@ -90,8 +95,8 @@ def take_memory(config: Config, index: int, count: int) -> Config:
     return share_memory(config, index, count, torch.cuda.device_count())
 
 
-def _place(core: int) -> tuple[int, int, int]:
-    """Sorts the cores of a socket together, and the threads of a core."""
+def _topology(core: int) -> tuple[int, int, int]:
+    """A core's socket, physical core and number: a sort key that keeps neighbours together."""
     topology = Path(f"/sys/devices/system/cpu/cpu{core}/topology")
     try:
         return (

@@ -18,11 +18,15 @@ from pdmesh.control.keys import Keys
 from pdmesh.errors import ConfigError
 
 
-def pinned(config: Config) -> Config:
-    """With the secret file read, once: it may be a pipe, change later, or not exist on another machine."""
+def with_secrets_loaded(config: Config) -> Config:
+    """Replace a secret file with its secrets.
+
+    The file is read only once: it may be a pipe, change later, or not exist on another machine.
+    """
     given = secrets_of(config.security)
     Keys(given)  # a bad one should not wait for a model to load
-    first, second, *_ = *given, None, None
+    first = given[0] if given else None
+    second = given[1] if len(given) > 1 else None
     return replace(
         config, security=replace(config.security, secret=first, second_secret=second, secret_file=None)
     )
@@ -42,8 +46,8 @@ async def with_own_secret(config: Config) -> Config:
 
 
 @contextlib.contextmanager
-def kept(secret: str, port: int) -> Iterator[Path]:
-    """A file with the secret of the mesh on this HTTP port, which only this user can read."""
+def secret_file(secret: str, port: int) -> Iterator[Path]:
+    """Keep the secret of the mesh on this HTTP port in a file that only this user can read."""
     folder = _folder()
     try:
         folder.mkdir(mode=0o700, exist_ok=True)
@@ -63,7 +67,7 @@ def kept(secret: str, port: int) -> Iterator[Path]:
         path.unlink(missing_ok=True)
 
 
-def likely_secrets(config: Config, port: int) -> list[tuple[str, ...]]:
+def candidate_secrets(config: Config, port: int) -> list[tuple[str, ...]]:
     """What to try on a daemon, in order: the secrets given, or else none and those of this user's meshes."""
     if given := secrets_of(config.security):
         return [given]
@@ -81,7 +85,7 @@ def _folder() -> Path:
 
 
 def _is_private(folder: Path) -> bool:
-    """In /tmp, another user may have made it first."""
+    """Whether only this user can use the folder. In /tmp, another user may have made it first."""
     try:
         found = folder.lstat()
     except OSError:

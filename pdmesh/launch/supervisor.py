@@ -1,4 +1,4 @@
-"""Keeping the nodes of `pdmesh up` running, wherever they run."""
+"""The supervisor of `pdmesh up`, which keeps nodes running, in local processes or on Ray."""
 
 import asyncio
 import contextlib
@@ -20,15 +20,16 @@ log = logging.getLogger(__name__)
 
 FIRST_BACKOFF_SECONDS = 0.5
 LONGEST_BACKOFF_SECONDS = 30.0
-STEADY_SECONDS = 60.0  # a node that ran for this long resets its backoff
-ANSWER_SECONDS = 2.0  # how long past a drain's time-out a node may take to say so
+STABLE_SECONDS = 60.0  # a node that ran for this long resets its backoff
+REPLY_SECONDS = 2.0  # how long past a drain's time-out a node may take to say so
 
 Progress = Callable[[str, str], None]  # gets a node's id and a line to show
-Life = Callable[[], Awaitable[Error]]  # runs a node once and says why it ended; cancelling it ends the node
+# Cancelling one stops its node.
+RunNode = Callable[[], Awaitable[Error]]  # runs a node once, and returns why it ended
 
 
 class ChildReport(msgspec.Struct):
-    """From a node to `up`."""
+    """A message from a node to its supervisor: a line of progress, a fatal error, or that it is ready."""
 
     text: str
     code: str | None = None  # the class of the error that ends the node; else `text` is progress
@@ -45,7 +46,7 @@ class ChildReport(msgspec.Struct):
         return error_class(self.code or "")(f"{node} cannot start: {self.text}")
 
 
-class Head(Router):
+class SupervisingRouter(Router):
     """The router of `up`. Its drain also covers the nodes that `up` started, though no others that joined."""
 
     def __init__(
@@ -57,7 +58,7 @@ class Head(Router):
         self.progress = progress
         self._addresses: dict[str, str] = {}
 
-    def hear(self, node: str, report: ChildReport) -> Error | None:
+    def handle_report(self, node: str, report: ChildReport) -> Error | None:
         """Take a node's report, and return the error if it is one."""
         if report.code:
             return report.error(node)
@@ -68,7 +69,7 @@ class Head(Router):
         return None
 
     async def drain(self, *, timeout: float | None = None) -> int:
-        """The nodes come second, since the router's requests may yet need any of them."""
+        """Drain the router, and only then the nodes, since the router's requests may need any of them."""
         began = time.monotonic()
         cut = await super().drain(timeout=timeout)
         allowed = self.config.node.drain_seconds if timeout is None else timeout
@@ -77,13 +78,13 @@ class Head(Router):
 
     async def _drain(self, address: str, seconds: float) -> int:
         with contextlib.suppress(Error, TimeoutError):  # it is dead or stuck, and about to be stopped
-            async with asyncio.timeout(seconds + ANSWER_SECONDS):
+            async with asyncio.timeout(seconds + REPLY_SECONDS):
                 return await Client(address, secret=secrets_of(self.config.security)).drain(timeout=seconds)
         return 0
 
 
 @contextlib.asynccontextmanager
-async def supervised(router: Router, lives: Sequence[Life]) -> AsyncIterator[None]:
+async def supervised(router: Router, nodes: Sequence[RunNode]) -> AsyncIterator[None]:
     """Enter once all nodes have joined. A node that ends before then is an error; later it is restarted."""
     tasks = Tasks()
     started: asyncio.Future[Error | None] = asyncio.get_running_loop().create_future()
@@ -93,12 +94,12 @@ async def supervised(router: Router, lives: Sequence[Life]) -> AsyncIterator[Non
         if not started.done():
             started.set_result(None)
 
-    async def keep(life: Life) -> None:
+    async def keep_running(run_node: RunNode) -> None:
         backoff = Backoff(FIRST_BACKOFF_SECONDS, LONGEST_BACKOFF_SECONDS)
         while True:
             began = time.monotonic()
             try:
-                error = await life()
+                error = await run_node()
             except Exception as cause:
                 log.exception("watching a node failed")
                 error = Error(f"internal error ({type(cause).__name__}): see the log")
@@ -106,14 +107,14 @@ async def supervised(router: Router, lives: Sequence[Life]) -> AsyncIterator[Non
                 started.set_result(error)
             if started.cancelled() or started.result():
                 return
-            if time.monotonic() - began > STEADY_SECONDS:
+            if time.monotonic() - began > STABLE_SECONDS:
                 backoff.reset()
             delay = backoff.next()
             log.error("%s; restarting it in %g s", error, delay)
             await asyncio.sleep(delay)
 
     try:
-        for work in (join(), *map(keep, lives)):
+        for work in (join(), *map(keep_running, nodes)):
             tasks.spawn(work)
         if error := await started:
             raise error

@@ -10,7 +10,7 @@ import pytest
 from rich.console import Console
 
 import pdmesh
-from pdmesh.cli.status import drawn
+from pdmesh.cli.status import render_status
 from tests.launch.processes import command, invoked
 from tests.mesh.meshes import FOREVER, SIM, ask, node, nodes_of, pair, shows, status_of, warm
 from tests.relay import RELAY_HOST, Relay, free_port
@@ -46,7 +46,7 @@ def test_a_narrow_table_drops_columns_and_breaks_no_word(versions):
     common = {"role": "prefill", "state": "ready", "pid": 1, "http": "", "kv_bytes_read": {"rdma": 2**40}}
     nodes = [common | {"id": "pdmesh-prefill-7d9c5b6f4-x2x7k", "version": version} for version in versions]
     console = Console(width=80, file=io.StringIO())
-    console.print(drawn({"nodes": nodes}, console.width))
+    console.print(render_status({"nodes": nodes}, console.width))
     header, *rows = console.file.getvalue().splitlines()
     assert [row.split()[0] for row in rows] == [node["id"] for node in nodes]
     assert ("Version" in header) == (len(set(versions)) > 1)

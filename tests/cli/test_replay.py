@@ -1,17 +1,13 @@
 """`pdmesh replay`, against a mesh and against an endpoint that records what it is sent."""
 
 import asyncio
-import contextlib
 import json
 import signal
-import time
 
 import pytest
-from aiohttp import web
-from aiohttp.test_utils import TestServer
 
-from pdmesh.bench.driver import TimedRequest, driver
 from pdmesh.planner.traces import read_trace
+from tests.bench.endpoints import endpoint
 from tests.launch.processes import command, command_lines, finished, invoked
 from tests.mesh.meshes import sim_mesh
 from tests.planner.fleets import conversations, planned, trace, write
@@ -22,27 +18,6 @@ AZURE = "TIMESTAMP,ContextTokens,GeneratedTokens\r\n"
 
 def row(second, tokens_in=8, tokens_out=2):
     return f"2023-11-16 18:00:{second:010.7f},{tokens_in},{tokens_out}\r\n"
-
-
-@contextlib.asynccontextmanager
-async def endpoint(hold=None):
-    """Yields its URL, and a list of the bodies that it got. It answers once `hold(bodies)` is false."""
-    bodies = []
-
-    async def models(request):
-        return web.json_response({"data": [{"id": "listed"}]})
-
-    async def answer(request):
-        body = await request.json() | {"key": request.headers.get("Authorization"), "at": time.perf_counter()}
-        bodies.append(body)
-        await until(lambda: not (hold and hold(bodies)))
-        events = [{"text": "a"}] * (body["max_tokens"] - 1) + [{"text": "a", "finish_reason": "length"}]
-        return web.Response(text="".join(f"data: {json.dumps({'choices': [each]})}\n\n" for each in events))
-
-    app = web.Application()
-    app.add_routes([web.get("/v1/models", models), web.post("/v1/{route:.*}", answer)])
-    async with TestServer(app) as server:
-        yield str(server.make_url("")), bodies
 
 
 async def test_a_mesh_finds_the_prefixes_that_the_trace_shares_and_another_seed_finds_the_same(tmp_path):
@@ -68,16 +43,6 @@ async def test_requests_leave_before_any_is_answered_and_are_scaled(tmp_path):
     sent = {(len(b["prompt"]), b["max_tokens"], b["model"], b["key"], b["ignore_eos"]) for b in bodies}
     assert sent == {(256, 3, "listed", "Bearer k", True)}
     assert "5 requests in" in out
-
-
-async def test_no_request_leaves_before_its_time():
-    async with endpoint() as (url, bodies), driver(url) as client:
-        began = time.perf_counter()
-        requests = (TimedRequest(at, [1], tokens) for tokens, at in enumerate((0, 0.1, 0.3), 1))
-        await client.drive(requests, lambda _: None)
-    waited = {body["max_tokens"]: body["at"] - began for body in bodies}
-    assert waited[2] >= 0.099
-    assert waited[3] >= 0.299
 
 
 async def test_chat_prompts_share_their_words(tmp_path):

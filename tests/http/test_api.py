@@ -155,7 +155,7 @@ async def test_no_route_lets_a_client_steer_a_node(mesh, streamed, path):
 
 
 async def test_a_list_of_prompts_is_answered_in_order(mesh, monkeypatch):
-    monkeypatch.setattr(prompts, "AT_ONCE", 2)
+    monkeypatch.setattr(prompts, "MAX_CONCURRENT", 2)
     texts, options = ["a", "Hello", "x" * 40], {"n": 2, "seed": 1, "temperature": 1, "max_tokens": 5}
     alone = [await ask(mesh.decode, text, **options) for text in texts]
     expected = [text for result in alone for text, _ in texts_of(result)]
@@ -173,7 +173,9 @@ async def test_a_list_of_prompts_is_answered_in_order(mesh, monkeypatch):
 
 
 async def test_a_long_list_does_not_overflow_the_queue_and_one_bad_prompt_ends_it():
-    async with node("both", {"scheduler.max_waiting": prompts.AT_ONCE, "scheduler.max_running": 2}) as daemon:
+    async with node(
+        "both", {"scheduler.max_waiting": prompts.MAX_CONCURRENT, "scheduler.max_running": 2}
+    ) as daemon:
         status, reply = await fetch(daemon, "/v1/completions", {"prompt": ["a"] * 200, "max_tokens": 1})
         assert (status, len(reply["choices"])) == (200, 200)
     async with node("both", {"sim.inter_token_latency": FOREVER}) as daemon:

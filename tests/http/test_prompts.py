@@ -14,7 +14,7 @@ BODY = {"prompt": ["a", "b", "c"], "max_tokens": 2, "temperature": 0}
 
 @pytest.fixture(autouse=True)
 def _one_at_once(monkeypatch):
-    monkeypatch.setattr(prompts, "AT_ONCE", 1)
+    monkeypatch.setattr(prompts, "MAX_CONCURRENT", 1)
 
 
 @pytest.mark.parametrize("role", ["router", "decode"])

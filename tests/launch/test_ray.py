@@ -10,7 +10,7 @@ import pytest
 
 import pdmesh
 from pdmesh.config.sources import as_config
-from pdmesh.launch.actors import connected, needs_of
+from pdmesh.launch.actors import connected, node_resources
 from tests.relay import free_port
 
 ROOT = Path(__file__).parents[2]
@@ -27,17 +27,17 @@ MIXED = [{"CPU": 3.0}, {"CPU": 8.0, "GPU": 2.0}]
     ],
 )
 def test_what_a_node_reserves_must_fit_on_one_machine(settings, needs, room):
-    assert needs_of(as_config(settings), room, MIXED) == needs
+    assert node_resources(as_config(settings), room, MIXED) == needs
     with pytest.raises(pdmesh.Unavailable, match=f"room for {room} of {room + 1} nodes"):
-        needs_of(as_config(settings), room + 1, MIXED)
+        node_resources(as_config(settings), room + 1, MIXED)
 
 
 def test_a_gpu_is_needed_only_if_asked_for():
-    assert needs_of(as_config({}), 1, MIXED[:1]) == (1, 0)
+    assert node_resources(as_config({}), 1, MIXED[:1]) == (1, 0)
     with pytest.raises(pdmesh.Unavailable, match=r"takes 1 CPU and 1 GPU .* 3 CPUs and 0 GPUs"):
-        needs_of(as_config({"model.device": "cuda"}), 1, MIXED[:1])
+        node_resources(as_config({"model.device": "cuda"}), 1, MIXED[:1])
     with pytest.raises(pdmesh.ConfigError, match="Ray chooses"):
-        needs_of(as_config({"model.device": "cuda:1"}), 1, MIXED)
+        node_resources(as_config({"model.device": "cuda:1"}), 1, MIXED)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 
 import pdmesh
 from pdmesh.config.sources import as_config
-from pdmesh.launch.secret import kept, likely_secrets, pinned, with_own_secret
+from pdmesh.launch.secret import candidate_secrets, secret_file, with_own_secret, with_secrets_loaded
 
 OPEN = {"node.host": "0.0.0.0"}
 NOTHING = as_config({})
@@ -51,15 +51,15 @@ async def test_a_made_secret_opens_no_http_port():
 
 def test_a_secret_file_is_read_once(tmp_path):
     (tmp_path / "secret").write_text("the new secret\nthe old secret\n")
-    config = pinned(as_config({"security.secret_file": tmp_path / "secret"}))
+    config = with_secrets_loaded(as_config({"security.secret_file": tmp_path / "secret"}))
     (tmp_path / "secret").unlink()
-    assert likely_secrets(pinned(config), 8000) == [("the new secret", "the old secret")]
+    assert candidate_secrets(with_secrets_loaded(config), 8000) == [("the new secret", "the old secret")]
 
 
 def test_the_file_is_private_and_found_by_its_port_first(folder):
-    with kept("first", 8000) as path, kept("second", 9000):
+    with secret_file("first", 8000) as path, secret_file("second", 9000):
         assert [stat.S_IMODE(each.stat().st_mode) for each in (folder, path)] == [0o700, 0o600]
-        assert likely_secrets(NOTHING, 9000) == [("second",), (), ("first",)]
+        assert candidate_secrets(NOTHING, 9000) == [("second",), (), ("first",)]
     assert not list(folder.iterdir())
 
 
@@ -67,14 +67,14 @@ def test_the_file_of_a_killed_mesh_is_ignored_and_removed(folder):
     with subprocess.Popen(["true"]) as gone:
         folder.mkdir(0o700)
         (folder / f"8000-{gone.pid}.secret").write_text("stale")
-    assert likely_secrets(NOTHING, 8000) == [()]
-    with kept("fresh", 8000) as path:
+    assert candidate_secrets(NOTHING, 8000) == [()]
+    with secret_file("fresh", 8000) as path:
         assert list(folder.iterdir()) == [path]
 
 
 def test_a_folder_that_others_can_enter_is_not_used(folder):
-    with kept("planted", 8000):
+    with secret_file("planted", 8000):
         folder.chmod(0o777)
-        assert likely_secrets(NOTHING, 8000) == [()]
-        with pytest.raises(pdmesh.ConfigError, match="not this user's alone"), kept("ours", 9000):
+        assert candidate_secrets(NOTHING, 8000) == [()]
+        with pytest.raises(pdmesh.ConfigError, match="not this user's alone"), secret_file("ours", 9000):
             pass

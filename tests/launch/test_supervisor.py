@@ -52,15 +52,15 @@ async def test_a_node_that_ends_before_the_mesh_is_whole_is_an_error_and_stops_t
 
 async def test_the_drain_of_up_covers_its_own_nodes_and_outlasts_a_dead_one():
     async with (
-        supervisor.Head(as_config(SIM), 2, print) as head,
-        node("prefill", router=head.address) as own,
-        node("decode", router=head.address),
+        supervisor.SupervisingRouter(as_config(SIM), 2, print) as router,
+        node("prefill", router=router.address) as own,
+        node("decode", router=router.address),
     ):
-        await head.joined()
-        head.hear("prefill", supervisor.ChildReport.of(own))
-        head.hear("dead", supervisor.ChildReport("", address=f"127.0.0.1:{free_port()}"))
-        assert await head.drain() == 0
-        states = {name: each["state"] for name, each in (await nodes_of(head)).items()}
+        await router.joined()
+        router.handle_report("prefill", supervisor.ChildReport.of(own))
+        router.handle_report("dead", supervisor.ChildReport("", address=f"127.0.0.1:{free_port()}"))
+        assert await router.drain() == 0
+        states = {name: each["state"] for name, each in (await nodes_of(router)).items()}
     assert states == {"prefill": "drained", "decode": "ready"}
 
 

@@ -151,9 +151,9 @@ class Engine(contextlib.AbstractContextManager):
 
     @property
     def idle(self):
-        """Nothing is held, by vLLM or in the ledger."""
-        ledger = vars(self.scheduler.connector._ledger)
-        kept = [value for value in ledger.values() if isinstance(value, dict) and value]
+        """Nothing is held, by vLLM or by the adapter."""
+        state = vars(self.scheduler.connector._scheduler)
+        kept = [value for value in state.values() if isinstance(value, dict) and value]
         return not (kept or self.scheduler.has_requests() or self.scheduler.kv_cache_manager.usage)
 
     def step(self):

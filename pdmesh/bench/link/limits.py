@@ -1,4 +1,4 @@
-"""What the link itself can carry, by the tools that operators already trust."""
+"""The link's own limit, measured by tools that operators already trust."""
 
 import asyncio
 import contextlib

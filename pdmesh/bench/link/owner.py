@@ -26,16 +26,22 @@ from pdmesh.errors import InvalidRequest, Overloaded
 MAX_POOL_BYTES = 32 << 30
 
 
-class Host(Struct):
+class PoolSpec(Struct):
+    """The pool that the reader asks the owner to make."""
+
     layout: LayoutMessage
     blocks: int
 
 
-class Limit(Struct):
+class LimitRequest(Struct):
+    """A request to start the server of a tool that measures the link's own limit."""
+
     tool: limits.Tool
 
 
 class CpuUsage(Struct):
+    """The CPU time and peak memory of a process."""
+
     cpu_seconds: float
     peak_bytes: int
 
@@ -45,13 +51,17 @@ class CpuUsage(Struct):
         return cls(time.process_time(), peak if sys.platform == "darwin" else peak * 1024)
 
 
-HOST: Method[Host, None] = Method("bench.host", Host, None)  # the pool lasts as long as the call
+HOST: Method[PoolSpec, None] = Method("bench.host", PoolSpec, None)  # the pool lasts as long as the call
 OFFER: Method[list[int], ManifestMessage] = Method("bench.offer", list[int], ManifestMessage)
-LIMIT: Method[Limit, int] = Method("bench.limit", Limit, int)  # the port of a server that lasts as the call
+LIMIT: Method[LimitRequest, int] = Method(
+    "bench.limit", LimitRequest, int
+)  # the port of a server that lasts as the call
 USAGE: Method[bool, CpuUsage] = Method("bench.usage", bool, CpuUsage)
 
 
-class _FarEnd:
+class _OwnerEnd:
+    """The RPC handlers of the owner's end. They serve one reader at a time."""
+
     def __init__(self, listen: Address, config: TransferConfig, secret: Secrets) -> None:
         self._listen = listen
         self._secret = secret
@@ -60,20 +70,21 @@ class _FarEnd:
         self._connector: Connector | None = None
 
     def _port(self, offset: int) -> Address:
-        """The ports after its own, so that a firewall can allow them."""
+        """The address `offset` ports after its own. Fixed ports can be allowed in a firewall."""
         return self._listen._replace(port=self._listen.port and self._listen.port + offset)
 
-    async def host(self, session: Session, host: Host) -> AsyncGenerator[None, None]:
-        layout = host.layout.to_layout()
-        if host.blocks * layout.block_bytes > MAX_POOL_BYTES:
+    async def host(self, session: Session, spec: PoolSpec) -> AsyncGenerator[None, None]:
+        layout = spec.layout.to_layout()
+        if spec.blocks * layout.block_bytes > MAX_POOL_BYTES:
             raise InvalidRequest(f"a pool may hold at most {MAX_POOL_BYTES >> 30} GiB")
         if self._busy.locked():
             raise Overloaded("another benchmark is running against this end")
         async with self._busy:
-            pool = KVPool(layout, host.blocks)
+            pool = KVPool(layout, spec.blocks)
             await asyncio.to_thread(fill, pool)
             options = msgspec.structs.asdict(self._config)
-            listen, data_port = str(self._port(1)), self._port(2).port
+            listen = str(self._port(1))
+            data_port = self._port(2).port
             async with Connector(
                 pool, listen=listen, data_port=data_port, secret=self._secret, insecure=True, **options
             ) as connector:
@@ -84,30 +95,31 @@ class _FarEnd:
                 finally:
                     self._connector = None
 
-    def _hosting(self) -> Connector:
+    def _require_connector(self) -> Connector:
         if not self._connector:
             raise InvalidRequest("there is no pool yet")
         return self._connector
 
     async def offer(self, session: Session, blocks: list[int]) -> AsyncGenerator[ManifestMessage, None]:
-        lease = await self._hosting().offer(blocks)
+        lease = await self._require_connector().offer(blocks)
         yield ManifestMessage.of(lease.manifest)
 
-    async def limit(self, session: Session, limit: Limit) -> AsyncGenerator[int, None]:
+    async def limit(self, session: Session, limit: LimitRequest) -> AsyncGenerator[int, None]:
         listen = limits.free_port(self._port(3))
         async with limits.running(
-            limits.server_command(limit.tool, listen, self._config, self._hosting().pool)
+            limits.server_command(limit.tool, listen, self._config, self._require_connector().pool)
         ):
             yield listen.port
             await asyncio.Future()
 
 
 @contextlib.asynccontextmanager
-async def far_end(
+async def serve_owner(
     listen: Address, config: TransferConfig, *, secret: Secrets = None, insecure: bool = False
 ) -> AsyncIterator[Address]:
+    """Serve readers, and yield the address that is bound."""
     numeric = await listen.for_listening(insecure=insecure or bool(secret))
-    end = _FarEnd(numeric, config, secret)
+    end = _OwnerEnd(numeric, config, secret)
     async with Endpoint(secret=secret, silence_seconds=config.silence_seconds) as endpoint:
         endpoint.server.stream(HOST, end.host)
         endpoint.server.stream(OFFER, end.offer)
@@ -117,10 +129,10 @@ async def far_end(
 
 
 async def _as_child() -> None:
-    """Under a local benchmark. The end of standard input is the end of the parent, however that came."""
+    """Serve a local benchmark's parent. Standard input closes when the parent ends, however it does."""
     config = msgspec.json.decode(sys.argv[1], type=TransferConfig)
     secret = msgspec.json.decode(sys.stdin.buffer.readline(), type=list[str])
-    async with far_end(Address("127.0.0.1", 0), config, secret=secret) as address:
+    async with serve_owner(Address("127.0.0.1", 0), config, secret=secret) as address:
         print(address, flush=True)
         await asyncio.to_thread(sys.stdin.buffer.read)
 

@@ -15,7 +15,7 @@ import torch
 
 from pdmesh.address import Address
 from pdmesh.bench.link import limits
-from pdmesh.bench.link.owner import HOST, LIMIT, OFFER, USAGE, CpuUsage, Host, Limit
+from pdmesh.bench.link.owner import HOST, LIMIT, OFFER, USAGE, CpuUsage, LimitRequest, PoolSpec
 from pdmesh.bench.link.workload import check, draw, layout_of
 from pdmesh.config.schema import TransferConfig
 from pdmesh.connector.connector import Connector
@@ -35,7 +35,9 @@ MEMCPY_BYTES = 256 << 20  # well beyond a processor's cache
 
 
 @dataclass
-class Row:
+class TransportResult:
+    """The median figures of one transport, beside its link's limit."""
+
     transport: str
     gb_per_second: float
     cpu_seconds_per_gb: float  # of both processes
@@ -45,17 +47,21 @@ class Row:
 
 
 @dataclass
-class Result:
+class LinkResult:
+    """The outcome of a link test. Its fields are those that `--json` prints."""
+
     nbytes: int
     piece_bytes: int
     rounds: int
-    rows: list[Row] = field(default_factory=list)
+    rows: list[TransportResult] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)  # a transport or a limit, and why
     memory_growth_bytes: int = 0  # of the two processes' peaks, from before the first load
 
 
-class _NearEnd:
-    def __init__(self, peer: Peer, pool: KVPool, config: TransferConfig, result: Result) -> None:
+class _ReaderEnd:
+    """The reader's end of a link test: it times loads from the owner, and the link's own limit."""
+
+    def __init__(self, peer: Peer, pool: KVPool, config: TransferConfig, result: LinkResult) -> None:
         self._peer = peer
         self._pool = pool
         self._config = config
@@ -72,16 +78,18 @@ class _NearEnd:
         """Seconds and CPU seconds, from the request for an offer to the confirmed release."""
         (request,) = draw(self._pool.blocks, self._pool.blocks // 2, next(self._seeds))
         await asyncio.to_thread(self._clear, request.into)
-        before, began = await self.usage(), time.perf_counter()
+        before = await self.usage()
+        began = time.perf_counter()
         manifest = (await self._peer.call(OFFER, request.blocks.tolist())).to_manifest()
         address = Address.parse(manifest.address)._replace(host=self._peer.host)
         await connector.load(msgspec.structs.replace(manifest, address=str(address)), request.into.tolist())
-        seconds, after = time.perf_counter() - began, await self.usage()
+        seconds = time.perf_counter() - began
+        after = await self.usage()
         await asyncio.to_thread(check, self._pool, request)
         return seconds, after.cpu_seconds - before.cpu_seconds
 
     def _clear(self, blocks: Blocks) -> None:
-        """Or bytes left by an earlier round could pass for this one's."""
+        """Zero the blocks, so that bytes left by an earlier round cannot pass for this one's."""
         for layer in range(self._pool.layout.layers):
             self._pool.layer(layer).view(torch.uint8).numpy()[blocks] = 0
 
@@ -92,7 +100,7 @@ class _NearEnd:
             return None
         tool: limits.Tool = "iperf3" if transport == "tcp" else "ib_read_bw"
         try:
-            with self._peer.open(LIMIT, Limit(tool)) as server:
+            with self._peer.open(LIMIT, LimitRequest(tool)) as server:
                 address = Address(self._peer.host, await server.one())
                 return await limits.measure(tool, address, self._config, self._pool)
         except Unavailable as error:
@@ -101,35 +109,36 @@ class _NearEnd:
 
 
 async def measure(
-    far: Address,
+    owner: Address,
     config: TransferConfig,
     nbytes: int,
     piece_bytes: int,
     rounds: int,
     on_round: Callable[[], None],
     secret: Secrets = None,
-) -> Result:
+) -> LinkResult:
+    """Run a link test against the owner at `owner`, over each transport that `config` allows."""
     layout = layout_of(piece_bytes, layers=min(32, max(1, nbytes // piece_bytes)))
     blocks = max(1, nbytes // layout.block_bytes)
-    result = Result(blocks * layout.block_bytes, piece_bytes, rounds)
+    result = LinkResult(blocks * layout.block_bytes, piece_bytes, rounds)
     async with (
         Endpoint(secret=secret, silence_seconds=config.silence_seconds) as endpoint,
         contextlib.AsyncExitStack() as stack,
     ):
-        peer = await endpoint.connect(far)
-        await stack.enter_context(peer.open(HOST, Host(LayoutMessage.of(layout), 2 * blocks))).one()
+        peer = await endpoint.connect(owner)
+        await stack.enter_context(peer.open(HOST, PoolSpec(LayoutMessage.of(layout), 2 * blocks))).one()
         pool = KVPool(layout, 2 * blocks)
         for layer in range(layout.layers):
             await asyncio.to_thread(pool.layer(layer).zero_)  # so that no page is first touched in the time
-        near = _NearEnd(peer, pool, config, result)
-        baseline = await near.usage()
+        reader = _ReaderEnd(peer, pool, config, result)
+        baseline = await reader.usage()
 
         connectors = {}
         for name in TRANSPORTS if config.transport == "auto" else [config.transport]:
             try:
                 options: dict[str, Any] = {**msgspec.structs.asdict(config), "transport": name}
                 connector = await stack.enter_async_context(Connector(pool, secret=secret, **options))
-                await near.load(connector)  # connects, and is not counted
+                await reader.load(connector)  # connects, and is not counted
                 connectors[name] = connector
             except Unavailable as error:
                 if config.transport != "auto" or (name == "tcp" and not connectors):
@@ -139,9 +148,9 @@ async def measure(
         samples: dict[str, list[tuple[float, float, float | None]]] = {name: [] for name in connectors}
         for _ in range(rounds):
             for name, connector in connectors.items():
-                samples[name].append((*await near.load(connector), await near.limit(name)))
+                samples[name].append((*await reader.load(connector), await reader.limit(name)))
             on_round()
-        result.memory_growth_bytes = (await near.usage()).peak_bytes - baseline.peak_bytes
+        result.memory_growth_bytes = (await reader.usage()).peak_bytes - baseline.peak_bytes
 
     gigabytes = result.nbytes / 1e9
     for name, taken in samples.items():
@@ -150,12 +159,13 @@ async def measure(
         )
         speed = gigabytes / seconds
         share = speed / limit if limit else None
-        result.rows.append(Row(name, speed, cpu / gigabytes, LIMITS[name], limit or None, share))
+        result.rows.append(TransportResult(name, speed, cpu / gigabytes, LIMITS[name], limit or None, share))
     return result
 
 
 @contextlib.asynccontextmanager
-async def local_far_end(config: TransferConfig, secrets: Sequence[str] = ()) -> AsyncIterator[Address]:
+async def local_owner(config: TransferConfig, secrets: Sequence[str] = ()) -> AsyncIterator[Address]:
+    """Run an owner in a child process, and yield its address."""
     command = [sys.executable, "-m", "pdmesh.bench.link.owner", msgspec.json.encode(config).decode()]
     pipe = asyncio.subprocess.PIPE
     child = await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe, start_new_session=True)
@@ -163,7 +173,8 @@ async def local_far_end(config: TransferConfig, secrets: Sequence[str] = ()) -> 
     assert child.stdout
     try:
         child.stdin.write(msgspec.json.encode(secrets) + b"\n")  # an argument would show in the process list
-        if not (line := await child.stdout.readline()):
+        line = await child.stdout.readline()
+        if not line:
             raise Unavailable("the second process did not start")
         yield Address.parse(line.decode())
     finally:

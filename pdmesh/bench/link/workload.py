@@ -1,4 +1,4 @@
-"""What a transfer benchmark moves: blocks scattered at random on both sides, whose bytes can be checked."""
+"""A transfer benchmark's workload: blocks scattered at random on both sides, whose bytes can be checked."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -21,6 +21,8 @@ def layout_of(piece_bytes: int, layers: int = 32) -> KVLayout:
 
 
 class TransferRequest(NamedTuple):
+    """The owner's blocks to read, and the reader's blocks to write."""
+
     blocks: Blocks
     into: Blocks
 

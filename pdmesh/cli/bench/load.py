@@ -1,4 +1,4 @@
-"""A run against an endpoint, from its flags to its printed report, for `bench serve` and `replay`."""
+"""The flags and the printed report that `bench serve` and `replay` share."""
 
 import dataclasses
 import json
@@ -14,7 +14,7 @@ from rich.text import Text
 from pdmesh.cli.bench.options import COUNT, slo_options, together
 from pdmesh.cli.bench.progress import progress_bar
 from pdmesh.cli.cmdline import hide
-from pdmesh.cli.terminal import Notes, printable
+from pdmesh.cli.terminal import Reporter, printable
 from pdmesh.errors import Unavailable
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ load_options = together(
 
 
 def run_load(
-    calls: Iterable["TimedRequest"],
+    to_send: Iterable["TimedRequest"],
     total: int | None,
     *,
     paced: bool,
@@ -54,7 +54,7 @@ def run_load(
     allow_eos: bool,
     as_json: bool,
 ) -> None:
-    """However the run ends, by a signal or a bad row too, it reports the requests that have ended."""
+    """Send the requests, and print the report of those that ended, even after a signal or a bad row."""
     hide(filter(None, [api_key]))
 
     from pdmesh.bench.driver import driver
@@ -64,15 +64,15 @@ def run_load(
     from pdmesh.planner.slo import Slo
 
     run = LoadRun(Slo(slo_ttft_ms, slo_gap_ms))
-    notes = Notes()
+    reporter = Reporter()
 
     def show_error(error: str) -> None:
-        notes.say(f"A request failed with {error}", "red")
+        reporter.say(f"A request failed with {error}", "red")
 
     async def work() -> None:
         async with driver(url, model=model, api_key=api_key, ignore_eos=not allow_eos) as endpoint:
             with progress_bar("Requests", total) as advance:
-                await run.drive(endpoint, calls, concurrency, on_end=advance, on_new_error=show_error)
+                await run.drive(endpoint, to_send, concurrency, on_end=advance, on_new_error=show_error)
 
     try:
         signal = process.run(work())
@@ -84,7 +84,7 @@ def run_load(
             _show(outcome)
     if paced and outcome and outcome.late and outcome.lag_ms:
         cause = "--concurrency held them back" if concurrency else "this machine or the input is too slow"
-        notes.say(
+        reporter.say(
             f"Could not keep up: {outcome.late} of {outcome.requests} requests were over {LATE_MS:g} ms "
             f"late, by up to {outcome.lag_ms.max:,.0f} ms. The load was not as asked: perhaps {cause}.",
             "yellow",
@@ -96,7 +96,9 @@ def run_load(
 
 
 def _show(report: "LoadReport") -> None:
-    console, slo, cached = Console(highlight=False, soft_wrap=True), report.slo, ""
+    console = Console(highlight=False, soft_wrap=True)
+    slo = report.slo
+    cached = ""
     if report.cached_tokens is not None and report.prompt_tokens:
         cached = f" ({report.cached_tokens / report.prompt_tokens:.1%} cached)"
     console.print(

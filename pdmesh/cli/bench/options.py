@@ -9,7 +9,9 @@ import click
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class _Range(click.FloatRange):
+class _FiniteRange(click.FloatRange):
+    """A range of finite numbers: click's own accepts `nan` and `inf`."""
+
     name = "number"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
@@ -19,11 +21,13 @@ class _Range(click.FloatRange):
 
 
 COUNT = click.IntRange(1, 10_000_000)
-POSITIVE = _Range(0, min_open=True)
-FACTOR = _Range(1e-6, 1e9)
+POSITIVE = _FiniteRange(0, min_open=True)
+FACTOR = _FiniteRange(1e-6, 1e9)
 
 
 def together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
+    """Combine click decorators into one."""
+
     def decorate(command: F) -> F:
         for option in reversed(options):
             command = option(command)

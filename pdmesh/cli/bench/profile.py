@@ -12,7 +12,7 @@ from rich.table import Column, Table
 from pdmesh.cli.bench.options import POSITIVE
 from pdmesh.cli.output import OUTPUT, save
 from pdmesh.cli.settings import configured
-from pdmesh.cli.terminal import Notes, printable, size
+from pdmesh.cli.terminal import Reporter, printable, size
 from pdmesh.config import Config
 
 if TYPE_CHECKING:
@@ -44,8 +44,8 @@ def profile(config: Config, output: Path | None, seconds: float, as_json: bool) 
 
     if not output and not as_json:
         output = OUTPUT.convert("profile.json", None, None)
-    notes = Notes()
-    progress = functools.partial(notes.progress, "profile")
+    reporter = Reporter()
+    progress = functools.partial(reporter.progress, "profile")
     start_pair = functools.partial(local_mesh, prefill=1, decode=1, both=0, progress=lambda *_: None)
 
     async def work() -> None:
@@ -56,7 +56,7 @@ def profile(config: Config, output: Path | None, seconds: float, as_json: bool) 
             _show(measured)
         if output:
             save(output, measured.to_json())
-            notes.say(f"Wrote {output}, for `pdmesh plan TRACE --profile`")
+            reporter.say(f"Wrote {output}, for `pdmesh plan TRACE --profile`")
 
     if signal := process.run(work()):
         sys.exit(128 + signal)

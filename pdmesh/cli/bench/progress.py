@@ -14,18 +14,20 @@ LINE_SECONDS = 30.0
 @contextlib.contextmanager
 def progress_bar(label: str, total: int | None) -> Iterator[Callable[[], None]]:
     """A bar on a terminal, and a line now and then in a log."""
-    console, drawn, done = Console(stderr=True), time.monotonic(), 0
+    console = Console(stderr=True)
+    last_drawn = time.monotonic()
+    done = 0
     live = console.is_terminal
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=console, auto_refresh=False, transient=True, disable=not live) as bar:
         task = bar.add_task(label, total=total)
 
         def advance() -> None:
-            nonlocal drawn, done
+            nonlocal last_drawn, done
             done += 1
-            if time.monotonic() - drawn < (BAR_SECONDS if live else LINE_SECONDS):
+            if time.monotonic() - last_drawn < (BAR_SECONDS if live else LINE_SECONDS):
                 return
-            drawn = time.monotonic()
+            last_drawn = time.monotonic()
             if live:
                 bar.update(task, completed=done, refresh=True)
             else:

@@ -26,5 +26,5 @@ def serve(
     """Measure an endpoint's latencies, throughput and goodput. It exits with 1 if a request failed."""
     from pdmesh.bench.requests import synthetic
 
-    calls = synthetic(requests, rate, prompt_tokens, output_tokens, seed=seed, chat=chat)
-    run_load(calls, requests, paced=rate is not None, **load)
+    to_send = synthetic(requests, rate, prompt_tokens, output_tokens, seed=seed, chat=chat)
+    run_load(to_send, requests, paced=rate is not None, **load)

@@ -15,12 +15,12 @@ from rich.text import Text
 from pdmesh.address import Address
 from pdmesh.cli.bench.progress import progress_bar
 from pdmesh.cli.settings import INSECURE, SECRET_FILE, TRANSPORT, configured
-from pdmesh.cli.terminal import Notes, printable, size
+from pdmesh.cli.terminal import Reporter, printable, size
 from pdmesh.config import Config
 from pdmesh.config.secrets import secrets_of
 
 if TYPE_CHECKING:
-    from pdmesh.bench.link.reader import Result
+    from pdmesh.bench.link.reader import LinkResult
 
 PORT = 8100
 FLAGS = [TRANSPORT, SECRET_FILE, INSECURE]
@@ -78,23 +78,28 @@ def transfer(
     address = Address.parse(listen or peer or "", PORT) if listen or peer else None
     secrets = secrets_of(config.security)
 
-    from pdmesh.bench.link.owner import far_end
-    from pdmesh.bench.link.reader import local_far_end, measure
+    from pdmesh.bench.link.owner import serve_owner
+    from pdmesh.bench.link.reader import local_owner, measure
     from pdmesh.launch import process
 
     async def serve(address: Address) -> None:
-        async with far_end(address, config.transfer, secret=secrets, insecure=config.node.insecure) as bound:
-            Notes().say(f"On the other host, run: pdmesh bench transfer --peer {bound.advertised(None)}")
+        async with serve_owner(
+            address, config.transfer, secret=secrets, insecure=config.node.insecure
+        ) as bound:
+            Reporter().say(f"On the other host, run: pdmesh bench transfer --peer {bound.advertised(None)}")
             await asyncio.Future()
 
     async def read() -> None:
-        other = contextlib.nullcontext(address) if address else local_far_end(config.transfer, secrets)
-        async with other as far:
+        other = contextlib.nullcontext(address) if address else local_owner(config.transfer, secrets)
+        async with other as owner:
             with progress_bar("Rounds", rounds) as advance:
                 result = await measure(
-                    far, config.transfer, size_mib << 20, piece_kib << 10, rounds, advance, secrets
+                    owner, config.transfer, size_mib << 20, piece_kib << 10, rounds, advance, secrets
                 )
-        click.echo(json.dumps(dataclasses.asdict(result), indent=2)) if as_json else _show(result)
+        if as_json:
+            click.echo(json.dumps(dataclasses.asdict(result), indent=2))
+        else:
+            _show(result)
 
     process.start_logging("bench", "warning")
     signal = process.run(serve(address) if address and listen else read())
@@ -102,7 +107,7 @@ def transfer(
         sys.exit(128 + signal)
 
 
-def _show(result: "Result") -> None:
+def _show(result: "LinkResult") -> None:
     table = Table("Transport", "GB/s", "CPU s/GB", "Limit", "GB/s", "Share", box=None, pad_edge=False)
     for row in result.rows:
         figures = (row.gb_per_second, row.cpu_seconds_per_gb, row.limit_gb_per_second, row.share_of_limit)

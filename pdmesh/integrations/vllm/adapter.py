@@ -1,4 +1,4 @@
-"""vLLM's connector interface. vLLM makes one in its scheduler, with a Ledger, and one in each worker."""
+"""vLLM's connector interface. vLLM makes one in its scheduler, and one in each worker."""
 
 import logging
 import os
@@ -22,30 +22,34 @@ from pdmesh.address import Address
 from pdmesh.control.keys import Keys
 from pdmesh.integrations.vllm import cache
 from pdmesh.integrations.vllm.identity import model_id
-from pdmesh.integrations.vllm.ledger import FIELD, Ledger, asks
 from pdmesh.integrations.vllm.metrics import AdapterMetrics, AdapterStats
-from pdmesh.integrations.vllm.options import Options
+from pdmesh.integrations.vllm.options import AdapterOptions
 from pdmesh.integrations.vllm.plan import StepPlan
-from pdmesh.integrations.vllm.worker import Worker
+from pdmesh.integrations.vllm.scheduler import FIELD, AdapterScheduler, has_flag
+from pdmesh.integrations.vllm.worker import AdapterWorker
 
 log = logging.getLogger(__name__)
 
-RAN_TO_THE_END = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
+COMPLETED = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
 
 
 @dataclass
 class StepMetadata(KVConnectorMetadata):  # type: ignore[misc]
+    """The scheduler's message to the workers for one step."""
+
     plan: StepPlan
     idle: bool  # no forward pass
 
 
 @dataclass
-class Rank(KVConnectorHandshakeMetadata):  # type: ignore[misc]
+class RankAddress(KVConnectorHandshakeMetadata):  # type: ignore[misc]
+    """A worker's control address, which it reports to the scheduler at start-up."""
+
     address: str
 
 
 class PdmeshConnector(KVConnectorBase_V1):  # type: ignore[misc]
-    """Name it in `--kv-transfer-config`. Its methods are for vLLM to call."""
+    """pdmesh as a vLLM KV connector. Name it in `--kv-transfer-config`; its methods are for vLLM to call."""
 
     _cache_hit_source = CacheHitSource.P2P
 
@@ -53,13 +57,15 @@ class PdmeshConnector(KVConnectorBase_V1):  # type: ignore[misc]
         super().__init__(vllm_config, role, kv_cache_config)
         _log_with_vllm()
         transfer = self._kv_transfer_config
-        self._options = Options.read(transfer.kv_connector_extra_config, os.environ)
-        cache.check_served(vllm_config.parallel_config, kv_cache_config.kv_cache_groups)
+        self._options = AdapterOptions.read(transfer.kv_connector_extra_config, os.environ)
+        cache.check_supported(vllm_config.parallel_config, kv_cache_config.kv_cache_groups)
         (self._group,) = kv_cache_config.kv_cache_groups
-        self._worker: Worker | None = None
+        self._worker: AdapterWorker | None = None
         # A drafter's KV for the last few tokens depends on what is sampled after them.
         recomputed = max(1, vllm_config.num_reprefillable_tokens)
-        self._ledger = Ledger(Keys(self._options.secrets), self._group.block_size, recomputed=recomputed)
+        self._scheduler = AdapterScheduler(
+            Keys(self._options.secrets), self._group.block_size, recomputed=recomputed
+        )
         decodes = role == KVConnectorRole.SCHEDULER and transfer.is_kv_consumer
         if decodes and transfer.kv_load_failure_policy == "fail":
             log.warning('a failed load will fail its request: set "kv_load_failure_policy": "recompute"')
@@ -76,40 +82,40 @@ class PdmeshConnector(KVConnectorBase_V1):  # type: ignore[misc]
 
     # In the scheduler
 
-    def set_xfer_handshake_metadata(self, metadata: dict[int, Rank]) -> None:
-        self._ledger.addresses = tuple(metadata[rank].address for rank in sorted(metadata))
+    def set_xfer_handshake_metadata(self, metadata: dict[int, RankAddress]) -> None:
+        self._scheduler.addresses = tuple(metadata[rank].address for rank in sorted(metadata))
 
     def on_new_request(self, request: Request) -> None:
         if self._kv_transfer_config.is_kv_consumer:
-            self._ledger.arrived(request)
+            self._scheduler.on_new_request(request)
 
     def may_load_async(self, request: Request) -> bool:
-        return self._ledger.may_load(request)
+        return self._scheduler.may_load(request)
 
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        tokens = self._ledger.loadable(request, num_computed_tokens)
+        tokens = self._scheduler.loadable_tokens(request, num_computed_tokens)
         return tokens, bool(tokens)
 
     def update_state_after_alloc(self, request: Request, blocks: Any, num_external_tokens: int) -> None:
         table = blocks.get_block_ids()[0] if num_external_tokens else []
-        self._ledger.allocated(request, table, num_external_tokens)
+        self._scheduler.on_allocated(request, table, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> StepMetadata:
-        return StepMetadata(self._ledger.take_plan(), idle=not scheduler_output.total_num_scheduled_tokens)
+        return StepMetadata(self._scheduler.take_plan(), idle=not scheduler_output.total_num_scheduled_tokens)
 
     def update_connector_output(self, connector_output: Any) -> None:
-        self._ledger.received(connector_output.finished_recving or ())
-        self._ledger.sent(connector_output.finished_sending or ())
+        self._scheduler.on_received(connector_output.finished_recving or ())
+        self._scheduler.on_sent(connector_output.finished_sending or ())
 
     def request_finished(self, request: Request, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:
-        self._ledger.finished(request)
-        prefills = self._kv_transfer_config.is_kv_producer and asks(request, "do_remote_decode")
-        if not prefills or request.status not in RAN_TO_THE_END:
+        self._scheduler.on_finished(request)
+        prefills = self._kv_transfer_config.is_kv_producer and has_flag(request, "do_remote_decode")
+        if not prefills or request.status not in COMPLETED:
             return False, None
-        held, ticket = self._ledger.offer(request, block_ids)
-        host, port = Address.parse(self._ledger.addresses[0])
+        held, ticket = self._scheduler.offer(request, block_ids)
+        host, port = Address.parse(self._scheduler.addresses[0])
         return held, {
             "do_remote_prefill": ticket is not None,
             "do_remote_decode": False,
@@ -125,7 +131,8 @@ class PdmeshConnector(KVConnectorBase_V1):  # type: ignore[misc]
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         self.shutdown()
-        config, rank = self._vllm_config, get_tensor_model_parallel_rank()
+        config = self._vllm_config
+        rank = get_tensor_model_parallel_rank()
         size = config.parallel_config.tensor_parallel_size
         pool = cache.wrap(
             kv_caches,
@@ -135,7 +142,7 @@ class PdmeshConnector(KVConnectorBase_V1):  # type: ignore[misc]
             tp_rank=rank,
             kernel=self._kernel(),
         )
-        self._worker = Worker(
+        self._worker = AdapterWorker(
             pool,
             self._group.block_size,
             model_id=model_id(config.model_config, self._options.model_id),
@@ -151,8 +158,8 @@ class PdmeshConnector(KVConnectorBase_V1):  # type: ignore[misc]
         names |= {layer.isa for layer in layers if hasattr(layer, "isa")}
         return f"backend={'+'.join(sorted(names))} kv_cache_dtype={config.cache_config.cache_dtype}"
 
-    def get_handshake_metadata(self) -> Rank | None:
-        return Rank(self._worker.address) if self._worker else None
+    def get_handshake_metadata(self) -> RankAddress | None:
+        return RankAddress(self._worker.address) if self._worker else None
 
     def bind_connector_metadata(self, connector_metadata: StepMetadata) -> None:
         super().bind_connector_metadata(connector_metadata)
@@ -162,7 +169,7 @@ class PdmeshConnector(KVConnectorBase_V1):  # type: ignore[misc]
         step = self._get_connector_metadata()
         self._registered().start_loads(step.plan)
         if step.idle:
-            self._registered().rest()
+            self._registered().wait_for_loads()
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request runs only once its whole load has ended."""
@@ -180,7 +187,7 @@ class PdmeshConnector(KVConnectorBase_V1):  # type: ignore[misc]
         return True
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
-        ended = self._registered().ended()
+        ended = self._registered().take_finished()
         return KVConnectorTransferResults(ended.sent, ended.received, ended.failed)
 
     def unregister_kv_caches(self) -> None:
@@ -193,14 +200,14 @@ class PdmeshConnector(KVConnectorBase_V1):  # type: ignore[misc]
         if self._worker:
             self._worker.close()
 
-    def _registered(self) -> Worker:
+    def _registered(self) -> AdapterWorker:
         assert self._worker, "vLLM registers its KV cache before the first step"
         return self._worker
 
-    # Figures
+    # Metrics
 
     def get_kv_connector_stats(self) -> AdapterStats | None:
-        seen = (self._worker or self._ledger).tally.take()
+        seen = (self._worker or self._scheduler).observations.take()
         return AdapterStats(seen) if seen else None
 
     @classmethod

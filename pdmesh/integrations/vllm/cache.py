@@ -10,22 +10,22 @@ import torch
 
 from pdmesh import ConfigError, KVLayout, KVPool
 
-SPECS = ("AttentionSpec", "MLAAttentionSpec")
-UNSERVED_PARALLELISM = (
+SUPPORTED_SPECS = ("AttentionSpec", "MLAAttentionSpec")
+UNSUPPORTED_PARALLELISM = (
     "pipeline_parallel_size",
     "decode_context_parallel_size",
     "prefill_context_parallel_size",
 )
 
 
-def check_served(parallel: Any, groups: Sequence[Any]) -> None:
+def check_supported(parallel: Any, groups: Sequence[Any]) -> None:
     """Raise ConfigError unless all layers keep pages of one shape for every token, in one block table."""
-    if reason := _unserved(parallel, groups):
+    if reason := _unsupported_reason(parallel, groups):
         raise ConfigError(f"PdmeshConnector cannot serve {reason}")
 
 
-def _unserved(parallel: Any, groups: Sequence[Any]) -> str | None:
-    for name in UNSERVED_PARALLELISM:
+def _unsupported_reason(parallel: Any, groups: Sequence[Any]) -> str | None:
+    for name in UNSUPPORTED_PARALLELISM:
         if (size := getattr(parallel, name)) > 1:
             return f"{name}={size}"
     managers = [group.manager_cls.__name__ for group in groups]
@@ -35,7 +35,7 @@ def _unserved(parallel: Any, groups: Sequence[Any]) -> str | None:
         return f"a KV cache under {' and '.join(managers) or 'no manager'}: it needs one FullAttentionManager"
     specs = groups[0].kv_cache_specs
     for layer, spec in specs.items():
-        if type(spec).__name__ not in SPECS:
+        if type(spec).__name__ not in SUPPORTED_SPECS:
             return f"the {type(spec).__name__} of {layer}"
         if spec.tokens_per_state != 1:
             return f"the compressed cache of {layer} (tokens_per_state={spec.tokens_per_state})"

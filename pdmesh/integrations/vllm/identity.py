@@ -1,8 +1,9 @@
-"""What two vLLM servers must share for KV to mean the same. It does not import vLLM."""
+"""A model's identity, which two vLLM servers must share to exchange KV. It does not import vLLM."""
 
 import contextlib
 import hashlib
 import json
+import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,10 +15,12 @@ MAX_SAMPLES = 4096
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 # Keys of config.json that are left out of the digest. The built-in engine leaves out more. Neither list may
 # change, or servers of two releases would take one model for two.
-NOT_IDENTITY = ("_name_or_path", "transformers_version")
+IGNORED_CONFIG_KEYS = ("_name_or_path", "transformers_version")
 
 
-class Weight(NamedTuple):
+class _TensorExtent(NamedTuple):
+    """The place of one tensor's bytes in a safetensors file."""
+
     name: str
     file: Path
     start: int
@@ -25,7 +28,7 @@ class Weight(NamedTuple):
 
 
 def model_id(model: Any, name: str | None) -> str:
-    """`model` is vLLM's ModelConfig, and `name` stands in for its files.
+    """Describe the model of vLLM's ModelConfig. Its files are digested, unless `name` stands in for them.
 
     A path says too little: containers mount different models at the same one.
     """
@@ -38,11 +41,11 @@ def model_id(model: Any, name: str | None) -> str:
         "rope": getattr(model.hf_text_config, "rope_parameters", None),
         "hf_overrides": None if callable(model.hf_overrides) else model.hf_overrides,
     }
-    return " ".join(f"{key}={_spelled(value)}" for key, value in fields.items() if value)
+    return " ".join(f"{key}={_canonical(value)}" for key, value in fields.items() if value)
 
 
 def _digest(source: str, revision: str | None) -> str | None:
-    """Of the config and of samples of the weights, if this host has them as safetensors."""
+    """Hash the config and samples of the weights, if this host has them as safetensors."""
     config = Path(source, "config.json")
     if not config.is_file():
         with contextlib.suppress(ValueError):  # not a repository's name either
@@ -52,8 +55,11 @@ def _digest(source: str, revision: str | None) -> str | None:
     if not weights:
         return None
     saved = json.loads(config.read_bytes()) if config.is_file() else {}
-    digest = hashlib.sha256(_spelled({key: saved[key] for key in saved if key not in NOT_IDENTITY}).encode())
-    for name, file, start, stop in weights[:: -(-len(weights) // MAX_SAMPLES)]:
+    digest = hashlib.sha256(
+        _canonical({key: saved[key] for key in saved if key not in IGNORED_CONFIG_KEYS}).encode()
+    )
+    stride = math.ceil(len(weights) / MAX_SAMPLES)
+    for name, file, start, stop in weights[::stride]:
         size = min(SAMPLE_BYTES, stop - start)
         with file.open("rb") as opened:
             opened.seek(start + (stop - start - size) // 2)
@@ -61,17 +67,17 @@ def _digest(source: str, revision: str | None) -> str | None:
     return digest.hexdigest()[:16]
 
 
-def _weights(file: Path) -> Iterator[Weight]:
-    """A file that is not safetensors, such as a Git LFS pointer, has none: vLLM did not load it."""
+def _weights(file: Path) -> Iterator[_TensorExtent]:
+    """List a file's tensors. One that is not safetensors, such as a Git LFS pointer, has none."""
     with contextlib.suppress(OSError, ValueError), file.open("rb") as opened:
         length = int.from_bytes(opened.read(8), "little")
         header = json.loads(opened.read(length)) if length <= MAX_HEADER_BYTES else {}
         header.pop("__metadata__", None)
         for name, entry in header.items():
-            yield Weight(name, file, *(8 + length + offset for offset in entry["data_offsets"]))
+            yield _TensorExtent(name, file, *(8 + length + offset for offset in entry["data_offsets"]))
 
 
-def _spelled(value: object) -> str:
+def _canonical(value: object) -> str:
     if isinstance(value, Mapping):
-        return f"({','.join(f'{key}:{_spelled(value[key])}' for key in sorted(value))})"
+        return f"({','.join(f'{key}:{_canonical(value[key])}' for key in sorted(value))})"
     return str(value)

@@ -8,7 +8,7 @@ SECONDS = [0.001 * 2**power for power in range(16)]
 
 
 class AdapterStats(KVConnectorStats):  # type: ignore[misc]
-    """`data` is what a Tally gave."""
+    """The adapter's figures for vLLM's log. `data` is what `Observations.take` returned."""
 
     def reset(self) -> None:
         self.data: dict[str, list[Any]] = {}
@@ -37,6 +37,8 @@ class AdapterStats(KVConnectorStats):  # type: ignore[misc]
 
 
 class AdapterMetrics(KVConnectorPromMetrics):  # type: ignore[misc]
+    """The adapter's Prometheus metrics, served in vLLM's /metrics."""
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
 

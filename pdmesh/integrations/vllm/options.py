@@ -26,7 +26,9 @@ OPTION_TYPES = {
 
 
 @dataclass(frozen=True)
-class Options:
+class AdapterOptions:
+    """The adapter's checked settings."""
+
     listen: Address
     advertise: Address | None  # with port 0 for the one that is bound
     data_port: int
@@ -59,19 +61,19 @@ class Options:
         return cls(listen, advertise, given.get("data_port") or 0, given.get("model_id"), transfer, secrets)
 
     def keywords(self, worker: int) -> dict[str, Any]:
-        """For the connector of a server's nth worker, which adds n to every fixed port."""
+        """The connector's keywords for a server's nth worker, which adds n to every fixed port."""
 
         def shifted(port: int) -> int:
             if port and port + worker > 65535:
                 raise ConfigError(f"{SOURCE}: port {port} leaves no port for worker {worker}")
             return port and port + worker
 
-        def spelled(address: Address) -> str:
+        def shifted_address(address: Address) -> str:
             return str(address._replace(port=shifted(address.port))) if address.port else address.host
 
         return {
-            "listen": spelled(self.listen),
-            "advertise": self.advertise and spelled(self.advertise),
+            "listen": shifted_address(self.listen),
+            "advertise": self.advertise and shifted_address(self.advertise),
             "data_port": shifted(self.data_port),
             "secret": self.secrets,
             **msgspec.structs.asdict(self.transfer),

@@ -1,4 +1,4 @@
-"""What the scheduler's half of the adapter tells the workers' half in a step, and what both count."""
+"""The plan that the adapter's scheduler sends its workers for a step, and the figures that both gather."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from pdmesh.integrations.vllm.ticket import SealedTicket
 
 
-class Span(NamedTuple):
-    """Some tokens of a request. `table` is its whole block table."""
+class TokenSpan(NamedTuple):
+    """A range of one request's tokens. `table` is the request's whole block table."""
 
     request: str
     ticket: SealedTicket
@@ -17,8 +17,10 @@ class Span(NamedTuple):
 
 @dataclass
 class StepPlan:
-    offers: list[Span] = field(default_factory=list)
-    loads: list[Span] = field(default_factory=list)
+    """The offers, loads, cancellations and releases that the workers make in one step."""
+
+    offers: list[TokenSpan] = field(default_factory=list)
+    loads: list[TokenSpan] = field(default_factory=list)
     cancels: list[str] = field(default_factory=list)  # requests that were aborted in mid-load
     releases: list[SealedTicket] = field(default_factory=list)
 

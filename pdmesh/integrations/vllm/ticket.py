@@ -19,6 +19,8 @@ Hex = Annotated[str, Meta(pattern="^[0-9a-f]{1,64}$")]
 
 
 class SealedTicket(Struct, frozen=True, kw_only=True):
+    """A ticket: where prefill's ranks are, and which prompt's KV they offer."""
+
     version: Literal[1] = 1
     addresses: Annotated[tuple[str, ...], Meta(min_length=1, max_length=256)]  # of prefill's ranks
     nonce: Hex
@@ -27,7 +29,7 @@ class SealedTicket(Struct, frozen=True, kw_only=True):
 
     @property
     def key(self) -> str:
-        """The offer's. Without a secret anyone can sign, but a ticket with other contents finds no offer."""
+        """The offer's key. Without a secret anyone can sign, but an altered ticket finds no offer."""
         return f"{self.nonce} {self.prompt} {self.tokens}"
 
     @property
@@ -35,7 +37,7 @@ class SealedTicket(Struct, frozen=True, kw_only=True):
         return [Manifest(address=address, key=self.key) for address in self.addresses]
 
     def seal(self, keys: Keys) -> str:
-        """Text, which no router's re-encoding can change."""
+        """Sign it and encode it as text, which no router's re-encoding can change."""
         body = base64.urlsafe_b64encode(msgspec.json.encode(self))
         return f"{body.decode()}.{keys.sign(PURPOSE, body)}"
 
@@ -58,7 +60,7 @@ class SealedTicket(Struct, frozen=True, kw_only=True):
 
 
 def prompt_hash(request: Any) -> str:
-    """Of everything in one of vLLM's requests that decides the prompt's KV, or who may reuse it."""
+    """Hash everything in one of vLLM's requests that decides the prompt's KV, or who may reuse it."""
     lora = request.lora_request
     context = (
         request.num_prompt_tokens,

@@ -7,39 +7,41 @@ from typing import Any, NamedTuple
 from pdmesh import Error, KVPool, Lease, SyncConnector
 from pdmesh.address import Address
 from pdmesh.integrations.vllm.cache import pool_blocks
-from pdmesh.integrations.vllm.plan import Observations, Span, StepPlan
+from pdmesh.integrations.vllm.plan import Observations, StepPlan, TokenSpan
 
 log = logging.getLogger(__name__)
 
 # Prefill answers one step before its workers make the offer. A ticket that finds none by then is stale.
 OFFER_SECONDS = 5.0
-REST_SECONDS = 0.005  # and so the most that a rest delays a request which arrives during it
+IDLE_WAIT_SECONDS = 0.005  # the longest that an idle step waits for a load, and so delays a new request
 
 
-class Ended(NamedTuple):
-    """Requests, each reported once. Those that failed are among the received."""
+class FinishedTransfers(NamedTuple):
+    """The requests whose transfers have ended, each reported once. The failed are among the received."""
 
     sent: set[str]
     received: set[str]
     failed: set[str]
 
 
-class Worker:
+class AdapterWorker:
+    """The adapter's state in a vLLM worker: a connector over its rank's pool, with leases and loads."""
+
     def __init__(self, pool: KVPool, block_size: int, **keywords: Any) -> None:
         """`block_size` is that of vLLM's block tables, and `keywords` are the connector's."""
-        self.tally = Observations()
+        self.observations = Observations()
         self._pool = pool
         self._block_size = block_size
         self._keywords = keywords
         self._leases: dict[str, Lease] = {}
         self._loads: dict[str, Future[Any]] = {}
-        self._unoffered: set[str] = set()
+        self._failed_offers: set[str] = set()
         self._connector: SyncConnector | None = None
         self.address = ""
         self.open()
 
     def open(self) -> None:
-        """After `close` it listens on the same port, for the scheduler goes on naming it in tickets."""
+        """Open the connector. After `close` it takes the same port, which the scheduler goes on naming."""
         if self._connector:
             return
         listen = Address.parse(self._keywords.get("listen", "127.0.0.1"), default_port=0)
@@ -54,15 +56,15 @@ class Worker:
             self._connector = None
 
     def before_forward(self, plan: StepPlan) -> None:
-        """Offers and releases touch no block that this step writes, so they need not wait for it."""
-        for move in plan.offers:
+        """Make the plan's offers and releases. They touch no block that this step writes."""
+        for span in plan.offers:
             try:
-                self._leases[move.request] = self._opened().offer(
-                    self._blocks(move), readers=None, key=move.ticket.key
+                self._leases[span.request] = self._opened().offer(
+                    self._blocks(span), readers=None, key=span.ticket.key
                 )
             except Error as error:
                 log.warning("could not offer a prompt's KV: %s", error)
-                self._unoffered.add(move.request)
+                self._failed_offers.add(span.request)
         if self._connector:
             if plan.offers:
                 self._connector.flush()
@@ -70,32 +72,32 @@ class Worker:
                 self._connector.release(ticket.manifests)  # if that fails, the lease lapses
 
     def start_loads(self, plan: StepPlan) -> None:
-        for move in plan.loads:
+        for span in plan.loads:
             try:
-                self._loads[move.request] = self._opened().load(
-                    move.ticket.manifests,
-                    self._blocks(move),
-                    skip=move.tokens.start // self._pool.layout.block_size,
+                self._loads[span.request] = self._opened().load(
+                    span.ticket.manifests,
+                    self._blocks(span),
+                    skip=span.tokens.start // self._pool.layout.block_size,
                     offer_timeout=OFFER_SECONDS,
                 )
             except Error as error:
-                self._loads[move.request] = Future()
-                self._loads[move.request].set_exception(error)
+                self._loads[span.request] = Future()
+                self._loads[span.request].set_exception(error)
         for request in plan.cancels:
             if load := self._loads.get(request):
                 load.cancel()
 
-    def rest(self) -> None:
-        """For a step with nothing to compute. vLLM would poll instead, and take the GIL from the loads."""
+    def wait_for_loads(self) -> None:
+        """Wait briefly for a load, in a step with nothing to compute. vLLM would poll, and hog the GIL."""
         if self._loads:
-            wait(self._loads.values(), REST_SECONDS, FIRST_COMPLETED)
+            wait(self._loads.values(), IDLE_WAIT_SECONDS, FIRST_COMPLETED)
 
-    def ended(self) -> Ended:
+    def take_finished(self) -> FinishedTransfers:
         """The leases and loads that have ended since the last call. Nothing uses their blocks any more."""
-        ended = Ended(self._unoffered, set(), set())
-        self._unoffered = set()
+        ended = FinishedTransfers(self._failed_offers, set(), set())
+        self._failed_offers = set()
         for request in [request for request, lease in self._leases.items() if lease.outcome]:
-            self.tally.add("ended", self._leases.pop(request).outcome)
+            self.observations.add("ended", self._leases.pop(request).outcome)
             ended.sent.add(request)
         for request in [request for request, load in self._loads.items() if load.done()]:
             ended.received.add(request)
@@ -108,10 +110,10 @@ class Worker:
             return False
         if error := load.exception():
             log.warning("could not load a prompt's KV: %s: %s", type(error).__name__, error)
-            self.tally.add("failed", type(error).__name__)
+            self.observations.add("failed", type(error).__name__)
             return False
         done = load.result()
-        self.tally.add("loaded", (done.transport, done.nbytes, done.seconds))
+        self.observations.add("loaded", (done.transport, done.nbytes, done.seconds))
         return True
 
     def _opened(self) -> SyncConnector:
@@ -119,5 +121,5 @@ class Worker:
             raise Error("vLLM has put its KV cache to sleep")
         return self._connector
 
-    def _blocks(self, move: Span) -> list[int]:
-        return pool_blocks(move.table, self._block_size, self._pool.layout, move.tokens)
+    def _blocks(self, span: TokenSpan) -> list[int]:
+        return pool_blocks(span.table, self._block_size, self._pool.layout, span.tokens)

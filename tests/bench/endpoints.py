@@ -1,0 +1,31 @@
+"""A stand-in for an OpenAI endpoint, which records what it is sent."""
+
+import contextlib
+import json
+import time
+
+from aiohttp import web
+from aiohttp.test_utils import TestServer
+
+from tests.waiting import until
+
+
+@contextlib.asynccontextmanager
+async def endpoint(hold=None):
+    """Yields its URL, and a list of the bodies that it got. It answers once `hold(bodies)` is false."""
+    bodies = []
+
+    async def models(request):
+        return web.json_response({"data": [{"id": "listed"}]})
+
+    async def answer(request):
+        body = await request.json() | {"key": request.headers.get("Authorization"), "at": time.perf_counter()}
+        bodies.append(body)
+        await until(lambda: not (hold and hold(bodies)))
+        events = [{"text": "a"}] * (body["max_tokens"] - 1) + [{"text": "a", "finish_reason": "length"}]
+        return web.Response(text="".join(f"data: {json.dumps({'choices': [each]})}\n\n" for each in events))
+
+    app = web.Application()
+    app.add_routes([web.get("/v1/models", models), web.post("/v1/{route:.*}", answer)])
+    async with TestServer(app) as server:
+        yield str(server.make_url("")), bodies
