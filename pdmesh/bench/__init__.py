@@ -1,1 +1,1 @@
-"""Measuring a mesh: the load driver, a node's profile, and link tests."""
+"""Measurements of a mesh: the load driver, a node's profile, and link tests."""

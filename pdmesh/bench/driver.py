@@ -40,29 +40,37 @@ class RequestRecord:
 
 
 class _EventChoice(msgspec.Struct):
+    """One choice of a stream event, from either route."""
+
     text: str | None = None
     delta: dict[str, Any] | None = None
     finish_reason: str | None = None
 
     @property
     def is_output(self) -> bool:
-        """Not the event that only opens a chat, nor one that only closes the stream."""
+        """False for the event that only opens a chat, and for one that only closes the stream."""
         delta = self.delta or {}
         output = self.text or any(value for name, value in delta.items() if name != "role")
         return bool(output) or not (self.finish_reason or "role" in delta)
 
 
 class _TokenDetails(msgspec.Struct):
+    """OpenAI's `prompt_tokens_details`."""
+
     cached_tokens: int | None = None
 
 
 class _EventUsage(msgspec.Struct):
+    """The token counts at the end of a stream."""
+
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     prompt_tokens_details: _TokenDetails | None = None
 
 
 class _StreamEvent(msgspec.Struct):
+    """The fields of a server-sent event that the driver reads."""
+
     choices: list[_EventChoice] | None = None
     usage: _EventUsage | None = None
     error: Any = None

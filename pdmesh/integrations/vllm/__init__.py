@@ -16,10 +16,10 @@ def __getattr__(name: str) -> object:
     """The version is checked before the adapter is imported, which under another vLLM may fail anywhere."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from vllm import __version__ as version
+    from vllm import __version__
 
-    if version.split(".")[:2] != _RELEASE.split("."):
-        raise ConfigError(f"PdmeshConnector needs vLLM {_RELEASE}, and this is vLLM {version}")
+    if __version__.split(".")[:2] != _RELEASE.split("."):
+        raise ConfigError(f"PdmeshConnector needs vLLM {_RELEASE}, and this is vLLM {__version__}")
     from pdmesh.integrations.vllm.adapter import PdmeshConnector
 
     return PdmeshConnector
