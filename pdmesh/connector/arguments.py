@@ -1,4 +1,4 @@
-"""Checks a caller's arguments, before any address or deadline is computed from them."""
+"""The checks of a caller's arguments, made before any address or deadline is computed from them."""
 
 from array import array
 from collections import Counter
@@ -36,7 +36,8 @@ def block_list(name: str, given: Sequence[int], pool_blocks: int, *, distinct: b
         raise InvalidRequest(f"`{name}` must be a flat list of block numbers") from None
     if bool in map(type, listed):
         raise InvalidRequest(f"`{name}` must be block numbers, not a mask of booleans")
-    for block in (min(blocks), max(blocks)) if blocks else ():
+    extremes = (min(blocks), max(blocks)) if blocks else ()
+    for block in extremes:
         if not 0 <= block < pool_blocks:
             raise InvalidRequest(
                 f"block {block} of `{name}` is outside the pool, which has {pool_blocks} blocks"

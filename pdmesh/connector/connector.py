@@ -2,12 +2,13 @@
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self, Unpack
 
 from pdmesh.address import Address
 from pdmesh.config.sources import as_config
 from pdmesh.connector.core import ConnectorCore, endpoint_for
 from pdmesh.connector.future import LoopFuture, check_may_block
+from pdmesh.connector.options import TransferOptions
 from pdmesh.connector.owner.lease import Lease
 from pdmesh.connector.reader.load import Loaded, Manifests
 from pdmesh.control.keys import Secrets
@@ -16,7 +17,9 @@ from pdmesh.errors import ConfigError, InvalidRequest
 
 
 class Connector:
-    """Serves one pool inside `async with`. Leaving it revokes its leases and ends its loads.
+    """One pool's end of KV transfers: it offers the pool's blocks to peers, and loads theirs into it.
+
+    It is open inside `async with`. Leaving that revokes its leases and ends its loads.
 
     `listen` is the control address to bind, and `advertise` the host, or host and port, that peers dial.
     Peers with another `model_id` are refused, and so are those without the `secret`, which may be two during
@@ -33,7 +36,7 @@ class Connector:
         secret: Secrets = None,
         insecure: bool = False,
         model_id: str = "",
-        **transfer: Any,
+        **transfer: Unpack[TransferOptions],
     ) -> None:
         if not isinstance(pool, KVPool):
             raise ConfigError(f"a connector needs a KVPool, not {type(pool).__name__}: see KVPool.wrap")
@@ -119,7 +122,7 @@ class Connector:
         self._core.check_open()
         check_may_block(self._core.loop, "load_sync")
         load = self._core.load(manifest, into, skip=skip, timeout=timeout, offer_timeout=offer_timeout)
-        return LoopFuture(self._core.loop, load).outwait()
+        return LoopFuture(self._core.loop, load).result_or_cancel()
 
     async def release(self, manifest: Manifests) -> None:
         """Decline an offer, so that its blocks are free at once. If its lease has ended, nothing happens."""

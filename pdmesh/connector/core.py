@@ -116,7 +116,7 @@ class ConnectorCore:
             block_list("blocks", blocks, self.pool.blocks), readers=readers, key=key
         )
         copy = offer.mark_ready(self.pool.layout.layers, len(offer.blocks)) if ready else None
-        if copy and offer.source.wait_for_copies:
+        if copy and offer.context.wait_for_copies:
             try:
                 await uninterruptible(asyncio.wrap_future(copy))
             except asyncio.CancelledError:
@@ -176,7 +176,7 @@ class ConnectorCore:
         context = OwnerContext(
             self.pool.layout,
             transports.copier,
-            transports.outbox,
+            transports.send_staging,
             always_staged,
             wait_for_copies=always_staged and self._config.staging == "sync",
         )

@@ -26,7 +26,10 @@ def check_may_block(loop: asyncio.AbstractEventLoop, call: str) -> None:
 
 
 class LoopFuture(Future[T]):
-    """Ends only when its coroutine has. `cancel` asks it to stop; the future says when it has stopped."""
+    """The future of a coroutine on another thread's loop.
+
+    It ends only when the coroutine has: `cancel` asks that to stop, and the future says when it has stopped.
+    """
 
     def __init__(self, loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> None:
         super().__init__()
@@ -62,8 +65,8 @@ class LoopFuture(Future[T]):
             check_may_block(self._loop, "waiting for this future")
         return super().exception(timeout)
 
-    def outwait(self) -> T:
-        """The result. An interrupt cancels the work, and is raised once that has stopped."""
+    def result_or_cancel(self) -> T:
+        """Wait for the result. An interrupt cancels the work, and is raised once that has stopped."""
         try:
             return self.result()
         finally:

@@ -40,7 +40,9 @@ class Manifest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def from_bytes(cls, data: bytes) -> "Manifest":
         """Read what `to_bytes` wrote, or raise ProtocolError."""
         if not isinstance(data, bytes | bytearray | memoryview):
-            raise InvalidRequest(f"a ticket is the bytes from Manifest.to_bytes, not {type(data).__name__}")
+            raise InvalidRequest(
+                f"a serialized manifest is the bytes from Manifest.to_bytes, not {type(data).__name__}"
+            )
         try:
             return decode(_DECODER, data).to_manifest()
         except ProtocolError as error:

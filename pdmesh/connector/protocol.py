@@ -14,17 +14,23 @@ Position = Annotated[int, Meta(ge=0, lt=2**31)]
 LoadId = Annotated[str, Meta(max_length=32)]
 
 
-class LinkAsk(Struct):
+class LinkRequest(Struct):
+    """A reader's half of a transport's handshake."""
+
     transport: str
-    ask: Raw
+    ask: Raw  # the transport's `request_type`
 
 
-class LinkAnswer(Struct):
-    answer: Raw
+class LinkReply(Struct):
+    """The owner's half of a transport's handshake."""
+
+    answer: Raw  # the transport's `reply_type`
     staged: bool  # the link reads the owner's staging pool, so every load must follow
 
 
 class Follow(Struct):
+    """A subscription to a lease's Ready notices."""
+
     lease: LeaseId
     load: LoadId
     staged: bool
@@ -32,34 +38,42 @@ class Follow(Struct):
 
 
 class Ready(Struct, omit_defaults=True):
-    """How many of the lease's leading blocks can be read, in each layer. Cumulative."""
+    """A notice of how many of the lease's leading blocks can be read by now, in each layer."""
 
     blocks: list[Position]
     ring: tuple[Position, Position] | None = None  # start and stop of the staging blocks that hold them
 
 
 class Consumed(Struct):
+    """A load's report that it has every layer below `position`, so the staging ring may move on."""
+
     lease: LeaseId
     load: LoadId
     position: Position
 
 
 class Renew(Struct):
+    """A request to extend a lease, by at most the seconds that its load has left."""
+
     lease: LeaseId
     budget: Budget
 
 
 class Checksum(Struct):
+    """A request for the checksum of some of a lease's pages. Each pair is a start and a stop."""
+
     lease: LeaseId
     positions: tuple[Position, Position]
     heads: tuple[Position, Position]
 
 
 class Release(Struct, omit_defaults=True):
+    """A reader's last call on a lease. It names the lease by id, or failing that by key."""
+
     lease: LeaseId
     key: Key | None = None
     load: LoadId = ""
-    digest: int = 0  # of the block list that the reader went by
+    digest: int = 0  # of the block list that the reader used; the owner confirms only its own
 
 
 def digest(blocks: Blocks) -> int:
@@ -71,7 +85,7 @@ def ring_blocks(ring: range, positions: range) -> Blocks:
     return ring.start + np.arange(positions.start, positions.stop) % len(ring)
 
 
-LINK: Method[LinkAsk, LinkAnswer] = Method("link", LinkAsk, LinkAnswer, needs_same_kv=True)
+LINK: Method[LinkRequest, LinkReply] = Method("link", LinkRequest, LinkReply, needs_same_kv=True)
 FIND: Method[str, ManifestMessage] = Method("find", str, ManifestMessage, needs_same_kv=True)
 FOLLOW: Method[Follow, Ready] = Method("follow", Follow, Ready, needs_same_kv=True)
 CONSUMED: Method[Consumed, None] = Method("consumed", Consumed, None)

@@ -5,13 +5,14 @@ import contextlib
 import threading
 from collections.abc import Coroutine, Sequence
 from concurrent.futures import Future, wait
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, Unpack
 
 import uvloop
 
 from pdmesh.connector.arguments import snapshot
 from pdmesh.connector.connector import Connector
 from pdmesh.connector.future import LoopFuture, check_may_block
+from pdmesh.connector.options import ConnectorOptions
 from pdmesh.connector.owner.lease import Lease
 from pdmesh.connector.reader.load import Loaded, Manifests
 from pdmesh.data.pool import KVPool
@@ -27,7 +28,7 @@ class SyncConnector:
     futures run on its own thread, so they may start a load or a release, but not wait for anything.
     """
 
-    def __init__(self, pool: KVPool, **options: Any) -> None:
+    def __init__(self, pool: KVPool, **options: Unpack[ConnectorOptions]) -> None:
         self._connector = Connector(pool, **options)
         self._core = self._connector._core
         self._lock = threading.Lock()  # so that no call is queued on a loop that has stopped
@@ -37,7 +38,7 @@ class SyncConnector:
         self._thread = threading.Thread(target=self._run, name="pdmesh-connector", daemon=True)
         self._thread.start()
         try:
-            self._call(self._connector.__aenter__()).outwait()
+            self._call(self._connector.__aenter__()).result_or_cancel()
         except BaseException:
             self._stop()
             raise
@@ -53,6 +54,7 @@ class SyncConnector:
 
     @property
     def leases(self) -> int:
+        """The number of open leases."""
         return self._connector.leases
 
     def offer(
@@ -60,7 +62,9 @@ class SyncConnector:
     ) -> Lease:
         """See Connector.offer. Wait for the lease with `wait_sync`, or poll its `outcome`."""
         check_may_block(self._loop, "offer")
-        lease = self._call(self._connector.offer(blocks, ready=False, readers=readers, key=key)).outwait()
+        lease = self._call(
+            self._connector.offer(blocks, ready=False, readers=readers, key=key)
+        ).result_or_cancel()
         if ready:
             lease.mark_ready()  # on this thread, whose CUDA stream wrote the blocks
         return lease
@@ -93,9 +97,10 @@ class SyncConnector:
         timeout: float | None = None,
         offer_timeout: float | None = None,
     ) -> Loaded:
+        """`load`, waiting for its result."""
         check_may_block(self._loop, "load_sync")
         load = self._core.load(manifest, into, skip=skip, timeout=timeout, offer_timeout=offer_timeout)
-        return self._call(load).outwait()
+        return self._call(load).result_or_cancel()
 
     def release(self, manifest: Manifests) -> Future[None]:
         """Start Connector.release."""
@@ -109,7 +114,7 @@ class SyncConnector:
                 return
             self._closed = True
         try:
-            LoopFuture(self._loop, self._connector.__aexit__()).outwait()
+            LoopFuture(self._loop, self._connector.__aexit__()).result_or_cancel()
             wait(self._pending.copy())
         finally:
             self._stop()

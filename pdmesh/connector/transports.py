@@ -1,4 +1,4 @@
-"""Opens the transports that a pool can use, with staging for those that cannot reach it."""
+"""The list of transports, and those of them that one pool has opened."""
 
 import functools
 from collections.abc import Callable
@@ -24,18 +24,23 @@ from pdmesh.data.transport import SLICE_BYTES, Disconnect, Transport, TransportC
 from pdmesh.errors import Unavailable
 from pdmesh.threads import in_thread
 
-# Best first.
+# Best first. A new transport also needs its name in TransferConfig and TransferOptions.
 TRANSPORTS: dict[str, type[Transport[Any, Any]]] = {
     transport.name: transport for transport in (RdmaTransport, ShmTransport, TcpTransport)
 }
 
 
 class Transports:
+    """The open transports of one pool, with staging for those that cannot reach its memory.
+
+    The owner and the reader share them. This also answers a reader's request for a link.
+    """
+
     def __init__(self, pool: KVPool, config: TransferConfig, server: Server) -> None:
         self.opened: dict[str, Transport[Any, Any]] = {}
-        self.staged: set[str] = set()
-        self.inbox: ReceiveStaging | None = None
-        self.outbox: SendStaging | None = None
+        self.staged: set[str] = set()  # those that go through host memory
+        self.receive_staging: ReceiveStaging | None = None
+        self.send_staging: SendStaging | None = None
         self.copier = Copier(pool.device) if config.force_staging or pool.device.type == "cuda" else None
         self._pool = pool
         self._config = config
@@ -45,21 +50,22 @@ class Transports:
 
     async def open(self, listen: Address, leased: Callable[..., Blocks]) -> None:
         """Open all that `transport` allows, and put in the hello why each of the others is missing."""
-        wanted = self._config.transport
+        configured = self._config.transport
         for name in TRANSPORTS:
             self._hello.transports[name] = ""
             try:
-                if wanted not in ("auto", name):
-                    raise Unavailable(f'it is set to transport="{wanted}"')
+                if configured not in ("auto", name):
+                    raise Unavailable(f'it is set to transport="{configured}"')
                 self.opened[name] = await self._open(TRANSPORTS[name], listen, leased)
             except Unavailable as error:
-                if name == wanted:
+                if name == configured:
                     raise Unavailable(f"the {name} transport is not available: {error.message}") from None
                 self._hello.transports[name] = error.message
 
     async def _open(
         self, transport: type[Transport[Any, Any]], listen: Address, leased: Callable[..., Blocks]
     ) -> Transport[Any, Any]:
+        """Open a transport on the pool itself if it can reach that, and otherwise on the staging memory."""
         memory = memory_of(self._pool)
         if not self.copier or (transport.reaches_gpu and not self._config.force_staging):
             check = functools.partial(leased, staged=False)
@@ -70,10 +76,13 @@ class Transports:
             except Unavailable:
                 if not self.copier:
                     raise
-        if not (self.inbox and self.outbox):
-            self.inbox, self.outbox = await in_thread(functools.partial(self._allocate_staging, self.copier))
-        staging, check = self.outbox.memory, functools.partial(leased, staged=True)
-        regions = sorted([*staging.regions, self.inbox.region], key=lambda region: region.address)
+        if not (self.receive_staging and self.send_staging):
+            self.receive_staging, self.send_staging = await in_thread(
+                functools.partial(self._allocate_staging, self.copier)
+            )
+        staging = self.send_staging.memory
+        check = functools.partial(leased, staged=True)
+        regions = sorted([*staging.regions, self.receive_staging.region], key=lambda region: region.address)
         opened = await transport.open(
             TransportContext(staging.geometry, regions, listen, self._config, check)
         )
@@ -81,36 +90,37 @@ class Transports:
         return opened
 
     def _allocate_staging(self, copier: Copier) -> tuple[ReceiveStaging, SendStaging]:
-        """An eighth is for what comes in, which only passes through; the rest waits for readers."""
-        memory, layout, nbytes = (
-            memory_of(self._pool),
-            self._pool.layout,
-            int(self._config.staging_mib * 2**20),
-        )
+        """Split `staging_mib`. Receiving gets an eighth, since its pages only pass through."""
+        memory = memory_of(self._pool)
+        layout = self._pool.layout
+        nbytes = int(self._config.staging_mib * 2**20)
         pages = max(1, min(SLICE_BYTES, nbytes // 8 // SLOTS) // layout.page_bytes)
-        inbox = ReceiveStaging(memory, pages * layout.page_bytes)
-        return inbox, SendStaging(memory, layout, nbytes - inbox.region.length, copier)
+        receive_staging = ReceiveStaging(memory, pages * layout.page_bytes)
+        return receive_staging, SendStaging(memory, layout, nbytes - receive_staging.region.length, copier)
 
-    def _admit(self, session: Session, link: protocol.LinkAsk) -> protocol.LinkAnswer:
-        """A peer has one link for each transport: a new one ends the old."""
-        if not (transport := self.opened.get(link.transport)):
+    def _admit(self, session: Session, link: protocol.LinkRequest) -> protocol.LinkReply:
+        """Accept a reader's link. A peer has one for each transport, so a new one ends the old."""
+        transport = self.opened.get(link.transport)
+        if not transport:
             raise Unavailable(self._hello.transports.get(link.transport, "the peer does not know it"))
         if session not in self._admitted:
             self._admitted[session] = {}
-            session.on_end.callback(self._hang_up, session)
+            session.on_end.callback(self._disconnect, session)
         links = self._admitted[session]
         if link.transport in links:
             links.pop(link.transport)()
-        answer, links[link.transport] = transport.accept(decode(Decoder(transport.request_type), link.ask))
-        return protocol.LinkAnswer(Raw(encode(answer)), staged=link.transport in self.staged)
+        request = decode(Decoder(transport.request_type), link.ask)
+        reply, disconnect = transport.accept(request)
+        links[link.transport] = disconnect
+        return protocol.LinkReply(Raw(encode(reply)), staged=link.transport in self.staged)
 
-    def _hang_up(self, session: Session) -> None:
-        for hang_up in self._admitted.pop(session).values():
-            hang_up()
+    def _disconnect(self, session: Session) -> None:
+        for disconnect in self._admitted.pop(session).values():
+            disconnect()
 
     async def close(self) -> None:
         for transport in self.opened.values():
             await transport.close()
-        for engine in (self.inbox, self.copier):
-            if engine:
-                await in_thread(engine.close)
+        for worker in (self.receive_staging, self.copier):
+            if worker:
+                await in_thread(worker.close)

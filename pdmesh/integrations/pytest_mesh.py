@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
+from collections.abc import Coroutine, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -20,7 +20,10 @@ POLL_SECONDS = 0.01
 
 
 class Mesh:
-    """`url` serves the OpenAI API under /v1. `address` is the router's control address, for nodes to join."""
+    """A running mesh, as a test sees it.
+
+    `url` serves the OpenAI API under /v1. `address` is the router's control address, for nodes to join.
+    """
 
     def __init__(self, router: Router, loop: asyncio.AbstractEventLoop) -> None:
         self.url = router.url
@@ -50,6 +53,7 @@ class Mesh:
 
 @contextlib.contextmanager
 def running(options: Mapping[str, Any], leak_seconds: float) -> Iterator[Mesh]:
+    """Run a mesh inside the block, and fail the test if the block leaves anything held."""
     started: Future[Mesh] = Future()
     stop: Future[None] = Future()
 
@@ -71,7 +75,7 @@ def running(options: Mapping[str, Any], leak_seconds: float) -> Iterator[Mesh]:
     try:
         mesh = started.result()
         yield mesh
-        leaks = _lasting(lambda: _leaks(mesh.status()["nodes"]), leak_seconds)
+        leaks = _leaks_after(mesh, leak_seconds)
     finally:
         stop.set_result(None)
         thread.join()
@@ -79,9 +83,10 @@ def running(options: Mapping[str, Any], leak_seconds: float) -> Iterator[Mesh]:
         pytest.fail(f"pdmesh_mesh leaked: {'; '.join(leaks)}. Is a stream still open?", pytrace=False)
 
 
-def _lasting(find: Callable[[], list[str]], seconds: float) -> list[str]:
+def _leaks_after(mesh: Mesh, seconds: float) -> list[str]:
+    """Wait up to `seconds` for the nodes to hold nothing, and return what they still hold."""
     deadline = time.monotonic() + seconds
-    while (found := find()) and time.monotonic() < deadline:
+    while (found := _leaks(mesh.status()["nodes"])) and time.monotonic() < deadline:
         time.sleep(POLL_SECONDS)
     return found
 
@@ -89,7 +94,8 @@ def _lasting(find: Callable[[], list[str]], seconds: float) -> list[str]:
 def _leaks(nodes: list[dict[str, Any]]) -> list[str]:
     leaks = []
     for node in nodes:
-        if not (blocks := node.get("blocks")):  # one that the test itself started and stopped
+        blocks = node.get("blocks")
+        if not blocks:  # one that the test itself started and stopped
             continue
         counts = {
             "blocks held": blocks["held"],

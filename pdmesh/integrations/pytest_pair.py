@@ -65,7 +65,7 @@ class _Ends(Generic[C]):
             raise InvalidRequest("that lease is not from this pair")
 
         def expire() -> None:
-            core.owner.end(lease._offer.term, "expired")
+            core.owner.end(lease._offer.record, "expired")
 
         async def expire_on_loop() -> None:
             expire()
@@ -75,7 +75,7 @@ class _Ends(Generic[C]):
         if on_loop(core.loop):
             expire()
         else:
-            LoopFuture(core.loop, expire_on_loop()).outwait()
+            LoopFuture(core.loop, expire_on_loop()).result_or_cancel()
 
     @contextlib.contextmanager
     def stall(self) -> Iterator[Stall]:
@@ -154,7 +154,7 @@ class SyncEnds(_Ends[SyncConnector]):
         """Close one end with no word to the other, as if its process had died."""
         self._check_is_end(end)
         if not end._loop.is_closed():
-            LoopFuture(end._loop, end._connector._endpoint.close()).outwait()
+            LoopFuture(end._loop, end._connector._endpoint.close()).result_or_cancel()
         end.close()
 
 

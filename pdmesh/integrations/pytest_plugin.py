@@ -1,4 +1,7 @@
-"""Fixtures for other projects' tests. pytest loads this in every run, so each imports what it needs."""
+"""The pytest plugin: fixtures for other projects' tests.
+
+pytest loads it in every run, so each fixture imports what it needs only when a test asks for it.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any

@@ -40,7 +40,7 @@ class Conformance:
             source, destination, self.options(self.owner, **both), self.options(self.reader, **both)
         )
 
-    async def test_a_ticket_moves_its_blocks_and_frees_them(self):
+    async def test_a_manifest_moves_its_blocks_and_frees_them(self):
         async with self.pair() as (prefill, decode):
             lease = await prefill.offer([7, 3, 9])
             done = await decode.load(Manifest.from_bytes(lease.manifest.to_bytes()), into=[0, 5, 2])
@@ -99,24 +99,24 @@ class Conformance:
     async def test_blocks_that_were_reused_after_the_lease_lapsed_are_never_trusted(self):
         async with self.pair(lease_seconds=0.05) as (prefill, decode):
             lease = await prefill.offer([7, 3])
-            ticket = lease.manifest
+            manifest = lease.manifest
             assert await lease.wait() == "expired"
             refill(prefill.pool, seed=1)
             with pytest.raises(LeaseLost, match=prefill.address):
-                await decode.load(ticket, [0, 1])
+                await decode.load(manifest, [0, 1])
 
-    async def test_a_ticket_is_spent_by_its_load(self):
+    async def test_a_manifest_is_spent_by_its_load(self):
         async with self.pair() as (prefill, decode):
-            ticket = (await prefill.offer([7])).manifest
-            await decode.load(ticket, [0])
+            manifest = (await prefill.offer([7])).manifest
+            await decode.load(manifest, [0])
             with pytest.raises(LeaseLost):
-                await decode.load(ticket, [1])
+                await decode.load(manifest, [1])
 
-    async def test_a_ticket_with_altered_blocks_is_not_confirmed(self):
+    async def test_a_manifest_with_altered_blocks_is_not_confirmed(self):
         async with self.pair() as (prefill, decode):
-            ticket = (await prefill.offer([7, 3])).manifest
+            manifest = (await prefill.offer([7, 3])).manifest
             with pytest.raises(LeaseLost):
-                await decode.load(msgspec.structs.replace(ticket, blocks=(7, 4)), [0, 1])
+                await decode.load(msgspec.structs.replace(manifest, blocks=(7, 4)), [0, 1])
 
     async def test_revoking_a_lease_fails_the_load_that_waits_on_it(self):
         async with self.pair() as (prefill, decode):

@@ -28,9 +28,9 @@ async def test_a_connector_names_a_wrong_option(options, complaint):
             pass
 
 
-def test_a_ticket_must_be_bytes():
+def test_a_serialized_manifest_must_be_bytes():
     with pytest.raises(InvalidRequest, match="not str"):
-        Manifest.from_bytes("a ticket")
+        Manifest.from_bytes("a manifest")
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ async def test_numpy_numbers_are_numbers():
 @pytest.mark.parametrize("call", ["load", "release"])
 async def test_one_bad_entry_in_a_list_leaves_no_other_lease_open(call):
     async with connected(owner=LONG) as (prefill, decode):
-        for bad in (b"a ticket", Manifest(address="no port", key="k")):
+        for bad in (b"a manifest", Manifest(address="no port", key="k")):
             manifests = [bad, (await prefill.offer([7])).manifest]
             with pytest.raises((InvalidRequest, ConfigError), match=r"give a Manifest|not an address"):
                 await (decode.load(manifests, [0]) if call == "load" else decode.release(manifests))

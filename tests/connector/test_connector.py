@@ -2,7 +2,6 @@ import asyncio
 import dataclasses
 import threading
 
-import msgspec
 import pytest
 import torch
 
@@ -10,7 +9,6 @@ from pdmesh import (
     ConfigError,
     Connector,
     InvalidRequest,
-    KVLayout,
     KVPool,
     LeaseLost,
     Manifest,
@@ -19,9 +17,6 @@ from pdmesh import (
     Timeout,
     Unavailable,
 )
-from pdmesh.address import Address
-from pdmesh.connector import protocol
-from pdmesh.connector.owner import offer
 from tests.connector.conformance import connected
 from tests.pools import LAYOUT, filled, open_descriptors, same, untouched
 from tests.relay import free_port
@@ -47,23 +42,6 @@ async def test_a_mismatch_names_the_field_moves_no_byte_and_frees_the_blocks(cha
             await decode.load(lease.manifest, [0])
         assert await lease.wait() == "released"
     assert untouched(destination)
-
-
-async def test_the_owner_refuses_a_link_to_an_unlike_reader_that_asks_anyway():
-    async with connected(owner={"model_id": "a"}) as (prefill, decode):
-        peer = await decode._endpoint.connect(Address.parse(prefill.address))
-        with pytest.raises(Mismatch, match="model_id"):
-            await peer.call(protocol.LINK, {"transport": "tcp", "ask": {}})
-
-
-async def test_tcp_serves_only_the_pages_that_are_ready():
-    async with connected(reader={"transport": "tcp"}) as (prefill, decode):
-        lease = await prefill.offer([1, 2], ready=False)
-        lease.mark_ready(blocks=1)
-        claim = msgspec.structs.replace(lease.manifest, ready=True)
-        with pytest.raises(ProtocolError, match="not ready"):
-            await decode.load(claim, [0, 1])
-    assert untouched(decode.pool)
 
 
 @pytest.mark.parametrize(
@@ -112,17 +90,6 @@ async def test_misuse_is_named():
         await connector.offer([1])
 
 
-async def test_release_declines_and_a_second_one_does_nothing():
-    async with connected() as (prefill, decode), Connector(KVPool(LAYOUT, 1)) as other:
-        lease = await prefill.offer([1], readers=2)
-        for _ in range(2):
-            await decode.release(lease.manifest)
-        assert lease.outcome is None
-        await other.release([lease.manifest])
-        assert lease.outcome == "released"
-        await other.release(lease.manifest)
-
-
 async def test_a_reader_renews_its_lease_while_fifty_newer_ones_lapse():
     async with connected(owner={"lease_seconds": 1}) as (prefill, decode):
         old = await prefill.offer([1], ready=False)
@@ -136,23 +103,23 @@ async def test_a_reader_renews_its_lease_while_fifty_newer_ones_lapse():
     assert same(prefill.pool, [1], decode.pool, [0])
 
 
-async def test_a_ticket_may_be_written_and_loaded_before_its_offer():
+async def test_a_manifest_may_be_written_and_loaded_before_its_offer():
     async with connected() as (prefill, decode):
-        ticket = Manifest.from_bytes(Manifest(address=prefill.address, key="request 1").to_bytes())
+        manifest = Manifest.from_bytes(Manifest(address=prefill.address, key="request 1").to_bytes())
         with pytest.raises(Timeout, match="stage find"):
             await decode.load(Manifest(address=prefill.address, key="never offered"), [0], timeout=0.05)
-        loading = asyncio.create_task(decode.load(ticket, [4, 5]))
+        loading = asyncio.create_task(decode.load(manifest, [4, 5]))
         await decode.release(Manifest(address=prefill.address, key="declined early"))
         assert not loading.done()
         lease = await prefill.offer([7, 3], key="request 1")
         await loading
         assert lease.outcome == (await prefill.offer([1], key="declined early")).outcome == "released"
         with pytest.raises(LeaseLost):
-            await decode.load(ticket, [4, 5])
+            await decode.load(manifest, [4, 5])
     assert same(prefill.pool, [7, 3], decode.pool, [4, 5])
 
 
-async def test_a_ticket_from_before_a_restart_is_lost_and_the_next_one_works():
+async def test_a_manifest_from_before_a_restart_is_lost_and_the_next_one_works():
     listen = f"127.0.0.1:{free_port()}"
     async with Connector(KVPool(LAYOUT, 4)) as decode:
         async with Connector(filled(), listen=listen) as prefill:
@@ -182,21 +149,6 @@ async def test_closing_ends_loads_releases_their_leases_and_leaves_nothing_runni
     assert not [thread for thread in set(threading.enumerate()) - threads if "pdmesh" in thread.name]
 
 
-async def test_small_notices_are_coalesced(monkeypatch):
-    monkeypatch.setattr(offer, "NOTICE_SECONDS", 600)
-    layout = KVLayout(layers=32, kv_heads=8, head_dim=128)  # 16 pages are worth a notice
-    async with connected(KVPool(layout, 1)) as (prefill, decode):
-        lease = await prefill.offer([0], ready=False)
-        peer = await decode._endpoint.connect(Address.parse(prefill.address))
-        with peer.open(protocol.FOLLOW, protocol.Follow(lease.manifest.lease, "", False, 0)) as notices:
-            for layers in range(1, 33):
-                lease.mark_ready(layers=layers)
-                for _ in range(2):
-                    await peer.call(protocol.RENEW, protocol.Renew(lease.manifest.lease, 60))
-            assert [sum(notice.blocks) async for notice in notices] == [16, 32]
-        lease.cancel()
-
-
 @pytest.mark.parametrize(
     ("listen", "advertise", "shown"),
     [
@@ -214,16 +166,6 @@ async def test_any_form_of_address_carries_kv(listen, advertise, shown):
         assert lease.manifest.address.startswith(shown)
         await decode.load(lease.manifest, [0])
     assert same(prefill.pool, [1], decode.pool, [0])
-
-
-async def test_an_owner_that_leaves_the_moment_it_is_released_has_still_confirmed():
-    async with Connector(KVPool(LAYOUT, 4)) as decode:
-        for _ in range(30):
-            async with Connector(filled()) as prefill:
-                lease = await prefill.offer([1])
-                loading = asyncio.create_task(decode.load(lease.manifest, [0]))
-                await lease.wait()
-            await loading
 
 
 @pytest.mark.timeout(600)

@@ -17,7 +17,7 @@ from msgspec import Raw, msgpack
 
 import pdmesh
 from pdmesh.address import Address
-from pdmesh.connector.protocol import LINK, LinkAsk
+from pdmesh.connector.protocol import LINK, LinkRequest
 from pdmesh.control.endpoint import Endpoint
 from pdmesh.control.messages import MAX_FRAME_BYTES, encode
 from pdmesh.data import tcp
@@ -122,7 +122,7 @@ async def linked(member):
         hello = (await asking.connect(member.address)).hello
     async with Endpoint(secret=OLD, layout=hello.layout, model_id=hello.model_id) as reader:
         peer = await reader.connect(member.address)
-        link = await peer.call(LINK, LinkAsk("tcp", Raw(encode(tcp.TcpHandshakeRequest()))))
+        link = await peer.call(LINK, LinkRequest("tcp", Raw(encode(tcp.TcpHandshakeRequest()))))
         with peer.open(PROBE, Nothing()) as offers:
             yield msgpack.decode(link.answer, type=tcp.TcpHandshakeReply), (await offers.one()).to_manifest()
 

@@ -1,4 +1,4 @@
-"""What an owner holds while its blocks are on offer."""
+"""The public handle on an offer."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,10 @@ from pdmesh.errors import InvalidRequest, Timeout
 
 
 class Lease:
-    """Made by `offer`. Leave ready blocks untouched until `wait` returns. Any thread may use it."""
+    """An owner's handle on blocks that it has offered, as `offer` returns it.
+
+    Leave ready blocks untouched until `wait` returns. Any thread may use it.
+    """
 
     def __init__(self, offer: Offer, manifest: Manifest) -> None:
         self._offer = offer
@@ -21,6 +24,7 @@ class Lease:
 
     @property
     def manifest(self) -> Manifest:
+        """The description to send to the readers."""
         return msgspec.structs.replace(self._manifest, ready=self._offer.complete)
 
     @property
@@ -34,11 +38,11 @@ class Lease:
         Marks add up, and do nothing once the lease has ended. On CUDA a mark takes effect after the kernels
         queued on the current stream. With `staging="sync"` it waits for the copy, except on the event loop.
         """
-        source = self._offer.source
+        context = self._offer.context
         copy = self._offer.mark_ready(
-            _count("layers", layers, source.layout.layers), _count("blocks", blocks, len(self._offer.blocks))
+            _count("layers", layers, context.layout.layers), _count("blocks", blocks, len(self._offer.blocks))
         )
-        if copy and source.wait_for_copies and not on_loop(self._offer.loop):
+        if copy and context.wait_for_copies and not on_loop(self._offer.loop):
             copy.result()
 
     def cancel(self) -> None:

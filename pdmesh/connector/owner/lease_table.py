@@ -24,7 +24,7 @@ class LeaseRecord:
 
 @dataclass
 class _KeyNote:
-    """What is known of a key that has no open lease."""
+    """The memory of a key that has no open lease: it is spent, or was declined before its offer."""
 
     until: float
     spent: bool = False
@@ -32,6 +32,8 @@ class _KeyNote:
 
 
 class LeaseTable:
+    """The open leases of one owner, by id and by key, and the keys that were lately spent or declined."""
+
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
         self.open: dict[str, LeaseRecord] = {}
@@ -45,50 +47,51 @@ class LeaseTable:
             raise InvalidRequest("that key is already on offer")
         if len(self.open) >= MAX_LEASES:
             raise Overloaded(f"{MAX_LEASES} leases are already open")
-        term = self.open[lease] = LeaseRecord(lease, key, readers, now + self.seconds)
+        record = self.open[lease] = LeaseRecord(lease, key, readers, now + self.seconds)
         if key is not None:
-            self._by_key[key] = term
-            self._forget(now)
-            for reader, ranks in self._notes.pop(key, _KeyNote(now)).declined_by.items():
-                self.release(term, reader, now, ranks)
-        return term
+            self._by_key[key] = record
+            self._prune_notes(now)
+            note = self._notes.pop(key, _KeyNote(now))
+            for reader, ranks in note.declined_by.items():
+                self.release(record, reader, now, ranks)
+        return record
 
     def find(self, key: str, now: float) -> LeaseRecord | None:
         """The open lease with this key, or None if one may yet come."""
-        self._forget(now)
+        self._prune_notes(now)
         if key in self._notes and self._notes[key].spent:
             raise LeaseLost("the lease with that key has ended")
         return self._by_key.get(key)
 
-    def renew(self, term: LeaseRecord, budget: float, now: float) -> None:
+    def renew(self, record: LeaseRecord, budget: float, now: float) -> None:
         """Extend a lease, but not past the end of its reader's time budget."""
-        term.deadline = max(term.deadline, now + min(self.seconds, budget))
+        record.deadline = max(record.deadline, now + min(self.seconds, budget))
 
-    def release(self, term: LeaseRecord, reader: str, now: float, ranks: int = 1) -> None:
-        term.released_by.add(reader)
-        if len(term.released_by) >= (term.readers or ranks):
-            self.end(term, "released", now)
+    def release(self, record: LeaseRecord, reader: str, now: float, ranks: int = 1) -> None:
+        record.released_by.add(reader)
+        if len(record.released_by) >= (record.readers or ranks):
+            self.end(record, "released", now)
 
     def decline(self, key: str, reader: str, now: float, ranks: int = 1) -> None:
-        """A release has overtaken its offer. It counts if the offer comes within a lease's time."""
-        self._forget(now)
+        """Record a release that came before its offer. It counts if that comes within a lease's time."""
+        self._prune_notes(now)
         self._notes.setdefault(key, _KeyNote(now + self.seconds)).declined_by[reader] = ranks
 
-    def expire(self, term: LeaseRecord, now: float) -> None:
-        if now >= term.deadline:
-            self.end(term, "expired", now)
+    def expire(self, record: LeaseRecord, now: float) -> None:
+        if now >= record.deadline:
+            self.end(record, "expired", now)
 
-    def end(self, term: LeaseRecord, outcome: Outcome, now: float) -> None:
-        if term.outcome:
+    def end(self, record: LeaseRecord, outcome: Outcome, now: float) -> None:
+        if record.outcome:
             return
-        term.outcome = outcome
+        record.outcome = outcome
         self.ended[outcome] += 1
-        del self.open[term.id]
-        if term.key is not None:
-            del self._by_key[term.key]
-            self._notes[term.key] = _KeyNote(now + self.seconds, spent=True)
+        del self.open[record.id]
+        if record.key is not None:
+            del self._by_key[record.key]
+            self._notes[record.key] = _KeyNote(now + self.seconds, spent=True)
 
-    def _forget(self, now: float) -> None:
+    def _prune_notes(self, now: float) -> None:
         while self._notes and (
             len(self._notes) > MAX_LEASES or next(iter(self._notes.values())).until <= now
         ):

@@ -27,41 +27,46 @@ NOTICE_SECONDS = 0.02
 
 @dataclass(frozen=True)
 class OwnerContext:
-    """What all the offers of one pool share."""
+    """The state that all the offers of one pool share."""
 
     layout: KVLayout
-    copier: Copier | None  # if the pool is staged, or on a GPU, where a layer is written only at an event
-    outbox: SendStaging | None
+    copier: Copier | None  # if the pool is staged, or on a GPU, where a mark must wait for its kernels
+    send_staging: SendStaging | None
     always_staged: bool  # no transport reads the pool itself, so copying need not wait for a reader
-    wait_for_copies: bool
+    wait_for_copies: bool  # `staging="sync"`: marking blocks ready returns only once they are staged
 
 
 class Offer:
-    """`mark_ready` and `leased` may be called from any thread; all else belongs to the event loop."""
+    """The blocks behind one lease: how much of them is written and staged, and the readers that follow that.
+
+    `mark_ready` and `leased` may be called from any thread; all else belongs to the event loop.
+    """
 
     def __init__(
-        self, term: LeaseRecord, blocks: Blocks, source: OwnerContext, revoke: Callable[[], None]
+        self, record: LeaseRecord, blocks: Blocks, context: OwnerContext, revoke: Callable[[], None]
     ) -> None:
-        self.term = term
+        self.record = record
         self.blocks = blocks
-        self.source = source
+        self.context = context
         self.revoke = revoke
         self.loop = asyncio.get_running_loop()
         self.timer: asyncio.TimerHandle | None = None
         self.freed: Future[Outcome] = shared_future()
 
+        # For each layer, how many leading blocks are written, and how many are copied to the staging ring.
         # Other threads read these lists, so they are replaced and never changed.
-        self._ready = self._staged = [0] * source.layout.layers
+        self._ready = [0] * context.layout.layers
+        self._copied = [0] * context.layout.layers
         self._ring = range(0)
-        nothing = list(self._ready)
-        self._parcel = StagedLease(
-            blocks, term.readers or 1, nothing, self._ready, self._on_copied, self._on_error
+        none_copied = list(self._ready)
+        self._staged_lease = StagedLease(
+            blocks, record.readers or 1, none_copied, self._ready, self._on_copied, self._on_error
         )
         self._failure: Error | None = None
         self._followers: set[asyncio.Event] = set()
         self._lock = threading.Lock()
         self._closed = False
-        if source.always_staged:
+        if context.always_staged:
             self.stage()
 
     @property
@@ -69,43 +74,50 @@ class Offer:
         return self._ready[-1] == len(self.blocks)
 
     def mark_ready(self, layers: int, blocks: int) -> Future[None] | None:
-        """Returns the copy that this started, if any."""
+        """Record that these layers of these blocks are written. Returns the copy that this starts, if any."""
 
         def mark() -> None:
             if self._failure:  # an earlier mark's kernels may not have ended well
                 return
             self._ready = [n if n > blocks else blocks for n in self._ready[:layers]] + self._ready[layers:]
             self._notify()
-            if self.source.outbox:
-                self._parcel.written = self._ready
-                self.source.outbox.advance(self._parcel)
+            if self.context.send_staging:
+                self._staged_lease.written = self._ready
+                self.context.send_staging.advance(self._staged_lease)
 
         with self._lock:
-            return None if self._closed else self._in_turn(mark, after_kernels=True)
+            return None if self._closed else self._after_copies(mark, after_kernels=True)
 
     def leased(self, layers: range, positions: range, *, staged: bool) -> Blocks:
-        ready = self._staged if staged else self._ready
+        """The blocks that a transport may serve for this read, which must ask only for what is ready."""
+        ready = self._copied if staged else self._ready
         if layers.stop > len(ready) or positions.stop > ready[layers.stop - 1]:
             raise ProtocolError("those pages are not ready, or not in the lease")
         return ring_blocks(self._ring, positions) if staged else self.blocks[positions.start : positions.stop]
 
     async def notices(self, *, staged: bool) -> AsyncGenerator[Ready, None]:
-        """What is ready, coalesced, until all of it is."""
+        """Yield what is ready, coalescing small steps, until all of it is."""
         changed = asyncio.Event()
         self._followers.add(changed)
-        sent, due = 0, None
-        total = len(self.blocks) * self.source.layout.layers
+        sent = 0  # pages
+        due = None  # when the pages that are held back must be announced
+        total = len(self.blocks) * self.context.layout.layers
         try:
             while sent < total:
                 changed.clear()
-                if self.term.outcome:
-                    raise self._failure or LeaseLost(f"the lease was {self.term.outcome} before it was ready")
-                ready = self._staged if staged else self._ready
-                if fresh := sum(ready) - sent:
+                if self.record.outcome:
+                    raise self._failure or LeaseLost(
+                        f"the lease was {self.record.outcome} before it was ready"
+                    )
+                ready = self._copied if staged else self._ready
+                new_pages = sum(ready) - sent
+                if new_pages:
                     due = due or self.loop.time() + NOTICE_SECONDS
-                    large = fresh * self.source.layout.page_bytes >= NOTICE_BYTES
-                    if large or ready[0] == ready[-1] or self.loop.time() >= due:
-                        sent, due = sent + fresh, None
+                    large = new_pages * self.context.layout.page_bytes >= NOTICE_BYTES
+                    all_layers = ready[0] == ready[-1]
+                    if large or all_layers or self.loop.time() >= due:
+                        sent += new_pages
+                        due = None
                         yield Ready(ready, (self._ring.start, self._ring.stop) if staged else None)
                         continue
                 with contextlib.suppress(TimeoutError):
@@ -116,37 +128,39 @@ class Offer:
 
     def stage(self) -> None:
         """Start copying to the staging pool, unless that has begun."""
-        if outbox := self.source.outbox:
-            self._in_turn(lambda: outbox.add(self._parcel))
+        if send_staging := self.context.send_staging:
+            self._after_copies(lambda: send_staging.add(self._staged_lease))
 
     def consume(self, reader: Hello, load: str, position: float) -> Future[None] | None:
         """Tell the staging ring that a load needs nothing below `position`."""
-        if not (outbox := self.source.outbox):
+        send_staging = self.context.send_staging
+        if not send_staging:
             return None
 
         def tell() -> None:
-            self._parcel.readers = self.term.readers or reader.ranks
-            outbox.consume(self._parcel, reader.epoch, load, position)
+            self._staged_lease.readers = self.record.readers or reader.ranks
+            send_staging.consume(self._staged_lease, reader.epoch, load, position)
 
-        return self._in_turn(tell)
+        return self._after_copies(tell)
 
     def close(self, outcome: Outcome) -> None:
-        """The term has ended. The blocks are free once the copies that read them have ended too."""
+        """End the offer with its lease. The blocks are free once the copies that read them have ended."""
         if self.timer:
             self.timer.cancel()
         self._wake()
         with self._lock:
             self._closed = True
-        if earlier := self._in_turn(lambda: None):
+        if earlier := self._after_copies(lambda: None):
             earlier.add_done_callback(lambda _: self.freed.set_result(outcome))
         else:
             self.freed.set_result(outcome)
-        if outbox := self.source.outbox:
-            self._in_turn(lambda: outbox.remove(self._parcel))
+        if send_staging := self.context.send_staging:
+            self._after_copies(lambda: send_staging.remove(self._staged_lease))
 
-    def _in_turn(self, job: Callable[[], None], *, after_kernels: bool = False) -> Future[None] | None:
+    def _after_copies(self, job: Callable[[], None], *, after_kernels: bool = False) -> Future[None] | None:
         """Run `job` after the copies queued so far; without a copy engine, that is now. A fault revokes."""
-        if not (copier := self.source.copier):
+        copier = self.context.copier
+        if not copier:
             job()
             return None
         try:
@@ -159,7 +173,8 @@ class Offer:
         self._on_error(LeaseLost(f"the copy engine failed: {error}"))
 
     def _on_copied(self, ring: range, copied: list[int]) -> None:
-        self._ring, self._staged = ring, copied
+        self._ring = ring
+        self._copied = copied
         self._notify()
 
     def _on_error(self, error: Error) -> None:
@@ -170,7 +185,7 @@ class Offer:
         self.loop.call_soon_threadsafe(self.revoke)
 
     def _notify(self) -> None:
-        if self._followers:  # one that comes later looks before it waits
+        if self._followers:  # a follower that joins later checks what is ready before it waits
             self.loop.call_soon_threadsafe(self._wake)
 
     def _wake(self) -> None:

@@ -20,17 +20,19 @@ from pdmesh.threads import in_thread
 
 
 class Owner:
+    """The offers of one pool, and the handlers of the calls that readers make on them."""
+
     def __init__(
-        self, server: Server, memory: Memory, source: OwnerContext, address: str, seconds: float
+        self, server: Server, memory: Memory, context: OwnerContext, address: str, seconds: float
     ) -> None:
         self.table = LeaseTable(seconds)
         self._hello = server.hello
         self._memory = memory
-        self._source = source
+        self._context = context
         self._address = address
         self._loop = asyncio.get_running_loop()
         self._offers: dict[str, tuple[Offer, Lease]] = {}
-        self._early: dict[str, set[asyncio.Event]] = {}  # loads that wait for the offer of a key
+        self._awaiting_key: dict[str, set[asyncio.Event]] = {}  # loads that wait for the offer of a key
         server.stream(protocol.FIND, self._find)
         server.stream(protocol.FOLLOW, self._follow)
         server.answer(protocol.CONSUMED, self._consumed)
@@ -39,71 +41,75 @@ class Owner:
         server.answer(protocol.RELEASE, self._release)
 
     def offer(self, blocks: Blocks, *, readers: int | None, key: str | None) -> tuple[Offer, Lease]:
-        term = self.table.grant(secrets.token_hex(16), key=key, readers=readers, now=self._loop.time())
-        offer = Offer(term, blocks, self._source, lambda: self.end(term, "cancelled"))
+        record = self.table.grant(secrets.token_hex(16), key=key, readers=readers, now=self._loop.time())
+        offer = Offer(record, blocks, self._context, lambda: self.end(record, "cancelled"))
         manifest = Manifest(
             address=self._address,
             key=key,
             epoch=self._hello.epoch,
-            lease=term.id,
-            layout=self._source.layout,
+            lease=record.id,
+            layout=self._context.layout,
             blocks=tuple(blocks.tolist()),
             seconds=self.table.seconds,
         )
-        made = self._offers[term.id] = offer, Lease(offer, manifest)
-        self._watch(offer)
+        lease = Lease(offer, manifest)
+        self._offers[record.id] = (offer, lease)
+        self._expire_when_due(offer)
         if key is not None:
-            for offered in self._early.get(key, ()):
+            for offered in self._awaiting_key.get(key, ()):
                 offered.set()
-        return made
+        return offer, lease
 
     def leased(self, lease: str, layers: range, positions: range, *, staged: bool) -> Blocks:
         """The lease check of a transport. It runs on the transport's threads."""
-        return self._open(lease).leased(layers, positions, staged=staged)
+        return self._open_offer(lease).leased(layers, positions, staged=staged)
 
-    def end(self, term: LeaseRecord, outcome: Outcome) -> None:
-        self.table.end(term, outcome, self._loop.time())
-        self._settle(term)
+    def end(self, record: LeaseRecord, outcome: Outcome) -> None:
+        self.table.end(record, outcome, self._loop.time())
+        self._close_if_ended(record)
 
     def close(self) -> None:
-        for term in list(self.table.open.values()):
-            self.end(term, "cancelled")
+        for record in list(self.table.open.values()):
+            self.end(record, "cancelled")
 
-    def _open(self, lease: str) -> Offer:
-        if made := self._offers.get(lease):
-            return made[0]
+    def _open_offer(self, lease: str) -> Offer:
+        if entry := self._offers.get(lease):  # one look-up, since the loop may remove it meanwhile
+            offer, _ = entry
+            return offer
         raise LeaseLost("the lease has lapsed, or was revoked or released")
 
-    def _watch(self, offer: Offer) -> None:
-        self.table.expire(offer.term, self._loop.time())
-        if not self._settle(offer.term):
-            offer.timer = self._loop.call_at(offer.term.deadline + 0.001, self._watch, offer)
+    def _expire_when_due(self, offer: Offer) -> None:
+        self.table.expire(offer.record, self._loop.time())
+        if not self._close_if_ended(offer.record):
+            offer.timer = self._loop.call_at(offer.record.deadline + 0.001, self._expire_when_due, offer)
 
-    def _settle(self, term: LeaseRecord) -> bool:
-        """Close the offer if its term has ended, and say whether it has."""
-        if term.outcome and (made := self._offers.pop(term.id, None)):
-            made[0].close(term.outcome)
-        return term.outcome is not None
+    def _close_if_ended(self, record: LeaseRecord) -> bool:
+        """Close the offer if its lease has ended, and say whether it has."""
+        if record.outcome and record.id in self._offers:
+            offer, _ = self._offers.pop(record.id)
+            offer.close(record.outcome)
+        return record.outcome is not None
 
     async def _find(self, session: Session, key: str) -> AsyncGenerator[ManifestMessage, None]:
         offered = asyncio.Event()
-        self._early.setdefault(key, set()).add(offered)
+        self._awaiting_key.setdefault(key, set()).add(offered)
         try:
-            while not (term := self.table.find(key, self._loop.time())):
+            while not (record := self.table.find(key, self._loop.time())):
                 offered.clear()
                 await offered.wait()
         finally:
-            self._early[key].remove(offered)
-            if not self._early[key]:
-                del self._early[key]
-        yield ManifestMessage.of(self._offers[term.id][1].manifest)
+            self._awaiting_key[key].remove(offered)
+            if not self._awaiting_key[key]:
+                del self._awaiting_key[key]
+        _, lease = self._offers[record.id]
+        yield ManifestMessage.of(lease.manifest)
 
     async def _follow(
         self, session: Session, follow: protocol.Follow
     ) -> AsyncGenerator[protocol.Ready, None]:
-        offer = self._open(follow.lease)
+        offer = self._open_offer(follow.lease)
         if follow.staged:
-            if not self._source.outbox:
+            if not self._context.send_staging:
                 raise ProtocolError("this pool is not staged")
             joined = offer.consume(session.hello, follow.load, follow.start)
             offer.stage()
@@ -114,32 +120,37 @@ class Owner:
                 yield notice
 
     def _consumed(self, session: Session, consumed: protocol.Consumed) -> None:
-        self._open(consumed.lease).consume(session.hello, consumed.load, consumed.position)
+        self._open_offer(consumed.lease).consume(session.hello, consumed.load, consumed.position)
 
     def _renew(self, session: Session, renew: protocol.Renew) -> None:
-        self.table.renew(self._open(renew.lease).term, renew.budget, self._loop.time())
+        self.table.renew(self._open_offer(renew.lease).record, renew.budget, self._loop.time())
 
-    async def _checksum(self, session: Session, ask: protocol.Checksum) -> AsyncGenerator[int, None]:
-        layout, heads = self._source.layout, range(*ask.heads)
+    async def _checksum(self, session: Session, request: protocol.Checksum) -> AsyncGenerator[int, None]:
+        layout = self._context.layout
+        heads = range(*request.heads)
         if not heads or heads.stop > len(layout.heads):
             raise ProtocolError("no such heads")
-        blocks = self.leased(ask.lease, range(layout.layers), range(*ask.positions), staged=False)
+        blocks = self.leased(request.lease, range(layout.layers), range(*request.positions), staged=False)
         yield await in_thread(lambda: self._memory.checksum(blocks, heads))
 
     def _release(self, session: Session, release: protocol.Release) -> bool:
-        """Needs no agreement on KV, so that a reader that refuses a manifest can still free its blocks."""
-        reader, now = session.hello, self._loop.time()
+        """Count a reader's release, and return whether the lease was intact until now.
+
+        It needs no agreement on KV, so that a reader that refuses a manifest can still free its blocks.
+        """
+        reader = session.hello
+        now = self._loop.time()
         try:
             if release.lease or release.key is None:
-                offer = self._open(release.lease)
-            elif term := self.table.find(release.key, now):
-                offer = self._open(term.id)
+                offer = self._open_offer(release.lease)
+            elif record := self.table.find(release.key, now):
+                offer = self._open_offer(record.id)
             else:
                 self.table.decline(release.key, reader.epoch, now, reader.ranks)
                 return False
         except LeaseLost:
             return False
-        self.table.release(offer.term, reader.epoch, now, reader.ranks)
-        if not self._settle(offer.term):
+        self.table.release(offer.record, reader.epoch, now, reader.ranks)
+        if not self._close_if_ended(offer.record):
             offer.consume(reader, release.load, math.inf)
         return release.digest == protocol.digest(offer.blocks)

@@ -155,7 +155,7 @@ class LinkPool:
 
         async def handshake(request: Any) -> Any:
             nonlocal staged
-            reply = await peer.call(protocol.LINK, protocol.LinkAsk(name, Raw(encode(request))))
+            reply = await peer.call(protocol.LINK, protocol.LinkRequest(name, Raw(encode(request))))
             staged = reply.staged
             return decode(Decoder(transport.reply_type), reply.answer)
 
@@ -176,7 +176,7 @@ class LinkPool:
         if peer.failure:
             self._closing.spawn(link.close())
             raise with_context(peer.failure, peer.address, "link")
-        staging = self._transports.inbox if name in self._transports.staged else None
+        staging = self._transports.receive_staging if name in self._transports.staged else None
         state.pooled = PooledLink(name, link, staged=staged, staging=staging)
         state.why_not = ""
         return state.pooled

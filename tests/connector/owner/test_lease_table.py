@@ -13,40 +13,40 @@ def test_one_renewed_lease_outlives_fifty_newer_ones():
     old = grant(table, "old")
     newer = [grant(table, str(number), now=1) for number in range(50)]
     table.renew(old, budget=100, now=9)
-    for term in [old, *newer]:
-        table.expire(term, now=12)
+    for record in [old, *newer]:
+        table.expire(record, now=12)
     assert list(table.open) == ["old"]
-    assert {term.outcome for term in newer} == {"expired"}
+    assert {record.outcome for record in newer} == {"expired"}
 
 
 def test_renewal_never_outlasts_the_budget_nor_shortens_the_lease():
     table = LeaseTable(seconds=10)
-    term = grant(table)
-    table.renew(term, budget=1, now=2)
-    assert term.deadline == 10
-    table.renew(term, budget=3, now=9)
-    assert term.deadline == 12
+    record = grant(table)
+    table.renew(record, budget=1, now=2)
+    assert record.deadline == 10
+    table.renew(record, budget=3, now=9)
+    assert record.deadline == 12
 
 
 def test_only_distinct_readers_count_and_an_outcome_is_final():
     table = LeaseTable(seconds=10)
-    term = grant(table, readers=2)
+    record = grant(table, readers=2)
     for reader in "xx":
-        table.release(term, reader, now=1)
-    assert term.outcome is None
-    table.release(term, "y", now=1)
-    table.expire(term, now=99)
-    assert term.outcome == "released"
+        table.release(record, reader, now=1)
+    assert record.outcome is None
+    table.release(record, "y", now=1)
+    table.expire(record, now=99)
+    assert record.outcome == "released"
 
 
 def test_a_key_is_awaited_then_open_then_spent_and_at_last_forgotten():
     table = LeaseTable(seconds=10)
     assert table.find("k", now=0) is None
-    term = grant(table, key="k")
-    assert table.find("k", now=0) is term
+    record = grant(table, key="k")
+    assert table.find("k", now=0) is record
     with pytest.raises(InvalidRequest, match="already on offer"):
         grant(table, "b", key="k")
-    table.end(term, "cancelled", now=1)
+    table.end(record, "cancelled", now=1)
     with pytest.raises(LeaseLost):
         table.find("k", now=2)
     assert table.find("k", now=11) is None

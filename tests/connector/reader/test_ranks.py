@@ -19,7 +19,7 @@ async def ranks(size, **options):
         yield [await stack.enter_async_context(Connector(filled(layout), **options)) for layout in layouts]
 
 
-def tickets(owners):
+def keyed_manifests(owners):
     return [Manifest(address=owner.address, key="request") for owner in owners]
 
 
@@ -36,7 +36,7 @@ async def test_a_rank_that_fails_does_not_leave_the_caller_marked_as_cancelled()
 @pytest.mark.parametrize("early", [0, 1])
 async def test_an_early_ranks_lease_is_renewed_while_a_late_offer_is_awaited(early):
     async with ranks(2, lease_seconds=1) as owners, Connector(KVPool(LAYOUT, 4)) as decode:
-        loading = asyncio.create_task(decode.load(tickets(owners), [0]))
+        loading = asyncio.create_task(decode.load(keyed_manifests(owners), [0]))
         await owners[early].offer([7], key="request")
         assert await (await owners[early].offer([3])).wait() == "expired"  # so a lease's time has passed
         await owners[1 - early].offer([7], key="request")
@@ -48,7 +48,7 @@ async def test_a_time_out_names_the_rank_whose_offer_never_came():
         await decode.release([(await owner.offer([3])).manifest for owner in owners])  # connects
         await owners[0].offer([7], key="request")
         with pytest.raises(Timeout) as caught:
-            await decode.load(tickets(owners), [0], timeout=0.5)
+            await decode.load(keyed_manifests(owners), [0], timeout=0.5)
     assert (caught.value.peer, caught.value.stage) == (owners[1].address, "find")
 
 
@@ -77,8 +77,8 @@ async def test_a_lease_for_every_rank_ends_with_the_last_of_them(options):
 
 async def test_every_rank_may_decline_before_the_offer():
     async with Connector(filled()) as prefill, ranks(2) as readers:
-        await readers[0].release(tickets([prefill]))
+        await readers[0].release(keyed_manifests([prefill]))
         lease = await prefill.offer([7], readers=None, key="request")
         assert lease.outcome is None
-        await readers[1].release(tickets([prefill]))
+        await readers[1].release(keyed_manifests([prefill]))
         assert await lease.wait() == "released"

@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from pdmesh import Connector, KVLayout, KVPool, LeaseLost, Manifest, Timeout, TransferError, Unavailable
-from pdmesh.connector.reader import slice_pump as reading
+from pdmesh.connector.reader import slice_pump
 from pdmesh.data import iovec, tcp
 from pdmesh.data.transport import SMALL_BYTES
 from tests.connector.conformance import connected
@@ -40,7 +40,7 @@ async def stall(relay, decode, lease, into, **arguments):
 
 
 async def test_held_bytes_of_a_cancelled_load_never_land_in_blocks_that_were_reused(monkeypatch):
-    monkeypatch.setattr(reading, "GRACE_SECONDS", 0.05)
+    monkeypatch.setattr(slice_pump, "GRACE_SECONDS", 0.05)
     async with relayed() as (prefill, decode, _, data):
         first = await prefill.offer([7, 3])
         loading = await stall(data, decode, first, [1, 2])
@@ -56,7 +56,7 @@ async def test_held_bytes_of_a_cancelled_load_never_land_in_blocks_that_were_reu
 
 
 async def test_a_cancelled_load_awaits_what_is_posted_and_keeps_the_connection(monkeypatch, caplog):
-    monkeypatch.setattr(reading, "GRACE_SECONDS", 600)
+    monkeypatch.setattr(slice_pump, "GRACE_SECONDS", 600)
     async with relayed() as (prefill, decode, _, data):
         caplog.set_level("INFO", "pdmesh")
         lease = await prefill.offer([7, 3])
@@ -74,7 +74,7 @@ async def test_a_cancelled_load_awaits_what_is_posted_and_keeps_the_connection(m
 
 
 async def test_a_load_with_no_read_posted_breaks_no_connection_however_late_it_stops(monkeypatch):
-    monkeypatch.setattr(reading, "GRACE_SECONDS", 0)
+    monkeypatch.setattr(slice_pump, "GRACE_SECONDS", 0)
     async with connected(reader={"transport": "tcp"}) as (prefill, decode):
         lease, aborted = await prefill.offer([7, 3], ready=False), []
         lease.mark_ready(blocks=1)  # so the load is still following when it is done
@@ -85,7 +85,7 @@ async def test_a_load_with_no_read_posted_breaks_no_connection_however_late_it_s
 
 
 async def test_bytes_read_while_the_owner_reused_the_blocks_are_refused(monkeypatch):
-    monkeypatch.setattr(reading, "keep_alive", lambda *_: asyncio.sleep(0))  # only the confirmation tells
+    monkeypatch.setattr(slice_pump, "keep_alive", lambda *_: asyncio.sleep(0))  # only the confirmation tells
     async with relayed() as (prefill, decode, _, data):
         lease = await prefill.offer([7, 3])
         loading = await stall(data, decode, lease, [1, 2])
@@ -97,7 +97,7 @@ async def test_bytes_read_while_the_owner_reused_the_blocks_are_refused(monkeypa
 
 
 async def test_a_time_out_breaks_the_connection_and_the_other_loads_on_it_retry(monkeypatch, caplog):
-    monkeypatch.setattr(reading, "GRACE_SECONDS", 0.05)
+    monkeypatch.setattr(slice_pump, "GRACE_SECONDS", 0.05)
     async with relayed() as (prefill, decode, _, data):
         patient = await stall(data, decode, await prefill.offer([7, 3]), [1, 2])
         with pytest.raises(Timeout, match="stage read"):
@@ -202,8 +202,8 @@ async def test_a_stopped_owner_times_out_then_serves_again_and_a_killed_one_fail
 
     async def start_load(layers, into):
         owner.stdin.write(b"%d\n" % layers)
-        ticket = Manifest.from_bytes(bytes.fromhex((await owner.stdout.readline()).decode()))
-        loading = asyncio.create_task(decode.load(ticket, into))
+        manifest = Manifest.from_bytes(bytes.fromhex((await owner.stdout.readline()).decode()))
+        loading = asyncio.create_task(decode.load(manifest, into))
         await until(lambda: not untouched(decode.pool, apart_from=range(into[0])))
         return loading
 
