@@ -1,1 +1,1 @@
-"""Who holds which block of a KV pool, which prefix each one caches, and the tiers below the pool."""
+"""The prefix cache: the allocator of a pool's blocks, their hashes, and the tiers below the pool."""

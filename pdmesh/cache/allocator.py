@@ -6,7 +6,9 @@ from pdmesh.cache.lru import Lru
 
 
 class BlockAllocator:
-    """A block is free, cached or held, by one holder or several. free + cached + held = total, always.
+    """The allocator of a pool's blocks, with reference counts and an index of cached prefixes.
+
+    A block is free, cached or held, by one holder or several. free + cached + held = total, always.
 
     A committed block can be matched while it is held, and is cached when its last holder lets go. The
     block that has been cached the longest is evicted first. Holders hold whole prefixes and release them
@@ -19,14 +21,16 @@ class BlockAllocator:
         # A stack: the last blocks freed are reused first and in their old order, so that little
         # memory is touched and neighbours stay neighbours, which a transfer merges into one range.
         self._free: list[int] = []
-        self._unused = total  # free too. The tables grow with use, so a plan's vast pool costs nothing
+        # Blocks that were never allocated are free too. The tables grow with use, so that the planner can
+        # simulate a vast pool at no cost.
+        self._unused = total
         self._cached = Lru()  # those with a hash and no holder
         self._holders: list[int] = []
         self._hashes: list[bytes | None] = [None]  # `match` looks one block ahead
         self._index: dict[bytes, int] = {}
         # Further blocks with an indexed hash, computed side by side. They and the indexed one are all
         # held, and only the last to be released is kept.
-        self._twins: dict[bytes, set[int]] = {}
+        self._duplicates: dict[bytes, set[int]] = {}
 
     @property
     def free(self) -> int:
@@ -46,12 +50,14 @@ class BlockAllocator:
         return len(self._free) + self._unused + self._cached.count
 
     def hashes(self) -> list[bytes]:
-        """All that can be matched."""
+        """Every hash that can be matched."""
         return list(self._index)
 
     def match(self, hashes: Iterable[bytes]) -> list[int]:
         """The blocks with these hashes, up to the first miss. `share` them before the next `allocate`."""
-        blocks, known, neighbour = [], self._hashes, 0
+        blocks = []
+        known = self._hashes
+        neighbour = 0
         for digest in hashes:
             # A prompt's blocks are mostly neighbours, and in a large pool the index is slow to reach.
             block = neighbour if known[neighbour] == digest else self._index.get(digest)
@@ -70,8 +76,9 @@ class BlockAllocator:
         if count > self.available:
             raise ValueError(f"{count} blocks were asked for, and {self.available} are available")
         blocks = [self._free.pop() for _ in range(min(count, len(self._free)))]
-        if first_use := min(count - len(blocks), self._unused):
-            blocks += self._use(first_use)
+        first_use = min(count - len(blocks), self._unused)
+        if first_use:
+            blocks += self._take_unused(first_use)
         if len(blocks) < count:
             blocks += self._evict(count - len(blocks))
         for block in blocks:
@@ -79,13 +86,13 @@ class BlockAllocator:
         return blocks
 
     def commit(self, block: int, digest: bytes) -> bool:
-        """A held block has this hash's KV, and is never written again. True if the hash is new here."""
+        """Record that a held block has this hash's KV, and is now read-only. True if the hash is new."""
         self._check_held([block])
         self._hashes[block] = digest
         other = self._index.get(digest)
         if other is not None and self._holders[other]:
             if other != block:
-                self._twins.setdefault(digest, set()).add(block)
+                self._duplicates.setdefault(digest, set()).add(block)
             return False
         self._index[digest] = block
         if other is not None:
@@ -104,20 +111,22 @@ class BlockAllocator:
     def release(self, blocks: Sequence[int]) -> None:
         """Take one holder from each block, tail first."""
         self._check_held(blocks)
-        holders, hashes, kept = self._holders, self._hashes, []
+        holders, hashes = self._holders, self._hashes
+        kept = []
         for block in reversed(blocks):
             holders[block] -= 1
             if holders[block]:
                 continue
-            if (digest := hashes[block]) is None:
+            digest = hashes[block]
+            if digest is None:
                 self._free.append(block)
-            elif self._twins and digest in self._twins:
-                self._leave_to_twin(block, digest)
+            elif self._duplicates and digest in self._duplicates:
+                self._drop_duplicate(block, digest)
             else:
                 kept.append(block)
         self._cached.add(kept)
 
-    def _use(self, count: int) -> range:
+    def _take_unused(self, count: int) -> range:
         self._unused -= count
         self._holders += [0] * count
         self._hashes += [None] * count
@@ -133,14 +142,15 @@ class BlockAllocator:
         self._on_evict(hashes)
         return sorted(blocks)  # they left tail first, and neighbours must ascend to be merged
 
-    def _leave_to_twin(self, block: int, digest: bytes) -> None:
-        twins = self._twins[digest]
-        if block in twins:
-            twins.remove(block)
+    def _drop_duplicate(self, block: int, digest: bytes) -> None:
+        """Free a block whose KV another held block has too, and leave that one in the index."""
+        duplicates = self._duplicates[digest]
+        if block in duplicates:
+            duplicates.remove(block)
         else:
-            self._index[digest] = twins.pop()
-        if not twins:
-            del self._twins[digest]
+            self._index[digest] = duplicates.pop()
+        if not duplicates:
+            del self._duplicates[digest]
         self._discard(block)
 
     def _discard(self, block: int) -> None:

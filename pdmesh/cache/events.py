@@ -1,4 +1,4 @@
-"""What a node's cache gains and loses."""
+"""Cache events: the blocks that a node's pool and tiers gain and lose."""
 
 from dataclasses import dataclass
 
@@ -7,9 +7,10 @@ POOL = "device"  # the medium of the KV pool itself, even on a CPU; a tier's med
 
 @dataclass(frozen=True, slots=True)
 class Stored:
-    """In the pool, a run of blocks: `parent` is the block before it, or None at the start of a prompt.
+    """Blocks that a medium has gained.
 
-    A tier knows only hashes, so its events have no parent and no tokens. A plan's have no tokens.
+    In the pool they are a run: `parent` is the block before it, or None at the start of a prompt. A tier
+    knows only hashes, so its events have no parent and no tokens. The planner's have no tokens.
     """
 
     hashes: list[bytes]
@@ -20,6 +21,8 @@ class Stored:
 
 @dataclass(frozen=True, slots=True)
 class Removed:
+    """Blocks that a medium has lost."""
+
     hashes: list[bytes]
     medium: str
 

@@ -15,7 +15,10 @@ VERSION = 1  # raise it whenever the same hash could come to mean other bytes
 
 
 def root_hash(model_id: str, layout: KVLayout, salt: str | None = None) -> bytes:
-    """The fields go in as a JSON list, so that no part of one can pass for part of the next."""
+    """The parent of a prompt's first block.
+
+    The fields go in as a JSON list, so that no part of one can pass for part of the next.
+    """
     shape = [layout.layers, layout.kv_heads, layout.head_dim, layout.block_size]
     page = [layout.dtype, layout.page_format, layout.page_bytes]
     fields = ["pdmesh", VERSION, model_id, *shape, *page, layout.tp_size, layout.tp_rank, salt]
@@ -27,7 +30,10 @@ def block_hashes(parent: bytes, tokens: "list[int] | array[int]", block_size: in
     words = array("q", tokens)
     if sys.byteorder == "big":
         words.byteswap()
-    data, step = words.tobytes(), block_size * words.itemsize
-    return [
-        parent := sha256(parent + data[end - step : end]).digest() for end in range(step, len(data) + 1, step)
-    ]
+    data = words.tobytes()
+    step = block_size * words.itemsize
+    hashes = []
+    for end in range(step, len(data) + 1, step):
+        parent = sha256(parent + data[end - step : end]).digest()
+        hashes.append(parent)
+    return hashes

@@ -20,7 +20,7 @@ PIPE_BYTES = 1 << 20  # the most that a process may ask for without privileges
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-class _Message(ctypes.Structure):
+class _MsgHdr(ctypes.Structure):
     """struct msghdr. Where macOS has narrower fields, little-endian order and zeros make it the same."""
 
     _fields_ = (
@@ -38,16 +38,19 @@ def _bind(name: str, *argtypes: type) -> Callable[..., int]:
     """The libc function, raising OSError. Where the system has none, that is ENOSYS."""
     function = getattr(_libc, name, None)
     if function:
-        function.argtypes, function.restype = argtypes, c_ssize_t
+        function.argtypes = argtypes
+        function.restype = c_ssize_t
 
     def call(*arguments: object) -> int:
-        while function:
+        if not function:
+            raise OSError(errno.ENOSYS, f"this system has no {name}")
+        while True:
             result: int = function(*arguments)
             if result >= 0:
                 return result
-            if (code := ctypes.get_errno()) != errno.EINTR:
+            code = ctypes.get_errno()
+            if code != errno.EINTR:
                 raise OSError(code, os.strerror(code))
-        raise OSError(errno.ENOSYS, f"this system has no {name}")
 
     return call
 
@@ -58,10 +61,13 @@ _vmsplice = _bind("vmsplice", c_int, c_void_p, c_size_t, c_uint)
 _process_vm_readv = _bind("process_vm_readv", c_int, c_void_p, c_ulong, c_void_p, c_ulong, c_ulong)
 
 
-def _consume(runs: Runs, move: Callable[[int, int], int]) -> None:
+def _transfer_all(runs: Runs, move: Callable[[int, int], int]) -> None:
     """Call `move(iovec address, count)` until it has moved every byte. `runs` is used up."""
-    vector, ends = runs.ctypes.data, runs[:, 1].cumsum()
-    total, done, first = int(ends[-1]), 0, 0
+    vector = runs.ctypes.data
+    ends = runs[:, 1].cumsum()
+    total = int(ends[-1])
+    done = 0  # bytes
+    first = 0  # the first run that is not finished
     while True:
         moved = move(vector + first * IOVEC_BYTES, min(IOV_MAX, len(runs) - first))
         if not moved:
@@ -70,6 +76,7 @@ def _consume(runs: Runs, move: Callable[[int, int], int]) -> None:
         if done == total:
             return
         first = int(ends.searchsorted(done, "right"))
+        # Trim that run to its remainder.
         left = ends[first] - done
         runs[first, 0] += runs[first, 1] - left
         runs[first, 1] = left
@@ -78,8 +85,8 @@ def _consume(runs: Runs, move: Callable[[int, int], int]) -> None:
 def receive(sock: socket.socket, runs: Runs) -> None:
     """Fill `runs` from a blocking socket."""
     fd = sock.fileno()
-    _consume(
-        runs, lambda at, count: _recvmsg(fd, ctypes.byref(_Message(None, 0, at, count)), socket.MSG_WAITALL)
+    _transfer_all(
+        runs, lambda at, count: _recvmsg(fd, ctypes.byref(_MsgHdr(None, 0, at, count)), socket.MSG_WAITALL)
     )
 
 
@@ -93,11 +100,12 @@ def read_process(pid: int, theirs: Runs, ours: Runs) -> None:
 
 
 def run_of(buffer: np.ndarray) -> Runs:
+    """A whole buffer as one run."""
     return np.array([[buffer.ctypes.data, buffer.nbytes]], dtype=np.int64)
 
 
 class Sender:
-    """Sends memory to a blocking socket: by reference through a pipe if the system allows, else by copy.
+    """The sending end of a blocking socket. It sends by reference through a pipe if it can, else by copy.
 
     The socket refers to the pages until the receiver has read them, which may be long after `send` returns.
     Only the reader's own release says that they are free.
@@ -111,20 +119,21 @@ class Sender:
             fcntl.fcntl(self._pipe[1], fcntl.F_SETPIPE_SZ, PIPE_BYTES)
 
     def send(self, runs: Runs) -> None:
-        _consume(runs, self._splice if self.zero_copy else self._copy)
+        _transfer_all(runs, self._splice if self.zero_copy else self._copy)
 
     def _splice(self, vector: int, count: int) -> int:
         try:
-            left = moved = _vmsplice(self._pipe[1], vector, count, 0)
+            moved = _vmsplice(self._pipe[1], vector, count, 0)
         except OSError:  # memory that cannot be pinned, such as a driver's mapping
             self.zero_copy = False
             return self._copy(vector, count)
+        left = moved
         while left:
             left -= os.splice(self._pipe[0], self._fd, left)
         return moved
 
     def _copy(self, vector: int, count: int) -> int:
-        return _sendmsg(self._fd, ctypes.byref(_Message(None, 0, vector, count)), 0)
+        return _sendmsg(self._fd, ctypes.byref(_MsgHdr(None, 0, vector, count)), 0)
 
     def close(self) -> None:
         for end in self._pipe:

@@ -20,7 +20,7 @@ CHECKSUM_BUFFER = 1 << 20  # stays in the processor's cache between the gather a
 
 
 class Region(NamedTuple):
-    """Addresses that a transport may have to register."""
+    """A range of addresses that a transport may have to register."""
 
     address: int
     length: int
@@ -62,7 +62,9 @@ def page_shape(layout: KVLayout) -> Shape:
     A plain page's halves are K and V, and its rows are tokens. An opaque page's rows are tokens too where
     its size allows, so that an engine may interleave them with the heads.
     """
-    heads, size, tokens = len(layout.heads), head_bytes(layout), layout.block_size
+    heads = len(layout.heads)
+    size = head_bytes(layout)
+    tokens = layout.block_size
     if layout.page_format == PLAIN:
         return heads, 2, tokens, size // (2 * tokens)
     if tokens % 2 == 0 and size % (tokens * ITEM_BYTES[layout.dtype]) == 0:
@@ -71,18 +73,17 @@ def page_shape(layout: KVLayout) -> Shape:
 
 
 class Memory:
-    """Each layer is byte tensors of [block, head, half, row, byte]: one, or one for each half."""
+    """A pool's memory as the data plane sees it: its geometry, its regions, and copies to and from it.
+
+    Each layer is byte tensors of [block, head, half, row, byte]: one, or one for each half.
+    """
 
     def __init__(self, layers: Sequence[Sequence[torch.Tensor]]) -> None:
         first = layers[0][0]
+        expected = (first.shape, first.stride(), first.device)
         for number, layer in enumerate(layers):
-            for tensor in layer:
-                if (tensor.shape, tensor.stride(), tensor.device) != (
-                    first.shape,
-                    first.stride(),
-                    first.device,
-                ):
-                    raise ConfigError(f"layer {number} differs from layer 0 in its blocks, strides or device")
+            if any((tensor.shape, tensor.stride(), tensor.device) != expected for tensor in layer):
+                raise ConfigError(f"layer {number} differs from layer 0 in its blocks, strides or device")
         if first.device.type not in ("cpu", "cuda"):
             raise ConfigError(f"a pool must be on the CPU or a CUDA device, not on {first.device}")
         if _overlaps_itself(first):
@@ -137,15 +138,16 @@ class Memory:
         crc = 0
         for layer in range(len(self._layers)):
             for start in range(0, len(blocks), step):
-                some = blocks[start : start + step]
-                self.gather(range(layer, layer + 1), some, heads, buffer[:, : len(some)])
+                batch = blocks[start : start + step]
+                self.gather(range(layer, layer + 1), batch, heads, buffer[:, : len(batch)])
                 if self.device.type == "cuda":
                     torch.cuda.current_stream(self.device).synchronize()
-                crc = zlib.crc32(buffer[0, : len(some)].numpy().data, crc)
+                crc = zlib.crc32(buffer[0, : len(batch)].numpy().data, crc)
         return crc
 
 
 def _overlaps_itself(tensor: torch.Tensor) -> bool:
+    """Whether two of its elements may lie at one address, judging by its strides."""
     reach = 1
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if size > 1 and stride < reach:
@@ -158,7 +160,10 @@ def _aliased(bases: list[int], block_stride: int, blocks: int) -> bool:
     """Whether two of them are equal, or one is where a block of another starts."""
     stride = max(1, block_stride)
     ordered = sorted((base % stride, base // stride) for base in bases)
-    return any(a[0] == b[0] and b[1] - a[1] < blocks for a, b in itertools.pairwise(ordered))
+    return any(
+        offset == next_offset and next_block - block < blocks
+        for (offset, block), (next_offset, next_block) in itertools.pairwise(ordered)
+    )
 
 
 def _regions(tensors: list[torch.Tensor]) -> list[Region]:

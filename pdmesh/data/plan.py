@@ -1,4 +1,4 @@
-"""From block lists to merged byte ranges, with no Python loop per piece.
+"""Transfer plans: block lists turned into merged byte ranges, with no Python loop per piece.
 
 Both ends of a read walk the same logical bytes in the same order: layer by layer, block by block, and inside
 a page in the source's `Order`. So pools with unlike strides exchange the right bytes, and pools with like
@@ -28,7 +28,7 @@ ADDRESSES = range(2**62)  # sums of two stay inside int64
 
 @dataclass(frozen=True)
 class Geometry:
-    """Where a pool's bytes are. Strides are in bytes."""
+    """The addresses and strides of a pool's bytes. Strides are in bytes. It is sent in handshakes."""
 
     bases: tuple[tuple[int, ...], ...]  # [layer][half]: the address of block 0
     shape: Shape
@@ -37,8 +37,8 @@ class Geometry:
     row_stride: int
 
     @property
-    def flaw(self) -> str:
-        """Of a peer's: the part that numpy would choke on, if any."""
+    def invalid_part(self) -> str:
+        """The name of the part of a peer's geometry that is out of range, or "" if it is valid."""
         strides = self.block_stride, self.head_stride, self.row_stride
         if min(self.shape) < 1 or not all(stride in ADDRESSES for stride in strides):
             return "page shape"
@@ -52,7 +52,7 @@ class Geometry:
 
     @cached_property
     def strides(self) -> tuple[int, float, int]:
-        """By axis. Halves whose distance varies from layer to layer count as infinitely far apart."""
+        """Each axis's stride. Halves whose distance varies between layers count as infinitely far apart."""
         distances = {halves[-1] - halves[0] for halves in self.bases}
         regular = len(distances) == 1 and min(distances) > 0
         return self.head_stride, min(distances) if regular else math.inf, self.row_stride
@@ -65,12 +65,12 @@ class Geometry:
 
     @cached_property
     def walk(self) -> Callable[[range, Order, int], "Walk"]:
-        """`_walk`, remembered: every read of a link asks the same."""
+        """`_walk` with a cache, since every read of a link has the same arguments."""
         return lru_cache(maxsize=64)(partial(_walk, self))
 
 
 class Walk(NamedTuple):
-    """The way through some heads of block 0, in pieces of one size."""
+    """The addresses of some heads of block 0, in pieces of one size and in the order of transfer."""
 
     piece: int
     addresses: NDArray[np.int64]  # [layer, 1, piece]
@@ -99,16 +99,19 @@ def runs(pages: Pages, order: Order) -> Runs:
 
 def paired_runs(source: Pages, into: Pages) -> tuple[Runs, Runs]:
     """Ranges of equal length, pair by pair, merged where both sides are neighbours."""
-    order, sides = source.geometry.order, (source, into)
+    order = source.geometry.order
+    sides = (source, into)
     piece = min(side.geometry.walk(side.heads, order, 0).piece for side in sides)
     theirs, ours = (_addresses(side, side.geometry.walk(side.heads, order, piece)) for side in sides)
-    firsts, lengths = _merge((theirs[1:] - theirs[:-1] == piece) & (ours[1:] - ours[:-1] == piece), piece)
+    adjacent = (theirs[1:] - theirs[:-1] == piece) & (ours[1:] - ours[:-1] == piece)
+    firsts, lengths = _merge(adjacent, piece)
     return _pack(theirs[firsts], lengths), _pack(ours[firsts], lengths)
 
 
 def _walk(geometry: Geometry, heads: range, order: Order, piece: int) -> Walk:
-    """With `piece` 0, the pieces are as large as lie together in this order."""
-    sizes, row_bytes = (len(heads), geometry.shape[HALF], geometry.shape[ROW]), geometry.shape[-1]
+    """Cut these heads into pieces of `piece` bytes; with 0, the largest that are contiguous in `order`."""
+    sizes = (len(heads), geometry.shape[HALF], geometry.shape[ROW])
+    row_bytes = geometry.shape[-1]
     if not piece:
         piece = row_bytes
         for axis in reversed(order):
@@ -140,5 +143,6 @@ def _merge(follows: NDArray[np.bool_], piece: int) -> tuple[NDArray[np.intp], ND
 
 def _pack(addresses: NDArray[np.int64], lengths: NDArray[np.intp]) -> Runs:
     packed = np.empty((len(addresses), 2), dtype=np.int64)
-    packed[:, 0], packed[:, 1] = addresses, lengths
+    packed[:, 0] = addresses
+    packed[:, 1] = lengths
     return packed

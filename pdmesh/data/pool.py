@@ -15,7 +15,10 @@ AXES = ("block", "head", "kv", "token", "dim")
 
 
 class KVPool:
-    """`blocks` zeroed blocks of `layout`. Host memory is put on huge pages where the system has them."""
+    """A paged KV cache: `blocks` zeroed blocks of `layout`, or with `wrap` an engine's own tensors.
+
+    Host memory is put on huge pages where the system has them.
+    """
 
     def __init__(self, layout: KVLayout, blocks: int, device: str | torch.device = "cpu") -> None:
         _check_layout(layout)
@@ -83,10 +86,11 @@ def _check_layout(layout: KVLayout) -> None:
 
 
 def _check_order(tensors: list[torch.Tensor], number: int, layout: KVLayout) -> None:
-    """Axes in another order would fit the page just as well, and scramble it for a peer."""
+    """Refuse axes in another order, which would fit the page just as well, and scramble it for a peer."""
     for tensor in tensors:
         row = layout.head_dim * ITEM_BYTES[layout.dtype] // tensor.element_size()
-        wanted = (2, layout.block_size, row)[len(tensors) - 1 :]
+        page = (2, layout.block_size, row)
+        wanted = page[len(tensors) - 1 :]  # each tensor of a (k, v) pair lacks the first axis
         if tensor.ndim > 3 and tensor.shape[2:] != wanted:
             raise ConfigError(
                 f"layer {number}, {tuple(tensor.shape)}, is not [block, head, {str(wanted)[1:-1]}]: "
@@ -126,14 +130,16 @@ def _as_pages(tensors: list[torch.Tensor], number: int, layout: KVLayout) -> lis
             raise ConfigError(f"{what} is not of the layout's dtype, {layout.dtype}")
         if tensor.ndim < 3 or not tensor.numel() or tensor.shape[1] != heads:
             raise ConfigError(f"{what} is not [block, {heads} heads, ...]: name its axes with dims=")
-        if (page_bytes := tensor[0].nbytes * len(tensors)) != layout.page_bytes:
+        page_bytes = tensor[0].nbytes * len(tensors)
+        if page_bytes != layout.page_bytes:
             raise ConfigError(
                 f"{what} has pages of {page_bytes} bytes; the layout's have {layout.page_bytes}"
             )
         try:
-            views.append(tensor.view(torch.uint8).view(-1, heads, halves // len(tensors), rows, row_bytes))
+            view = tensor.view(torch.uint8).view(-1, heads, halves // len(tensors), rows, row_bytes)
         except RuntimeError:
-            views.append(tensor)
-        if views[-1] is tensor or (views[-1].stride(-1) != 1 and row_bytes > ITEM_BYTES[layout.dtype]):
+            view = None
+        if view is None or (view.stride(-1) != 1 and row_bytes > ITEM_BYTES[layout.dtype]):
             raise ConfigError(f"{what} would need a copy: strides {tensor.stride()} scatter a token's values")
+        views.append(view)
     return views

@@ -1,4 +1,4 @@
-"""One copy between two processes on one host, with process_vm_readv. It serves any host memory."""
+"""The shm transport: one copy between two processes on one host, with process_vm_readv."""
 
 import os
 import secrets
@@ -23,11 +23,15 @@ HOW_TO_ALLOW = (
 
 @dataclass(frozen=True)
 class ShmHandshakeRequest:
+    """The reader's host, which must be the owner's too."""
+
     boot_id: str
 
 
 @dataclass(frozen=True)
 class ShmHandshakeReply:
+    """The owner's process and pool, and random bytes at an address, by which a reader recognises it."""
+
     pid: int
     proof: bytes
     proof_address: int
@@ -35,61 +39,69 @@ class ShmHandshakeReply:
 
 
 class ShmTransport(Transport[ShmHandshakeRequest, ShmHandshakeReply]):
+    """The transport within one host. It serves any host memory, and the owner does no work for a read."""
+
     name = "shm"
     request_type = ShmHandshakeRequest
     reply_type = ShmHandshakeReply
 
-    def __init__(self, site: TransportContext, boot_id: str) -> None:
-        self._site = site
+    def __init__(self, context: TransportContext, boot_id: str) -> None:
+        self._context = context
         self._boot_id = boot_id
 
     @classmethod
-    async def open(cls, site: TransportContext) -> Self:
-        return cls(site, probe())
+    async def open(cls, context: TransportContext) -> Self:
+        return cls(context, probe())
 
-    def accept(self, ask: ShmHandshakeRequest) -> tuple[ShmHandshakeReply, Disconnect]:
-        if ask.boot_id != self._boot_id:
+    def accept(self, request: ShmHandshakeRequest) -> tuple[ShmHandshakeReply, Disconnect]:
+        if request.boot_id != self._boot_id:
             raise Unavailable("the peers are on different hosts")
         # In the reader's pid namespace our pid may be another process, even a fork of this one with the same
         # addresses. Only this process holds these bytes, made just now.
         proof = np.frombuffer(secrets.token_bytes(PROOF_BYTES), dtype=np.uint8).copy()
-        answer = ShmHandshakeReply(os.getpid(), proof.tobytes(), proof.ctypes.data, self._site.source)
-        return answer, lambda: proof.fill(0)
+        reply = ShmHandshakeReply(os.getpid(), proof.tobytes(), proof.ctypes.data, self._context.source)
+        return reply, lambda: proof.fill(0)
 
     async def connect(
         self, host: str, handshake: Callable[[ShmHandshakeRequest], Awaitable[ShmHandshakeReply]]
     ) -> Link:
-        answer = await handshake(ShmHandshakeRequest(self._boot_id))
-        if answer.geometry.flaw or answer.pid not in range(2**31) or answer.proof_address not in ADDRESSES:
-            raise ProtocolError(f"the peer's shm handshake has a bad {answer.geometry.flaw or 'proof'}")
+        reply = await handshake(ShmHandshakeRequest(self._boot_id))
+        if reply.geometry.invalid_part:
+            raise ProtocolError(f"the peer's shm handshake has a bad {reply.geometry.invalid_part}")
+        if reply.pid not in range(2**31) or reply.proof_address not in ADDRESSES:
+            raise ProtocolError("the peer's shm handshake has a bad proof")
         try:
-            found = _peek(answer.pid, answer.proof_address)
+            found = _read_proof(reply.pid, reply.proof_address)
         except OSError as error:
-            raise Unavailable(f"cannot read process {answer.pid}: {error.strerror}; {HOW_TO_ALLOW}") from None
-        if found != answer.proof:
-            raise Unavailable(f"process {answer.pid} here is not the peer; {HOW_TO_ALLOW}")
-        return _ShmLink(answer, self._site.config.streams)
+            raise Unavailable(f"cannot read process {reply.pid}: {error.strerror}; {HOW_TO_ALLOW}") from None
+        if found != reply.proof:
+            raise Unavailable(f"process {reply.pid} here is not the peer; {HOW_TO_ALLOW}")
+        return _ShmLink(reply, self._context.config.streams)
 
     async def close(self) -> None:
         """Nothing runs at the owner's end."""
 
 
 class _ShmLink(ThreadedLink):
-    """Should the owner die and its pid be reused, no owner confirms the lease, so no such byte is trusted."""
+    """A link that copies straight out of the owner's address space.
+
+    Should the owner die and its pid be reused, no owner confirms the lease, so no such byte is trusted.
+    """
 
     def __init__(self, owner: ShmHandshakeReply, streams: int) -> None:
         super().__init__("shm", streams)
         self._owner = owner
 
     def _read(self, read: Read) -> None:
-        iovec.read_process(self._owner.pid, *paired_runs(read.source(self._owner.geometry), read.into))
+        remote, local = paired_runs(read.source(self._owner.geometry), read.into)
+        iovec.read_process(self._owner.pid, remote, local)
 
 
 def probe() -> str:
     """This host's identity, if it has the call at all. Whether a peer may be read shows only on trying."""
     own = np.zeros(PROOF_BYTES, dtype=np.uint8)
     try:
-        _peek(os.getpid(), own.ctypes.data)
+        _read_proof(os.getpid(), own.ctypes.data)
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     except OSError as error:
         raise Unavailable(
@@ -98,7 +110,7 @@ def probe() -> str:
         ) from None
 
 
-def _peek(pid: int, address: int) -> bytes:
+def _read_proof(pid: int, address: int) -> bytes:
     found = np.zeros(PROOF_BYTES, dtype=np.uint8)
     iovec.read_process(pid, np.array([[address, PROOF_BYTES]], dtype=np.int64), iovec.run_of(found))
     return found.tobytes()

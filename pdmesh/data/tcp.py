@@ -31,72 +31,80 @@ log = logging.getLogger(__name__)
 CHALLENGE_BYTES = 16
 ADMISSION = struct.Struct("!16s32s")  # the link's id, and the signed challenge
 REQUEST = struct.Struct("!32s6I")  # the lease, then start and stop of the layers, positions and heads
-OK, LOST, REFUSED = b"\0", b"\1", b"\2"
+OK, LOST, REFUSED = b"\0", b"\1", b"\2"  # the status byte
 MAX_CONNECTIONS = 4096
-MAX_UNAUTHENTICATED = 256  # beyond it the oldest goes, so that idle strangers cannot keep a reader out
+MAX_UNAUTHENTICATED = 256  # beyond it the oldest is dropped, so idle ones cannot keep a reader out
 
 
 @dataclass(frozen=True)
 class TcpHandshakeRequest:
-    pass
+    """A reader's request for a link. It needs no field."""
 
 
 @dataclass(frozen=True)
 class TcpHandshakeReply:
+    """The owner's data port, the new link's id and key, and the order in which a page is sent."""
+
     port: int
     link: bytes
     key: bytes = field(repr=False)
     order: Order
 
     def admission(self, challenge: bytes) -> bytes:
+        """The message that opens a connection of this link: its id, and the signed challenge."""
         return ADMISSION.pack(self.link, hmac.digest(self.key, challenge, "sha256"))
 
 
 class TcpTransport(Transport[TcpHandshakeRequest, TcpHandshakeReply]):
+    """The transport that works between any two hosts. Each authenticated connection has a sending thread."""
+
     name = "tcp"
     request_type = TcpHandshakeRequest
     reply_type = TcpHandshakeReply
 
-    def __init__(self, site: TransportContext, listener: socket.socket) -> None:
-        self._site = site
+    def __init__(self, context: TransportContext, listener: socket.socket) -> None:
+        self._context = context
         self._listener = listener
         self._lock = threading.Lock()  # over both tables, and so that a socket is never shut down once closed
         self._readers: dict[bytes, tuple[TcpHandshakeReply, set[socket.socket]]] = {}  # by link
         self._threads: dict[socket.socket, threading.Thread] = {}
-        self._unproven: dict[socket.socket, None] = {}  # oldest first
+        self._unauthenticated: dict[socket.socket, None] = {}  # oldest first
         self._tasks = Tasks()
         self._tasks.spawn(self._accept_connections())
 
     @classmethod
-    async def open(cls, site: TransportContext) -> Self:
+    async def open(cls, context: TransportContext) -> Self:
         try:
-            listener = socket.create_server(site.listen, family=site.listen.family, backlog=1024)
+            listener = socket.create_server(context.listen, family=context.listen.family, backlog=1024)
         except OSError as error:
-            raise ConfigError(f"cannot open the data port at {site.listen}: {error.strerror}") from None
+            raise ConfigError(f"cannot open the data port at {context.listen}: {error.strerror}") from None
         listener.setblocking(False)
-        return cls(site, listener)
+        return cls(context, listener)
 
-    def accept(self, ask: TcpHandshakeRequest) -> tuple[TcpHandshakeReply, Disconnect]:
-        port, link, key = self._listener.getsockname()[1], secrets.token_bytes(16), secrets.token_bytes(32)
-        answer = TcpHandshakeReply(port, link, key, self._site.source.order)
-        self._readers[link] = answer, set()
+    def accept(self, request: TcpHandshakeRequest) -> tuple[TcpHandshakeReply, Disconnect]:
+        port = self._listener.getsockname()[1]
+        link = secrets.token_bytes(16)
+        key = secrets.token_bytes(32)
+        reply = TcpHandshakeReply(port, link, key, self._context.source.order)
+        self._readers[link] = reply, set()
 
-        def hang_up() -> None:
+        def disconnect() -> None:
             with self._lock:
-                for sock in self._readers.pop(link)[1]:
+                _, link_sockets = self._readers.pop(link)
+                for sock in link_sockets:
                     _interrupt(sock)
 
-        return answer, hang_up
+        return reply, disconnect
 
     async def connect(
         self, host: str, handshake: Callable[[TcpHandshakeRequest], Awaitable[TcpHandshakeReply]]
     ) -> Link:
-        answer = await handshake(TcpHandshakeRequest())
-        if len(set(answer.order)) != 3 or answer.port not in range(65536):
+        reply = await handshake(TcpHandshakeRequest())
+        if len(set(reply.order)) != 3 or reply.port not in range(65536):
             raise ProtocolError("the peer's TCP handshake makes no sense")
-        link = _TcpLink(Address(host, answer.port), answer, self._site.config)
+        link = _TcpLink(Address(host, reply.port), reply, self._context.config)
         try:
-            await link.prove()
+            await link.open_first_connection()
         except BaseException:
             await link.close()
             raise
@@ -104,7 +112,7 @@ class TcpTransport(Transport[TcpHandshakeRequest, TcpHandshakeReply]):
 
     async def close(self) -> None:
         await self._tasks.close()
-        for sock in (self._listener, *self._unproven):
+        for sock in (self._listener, *self._unauthenticated):
             sock.close()
         with self._lock:
             threads = list(self._threads.values())
@@ -121,77 +129,93 @@ class TcpTransport(Transport[TcpHandshakeRequest, TcpHandshakeReply]):
                 log.warning("cannot accept a data connection: %s", error)
                 await asyncio.sleep(1)
                 continue
-            if len(self._unproven) >= MAX_UNAUTHENTICATED:
-                oldest = next(iter(self._unproven))
-                del self._unproven[oldest]
+            if len(self._unauthenticated) >= MAX_UNAUTHENTICATED:
+                oldest = next(iter(self._unauthenticated))
+                del self._unauthenticated[oldest]
                 _interrupt(oldest)
-            self._unproven[sock] = None
+            self._unauthenticated[sock] = None
             self._tasks.spawn(self._admit(sock))
             await asyncio.sleep(0)  # an accept that is ready does not yield
 
     async def _admit(self, sock: socket.socket) -> None:
-        """On the loop, so that a stranger costs no thread."""
-        siblings = None
+        """Authenticate a connection and start its thread. Until then it costs no thread."""
+        link_sockets = None
         try:
             with contextlib.suppress(OSError):
-                async with asyncio.timeout(self._site.config.silence_seconds):
-                    siblings = await self._challenge(sock)
+                async with asyncio.timeout(self._context.config.silence_seconds):
+                    link_sockets = await self._challenge(sock)
         finally:
-            self._unproven.pop(sock, None)
-            if siblings is None:
+            self._unauthenticated.pop(sock, None)
+            if link_sockets is None:
                 sock.close()
-        if siblings is None:
+        if link_sockets is None:
             self._reject("it did not prove that the control plane admitted it")
         elif len(self._threads) >= MAX_CONNECTIONS:
             sock.close()
             self._reject(f"{MAX_CONNECTIONS} connections are already open")
         else:
-            thread = threading.Thread(None, self._serve, "pdmesh-tcp-send", (sock, siblings), daemon=True)
+            # Not an executor's job: the thread must end with its connection, and never queue behind another.
+            thread = threading.Thread(
+                target=self._serve, name="pdmesh-tcp-send", args=(sock, link_sockets), daemon=True
+            )
             with self._lock:
-                siblings.add(sock)
+                link_sockets.add(sock)
                 self._threads[sock] = thread
             thread.start()
 
     async def _challenge(self, sock: socket.socket) -> set[socket.socket] | None:
         """The connections of the link that this one belongs to, if it proves that it does."""
-        loop, challenge, given = asyncio.get_running_loop(), secrets.token_bytes(CHALLENGE_BYTES), b""
+        loop = asyncio.get_running_loop()
+        challenge = secrets.token_bytes(CHALLENGE_BYTES)
         await loop.sock_sendall(sock, challenge)
-        while len(given) < ADMISSION.size:
-            if not (more := await loop.sock_recv(sock, ADMISSION.size - len(given))):
+        received = b""
+        while len(received) < ADMISSION.size:
+            more = await loop.sock_recv(sock, ADMISSION.size - len(received))
+            if not more:
                 return None
-            given += more
-        answer, siblings = self._readers.get(ADMISSION.unpack(given)[0], (None, None))
-        return siblings if answer and hmac.compare_digest(given, answer.admission(challenge)) else None
+            received += more
+        link, _ = ADMISSION.unpack(received)
+        if link not in self._readers:
+            return None
+        reply, link_sockets = self._readers[link]
+        return link_sockets if hmac.compare_digest(received, reply.admission(challenge)) else None
 
     def _reject(self, reason: str) -> None:
         with self._lock:
-            count = self.rejected = self.rejected + 1
-        level = logging.WARNING if count.bit_count() == 1 else logging.DEBUG  # so that none can flood the log
+            self.rejected += 1
+            count = self.rejected
+        # A warning only at each power of two, so that nobody can flood the log.
+        level = logging.WARNING if count.bit_count() == 1 else logging.DEBUG
         log.log(level, "refused a peer on the data port (%d so far): %s", count, reason)
 
-    def _serve(self, sock: socket.socket, siblings: set[socket.socket]) -> None:
+    def _serve(self, sock: socket.socket, link_sockets: set[socket.socket]) -> None:
+        """Answer one connection's requests until it ends. Runs on that connection's thread."""
         try:
-            _tune(sock, 0)  # from here on, the control plane says when the reader is gone
+            _configure(
+                sock, receive_timeout=0
+            )  # from here on, the control plane says when the reader is gone
             sock.sendall(OK)
             with contextlib.closing(iovec.Sender(sock)) as sender:
                 while len(request := sock.recv(REQUEST.size, socket.MSG_WAITALL)) == REQUEST.size:
-                    self._answer(request, sock, sender)
+                    self._send_pages(request, sock, sender)
         except OSError as error:
             log.debug("a data connection ended: %s", error)
         finally:
             with self._lock:
-                siblings.discard(sock)
+                link_sockets.discard(sock)
                 del self._threads[sock]
                 sock.close()
 
-    def _answer(self, request: bytes, sock: socket.socket, sender: iovec.Sender) -> None:
+    def _send_pages(self, request: bytes, sock: socket.socket, sender: iovec.Sender) -> None:
         lease, *bounds = REQUEST.unpack(request)
-        layers, positions, heads = map(range, bounds[::2], bounds[1::2])
-        source = self._site.source
+        layers = range(*bounds[0:2])
+        positions = range(*bounds[2:4])
+        heads = range(*bounds[4:6])
+        source = self._context.source
         try:
             if not (layers and positions and heads) or heads.stop > source.shape[0]:
                 raise ProtocolError("no such pages")
-            blocks = self._site.leased(lease.decode("latin-1"), layers, positions)
+            blocks = self._context.leased(lease.decode("latin-1"), layers, positions)
         except LeaseLost:
             sock.sendall(LOST)
             return
@@ -204,51 +228,55 @@ class TcpTransport(Transport[TcpHandshakeRequest, TcpHandshakeReply]):
 
 
 class _TcpLink(ThreadedLink):
-    """Each read has a connection to itself. Idle connections are kept for the next."""
+    """A pool of connections to one owner's data port. Each read has one to itself, and leaves it for the
+    next.
+    """
 
-    def __init__(self, address: Address, answer: TcpHandshakeReply, config: TransferConfig) -> None:
+    def __init__(self, address: Address, reply: TcpHandshakeReply, config: TransferConfig) -> None:
         super().__init__("tcp", config.streams)
         self._address = address
-        self._answer = answer
+        self._reply = reply
         self._silence_seconds = config.silence_seconds
         self._sockets: list[socket.socket] = []  # closed only once no thread is left to use them
         self._idle: list[socket.socket] = []
 
-    async def prove(self) -> None:
+    async def open_first_connection(self) -> None:
         try:
-            self._idle.append(await asyncio.wrap_future(self._small.submit(self._dial)))
+            self._idle.append(await asyncio.wrap_future(self._small.submit(self._connect)))
         except OSError as error:
             raise Unavailable(f"cannot reach the data port at {self._address}: {error}") from None
 
-    def _dial(self) -> socket.socket:
+    def _connect(self) -> socket.socket:
         sock = socket.socket(self._address.family)
         self._sockets.append(sock)
         sock.settimeout(self._silence_seconds)
         sock.connect(self._address)
         if self.broken:  # `abort` came too early to interrupt this socket
             raise ConnectionAbortedError("the link was closed")
-        _tune(sock, self._silence_seconds)
-        sock.sendall(self._answer.admission(sock.recv(CHALLENGE_BYTES, socket.MSG_WAITALL)))
-        self._status(sock)
+        _configure(sock, self._silence_seconds)
+        challenge = sock.recv(CHALLENGE_BYTES, socket.MSG_WAITALL)
+        sock.sendall(self._reply.admission(challenge))
+        self._receive_status(sock)
         return sock
 
-    def _status(self, sock: socket.socket) -> bytes:
-        if not (status := sock.recv(1)):
+    def _receive_status(self, sock: socket.socket) -> bytes:
+        status = sock.recv(1)
+        if not status:
             raise ConnectionError("the peer closed the connection")
         return status
 
     def _read(self, read: Read) -> None:
-        bounds = (
-            end for span in (read.layers, read.positions, read.heads) for end in (span.start, span.stop)
-        )
+        layers, positions, heads = read.layers, read.positions, read.heads
+        bounds = (layers.start, layers.stop, positions.start, positions.stop, heads.start, heads.stop)
         try:
             sock = self._idle.pop()
         except IndexError:
-            sock = self._dial()
+            sock = self._connect()
         try:
             sock.sendall(REQUEST.pack(read.lease.encode(), *bounds))
-            into = runs(read.into, self._answer.order)  # while the owner plans its side
-            if (status := self._status(sock)) == OK:
+            into = runs(read.into, self._reply.order)  # while the owner plans its side
+            status = self._receive_status(sock)
+            if status == OK:
                 iovec.receive(sock, into)
         except BlockingIOError:
             raise TimeoutError(f"no byte came for {self._silence_seconds:g} s") from None
@@ -277,10 +305,13 @@ def _interrupt(sock: socket.socket) -> None:
         sock.shutdown(socket.SHUT_RDWR)
 
 
-def _tune(sock: socket.socket, seconds: float) -> None:
-    """Bound each receive, unless by zero. Unlike `settimeout` it stays blocking, as MSG_WAITALL needs."""
+def _configure(sock: socket.socket, receive_timeout: float) -> None:
+    """Make `sock` blocking, with a timeout on each receive unless that is zero.
+
+    `settimeout` would make it non-blocking underneath, and MSG_WAITALL would then return early.
+    """
     sock.setblocking(True)
-    timeval = struct.pack("ll", int(seconds), int(seconds % 1 * 1e6))
+    timeval = struct.pack("ll", int(receive_timeout), int(receive_timeout % 1 * 1e6))
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeval)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     choose_congestion_control(sock)

@@ -1,4 +1,18 @@
-"""What every transport is to the connector. tests/data/conformance.py holds them all to it."""
+"""The interface between the connector and a transport, which is one way to move KV between two processes.
+
+To add a transport:
+
+1. Subclass `Transport`, with a dataclass each for the handshake's request and reply. Its `connect` returns a
+   `Link`; if reads are blocking calls, subclass `ThreadedLink`. shm.py is the shortest example.
+2. Register the class in `TRANSPORTS` in pdmesh/connector/transports.py, whose order is the preference.
+3. Add its name to the literal of `TransferConfig.transport` in pdmesh/config/schema.py.
+4. Add its name to `TRANSPORTS` in pdmesh/mesh/metrics.py, which labels the metrics.
+5. Subclass both conformance suites: tests/data/conformance.py for the transport alone, and
+   tests/connector/conformance.py for a connector over it.
+
+`pdmesh doctor` (launch/doctor.py, launch/probe.py) and `pdmesh bench transfer` (bench/link/reader.py) also
+have an entry for each transport.
+"""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -17,14 +31,14 @@ from pdmesh.threads import Executor, in_thread
 SLICE_BYTES = 8 << 20  # the most that one read carries, unless a single page is larger
 SMALL_BYTES = 1 << 20  # a read of up to this much never queues behind a larger one
 
-Ask = TypeVar("Ask")
-Answer = TypeVar("Answer")
-Disconnect = Callable[[], None]
+RequestT = TypeVar("RequestT")  # the handshake's request, from the reader
+ReplyT = TypeVar("ReplyT")  # the owner's reply to it
+Disconnect = Callable[[], None]  # frees what the owner holds for one reader
 
 
 @dataclass(frozen=True)
 class TransportContext:
-    """What a connector lends to a transport."""
+    """The memory, address and settings that a connector lends to a transport."""
 
     source: Geometry  # the memory that peers read
     regions: Sequence[Region]  # all that is read from or into; it outlives the transport
@@ -46,7 +60,7 @@ class Read(NamedTuple):
     into: Pages
 
     def source(self, geometry: Geometry) -> Pages:
-        """These pages at the owner. Were they of another shape, their pieces could overrun `into`."""
+        """These pages in the owner's pool. Pages of another shape could overrun `into`, and are refused."""
         if (
             self.layers.stop > len(geometry.bases)
             or self.heads.stop > geometry.shape[0]
@@ -81,31 +95,37 @@ class Link(ABC):
         """Abort, wait until every read has ended, and free what the link holds. It may be called twice."""
 
 
-class Transport(ABC, Generic[Ask, Answer]):
-    """Both ends of one way to move KV. The handshake's two dataclasses travel over the control plane."""
+class Transport(ABC, Generic[RequestT, ReplyT]):
+    """Both ends of one way to move KV: it serves this pool to readers, and links to other owners.
+
+    A link begins with a handshake over the control plane. The reader sends a `request_type`, and the owner's
+    `accept` returns a `reply_type`. The field names of those two dataclasses are part of the wire protocol.
+    """
 
     name: ClassVar[str]
     reaches_gpu: ClassVar[bool] = False
     request_type: ClassVar[type[Any]]
     reply_type: ClassVar[type[Any]]
-    rejected = 0  # strangers and junk
+    rejected = 0  # unauthenticated connections and invalid requests so far
 
     @classmethod
     @abstractmethod
-    async def open(cls, site: TransportContext) -> Self:
-        """Start serving `site`. Raises Unavailable, saying what is missing and how to get it."""
+    async def open(cls, context: TransportContext) -> Self:
+        """Start serving `context`. Raises Unavailable, saying what is missing and how to get it."""
 
     @abstractmethod
-    def accept(self, ask: Ask) -> tuple[Answer, Disconnect]:
-        """Admit a reader, or raise Unavailable. The hang-up frees this end, and is called exactly once."""
+    def accept(self, request: RequestT) -> tuple[ReplyT, Disconnect]:
+        """Admit a reader, or raise Unavailable. Returns the reply, and a callback for when the reader is
+        gone, which is called exactly once.
+        """
 
     @abstractmethod
-    async def connect(self, host: str, handshake: Callable[[Ask], Awaitable[Answer]]) -> Link:
+    async def connect(self, host: str, handshake: Callable[[RequestT], Awaitable[ReplyT]]) -> Link:
         """Link to the owner at the numeric `host`, and prove that it works; or raise Unavailable."""
 
     @abstractmethod
     async def close(self) -> None:
-        """Stop serving. The connector has closed every link and hung up on every reader before."""
+        """Stop serving. The connector has closed every link and disconnected every reader before."""
 
 
 class ThreadedLink(Link):
@@ -124,11 +144,11 @@ class ThreadedLink(Link):
         """Runs on a worker thread. An OSError breaks the link."""
 
     async def read(self, read: Read) -> None:
-        self._check()
-        loop, ended = asyncio.get_running_loop(), asyncio.Event()
-        work = (self._small if read.into.nbytes <= SMALL_BYTES else self._large).submit(
-            lambda: self._run(read)
-        )
+        self._raise_if_broken()
+        loop = asyncio.get_running_loop()
+        ended = asyncio.Event()
+        executor = self._small if read.into.nbytes <= SMALL_BYTES else self._large
+        work = executor.submit(lambda: self._run(read))
         work.add_done_callback(lambda _: loop.call_soon_threadsafe(ended.set))
         try:
             await ended.wait()
@@ -139,14 +159,14 @@ class ThreadedLink(Link):
         work.result()
 
     def _run(self, read: Read) -> None:
-        self._check()
+        self._raise_if_broken()
         try:
             self._read(read)
         except OSError as error:
             self.abort()
             raise TransferError(f"the read failed: {error}") from None
 
-    def _check(self) -> None:
+    def _raise_if_broken(self) -> None:
         if self.broken:
             raise TransferError("the link is broken")
 
@@ -155,8 +175,8 @@ class ThreadedLink(Link):
 
     async def close(self) -> None:
         self.abort()
-        await in_thread(self._dismiss)
+        await in_thread(self._join_threads)
 
-    def _dismiss(self) -> None:
+    def _join_threads(self) -> None:
         self._small.close()
         self._large.close()

@@ -29,7 +29,7 @@ class Ends:
         self.source, self.destination, self.blocks = source, destination, np.array(blocks)
         self.stack = contextlib.AsyncExitStack()
 
-    def site(self, pool, config):
+    def context(self, pool, config):
         memory = memory_of(pool)
         return TransportContext(
             memory.geometry, memory.regions, Address("127.0.0.1", 0), TransferConfig(**config), self.leased
@@ -41,12 +41,12 @@ class Ends:
     async def connect(self, stack=None):
         stack = stack or self.stack
 
-        async def handshake(ask):
-            answer, hang_up = self.owner.accept(
-                msgpack.decode(msgpack.encode(ask), type=self.owner.request_type)
+        async def handshake(request):
+            reply, disconnect = self.owner.accept(
+                msgpack.decode(msgpack.encode(request), type=self.owner.request_type)
             )
-            stack.callback(hang_up)
-            return msgpack.decode(msgpack.encode(answer), type=self.owner.reply_type)
+            stack.callback(disconnect)
+            return msgpack.decode(msgpack.encode(reply), type=self.owner.reply_type)
 
         link = await self.reader.connect("127.0.0.1", handshake)
         stack.push_async_callback(link.close)
@@ -69,9 +69,9 @@ class Conformance:
     async def ends(self, source, destination, blocks):
         ends = Ends(source, destination, blocks)
         async with ends.stack:
-            ends.owner = await self.transport.open(ends.site(source, self.owner_config))
+            ends.owner = await self.transport.open(ends.context(source, self.owner_config))
             ends.stack.push_async_callback(ends.owner.close)
-            ends.reader = await self.transport.open(ends.site(destination, self.reader_config))
+            ends.reader = await self.transport.open(ends.context(destination, self.reader_config))
             ends.stack.push_async_callback(ends.reader.close)
             yield ends
 

@@ -36,12 +36,12 @@ class TestShm(Conformance):
     async def test_an_answer_that_makes_no_sense_is_refused_and_moves_no_byte(self, change):
         async with self.ends(filled(), KVPool(LAYOUT, 8), [1]) as ends:
 
-            async def handshake(ask):
-                answer, hang_up = ends.owner.accept(ask)
-                ends.stack.callback(hang_up)
-                if change.keys() <= vars(answer).keys():
-                    return dataclasses.replace(answer, **change)
-                return dataclasses.replace(answer, geometry=dataclasses.replace(answer.geometry, **change))
+            async def handshake(request):
+                reply, disconnect = ends.owner.accept(request)
+                ends.stack.callback(disconnect)
+                if change.keys() <= vars(reply).keys():
+                    return dataclasses.replace(reply, **change)
+                return dataclasses.replace(reply, geometry=dataclasses.replace(reply.geometry, **change))
 
             async def load():
                 link = await ends.reader.connect("127.0.0.1", handshake)
@@ -61,10 +61,10 @@ class TestShm(Conformance):
                 os.read(wait, 1)
                 os._exit(0)
 
-            async def handshake(ask):
-                answer, hang_up = ends.owner.accept(ask)
-                ends.stack.callback(hang_up)
-                return dataclasses.replace(answer, pid=twin)
+            async def handshake(request):
+                reply, disconnect = ends.owner.accept(request)
+                ends.stack.callback(disconnect)
+                return dataclasses.replace(reply, pid=twin)
 
             try:
                 with pytest.raises(Unavailable, match=f"process {twin}.*pid namespace"):

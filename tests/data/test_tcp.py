@@ -32,19 +32,19 @@ class TestTcp(Conformance):
 
     async def test_only_a_fresh_signature_by_an_admitted_reader_opens_a_connection(self):
         async with self.ends(filled(), KVPool(LAYOUT, 8), [1]) as ends:
-            answer, hang_up = ends.owner.accept(tcp.TcpHandshakeRequest())
+            reply, disconnect = ends.owner.accept(tcp.TcpHandshakeRequest())
 
             async def status(sign):
-                async with dialled(answer.port, sign) as (reader, _, sent):
+                async with dialled(reply.port, sign) as (reader, _, sent):
                     return await reader.read(1), sent
 
-            admitted, overheard = await status(answer.admission)
+            admitted, overheard = await status(reply.admission)
             assert admitted == tcp.OK
-            assert answer.key not in overheard
+            assert reply.key not in overheard
             assert (await status(lambda _: overheard))[0] == b""
-            assert (await status(dataclasses.replace(answer, key=bytes(32)).admission))[0] == b""
-            hang_up()
-            assert (await status(answer.admission))[0] == b""
+            assert (await status(dataclasses.replace(reply, key=bytes(32)).admission))[0] == b""
+            disconnect()
+            assert (await status(reply.admission))[0] == b""
             assert ends.owner.rejected == 3
             await (await ends.connect()).read(ends.read([0]))
 
@@ -52,21 +52,21 @@ class TestTcp(Conformance):
         monkeypatch.setattr(tcp, "MAX_UNAUTHENTICATED", 4)
         monkeypatch.setattr(tcp, "MAX_CONNECTIONS", 4)
         async with self.ends(filled(), KVPool(LAYOUT, 8), [1]) as ends, contextlib.AsyncExitStack() as stack:
-            answer, hang_up = ends.owner.accept(tcp.TcpHandshakeRequest())
-            stack.callback(hang_up)
+            reply, disconnect = ends.owner.accept(tcp.TcpHandshakeRequest())
+            stack.callback(disconnect)
             for _ in range(10):
-                await stack.enter_async_context(dialled(answer.port, lambda _: b""))
+                await stack.enter_async_context(dialled(reply.port, lambda _: b""))
             await until(lambda: ends.owner.rejected >= 6)
             await (await ends.connect()).read(ends.read([0]))
 
     @pytest.mark.parametrize("bounds", [(0, 1, 0, 1, 0, 5), (1, 1, 0, 1, 0, 1), (0, 1, 1, 0, 0, 1)])
     async def test_a_request_for_no_such_pages_is_refused(self, bounds):
         async with self.ends(filled(), KVPool(LAYOUT, 8), [1]) as ends:
-            answer, hang_up = ends.owner.accept(tcp.TcpHandshakeRequest())
-            async with dialled(answer.port, answer.admission) as (reader, writer, _):
+            reply, disconnect = ends.owner.accept(tcp.TcpHandshakeRequest())
+            async with dialled(reply.port, reply.admission) as (reader, writer, _):
                 writer.write(tcp.REQUEST.pack(b"", *bounds))
                 assert await reader.readexactly(2) == tcp.OK + tcp.REFUSED
-                hang_up()
+                disconnect()
                 assert await reader.read() == b""
 
     async def test_a_read_fails_once_the_owner_is_gone(self):

@@ -17,7 +17,7 @@ class TestTransport(data.Conformance):
 class TestTransportWithoutExtendedQueuePairs(TestTransport):
     @pytest.fixture(autouse=True)
     def plain_queue_pairs(self, monkeypatch):
-        monkeypatch.setattr(Requester, "_extended", lambda self: None)
+        monkeypatch.setattr(Requester, "_create_extended", lambda self: None)
 
 
 class TestConnector(connector.Conformance):

@@ -25,10 +25,10 @@ pytestmark = pytest.mark.rdma
 NOBODY = 65534
 
 
-def site(blocks=1):
+def context(blocks=1):
     """Its pool lives as long as it does."""
     pool = KVPool(WIDE, blocks)
-    return Ends(pool, pool, []).site(pool, READER)
+    return Ends(pool, pool, []).context(pool, READER)
 
 
 def test_each_port_is_described_under_its_ipv4_gid():
@@ -73,7 +73,7 @@ def open_as_a_user(soft, hard, results):
     resource.setrlimit(resource.RLIMIT_MEMLOCK, (soft, hard))
     os.setuid(NOBODY)
     try:
-        results.put(asyncio.run(RdmaTransport.open(site(64))).name)
+        results.put(asyncio.run(RdmaTransport.open(context(64))).name)
     except Exception as error:
         results.put(repr(error))
 
@@ -96,7 +96,7 @@ def test_the_soft_memlock_limit_is_lifted_and_the_hard_one_explained(hard, expec
 
 
 async def test_gpu_memory_that_cannot_be_registered_is_unavailable():
-    host = site()
+    host = context()
     beyond_reach = host.regions[0]._replace(address=1 << 46, device=torch.device("cuda", 0))
     with pytest.raises(Unavailable, match=r"cannot reach the memory of cuda:0.*nvidia-peermem"):
         await RdmaTransport.open(dataclasses.replace(host, regions=[*host.regions, beyond_reach]))

@@ -24,9 +24,9 @@ async def opened(layout=LAYOUT, blocks=32, **reader):
     """Two ends, and a lease of every block in reverse, so that no two pieces merge."""
     ends = Ends(filled(layout, blocks), KVPool(layout, blocks), range(blocks)[::-1])
     async with ends.stack:
-        ends.owner = await RdmaTransport.open(ends.site(ends.source, OWNER))
+        ends.owner = await RdmaTransport.open(ends.context(ends.source, OWNER))
         ends.stack.push_async_callback(ends.owner.close)
-        ends.reader = await RdmaTransport.open(ends.site(ends.destination, READER | reader))
+        ends.reader = await RdmaTransport.open(ends.context(ends.destination, READER | reader))
         ends.stack.push_async_callback(ends.reader.close)
         yield ends
 
@@ -34,9 +34,9 @@ async def opened(layout=LAYOUT, blocks=32, **reader):
 def altering_answers(ends, alter):
     accept = ends.owner.accept
 
-    def altered(ask):
-        answer, hang_up = accept(ask)
-        return alter(answer), hang_up
+    def altered(request):
+        reply, disconnect = accept(request)
+        return alter(reply), disconnect
 
     ends.owner.accept = altered
 
@@ -66,7 +66,7 @@ async def test_a_shallow_queue_and_a_short_message_limit_are_kept_to(monkeypatch
 
 
 async def test_a_cancelled_read_waits_for_what_is_posted_and_posts_no_more(wire, monkeypatch):
-    monkeypatch.setattr(link, "WINDOW_BYTES", 2 << 20)
+    monkeypatch.setattr(link, "MAX_POSTED_BYTES", 2 << 20)
     async with opened(WIDE, 128) as ends:
         connection = await ends.connect()
         wire.shape(SLOW)
@@ -104,10 +104,10 @@ async def test_a_silent_link_breaks_itself(wire):
 
 async def test_a_reader_that_was_hung_up_on_reads_nothing_more():
     async with opened() as ends:
-        hang_ups = contextlib.AsyncExitStack()
-        hang_ups.push_async_callback = ends.stack.push_async_callback  # the link itself stays open
-        connection = await ends.connect(hang_ups)
-        await hang_ups.aclose()
+        disconnects = contextlib.AsyncExitStack()
+        disconnects.push_async_callback = ends.stack.push_async_callback  # the link itself stays open
+        connection = await ends.connect(disconnects)
+        await disconnects.aclose()
         with pytest.raises(TransferError, match="retry"):
             await connection.read(ends.read([0]))
     assert untouched(ends.destination)
@@ -124,12 +124,12 @@ async def test_a_block_outside_the_pool_is_refused_and_the_link_lives_on():
 
 async def test_memory_that_is_only_read_into_is_not_open_to_peers():
     async with opened() as ends:
-        (inbox,) = ends.site(ends.destination, OWNER).regions
-        site = ends.site(ends.source, OWNER)
-        ends.owner = await RdmaTransport.open(dataclasses.replace(site, regions=[*site.regions, inbox]))
+        (inbox,) = ends.context(ends.destination, OWNER).regions
+        context = ends.context(ends.source, OWNER)
+        ends.owner = await RdmaTransport.open(dataclasses.replace(context, regions=[*context.regions, inbox]))
         ends.stack.push_async_callback(ends.owner.close)
         connection = await ends.connect()
-        assert [window.address for window in ends.owner._shared] == [site.regions[0].address]
+        assert [window.address for window in ends.owner._shared] == [context.regions[0].address]
         requests = connection._planner.requests(ends.read([0]))
         requests[0], requests[1] = ends.owner._nic._registered[1].rkey, inbox.address
         with pytest.raises(TransferError, match="remote access"):
@@ -139,11 +139,9 @@ async def test_memory_that_is_only_read_into_is_not_open_to_peers():
 @pytest.mark.parametrize(
     ("alter", "why"),
     [
-        (lambda answer: dataclasses.replace(answer, token=bytes(16)), "the wrong bytes came"),
+        (lambda reply: dataclasses.replace(reply, token=bytes(16)), "the wrong bytes came"),
         (
-            lambda answer: dataclasses.replace(
-                answer, windows=(dataclasses.replace(answer.windows[0], key=1),)
-            ),
+            lambda reply: dataclasses.replace(reply, windows=(dataclasses.replace(reply.windows[0], key=1),)),
             "remote access",
         ),
     ],
@@ -157,7 +155,7 @@ async def test_a_link_that_fails_its_proof_is_unavailable(alter, why):
 
 
 async def test_links_that_end_in_any_way_leave_nothing_behind():
-    async def refuse(ask):
+    async def refuse(request):
         raise Unavailable("no")
 
     async with opened() as ends:
@@ -176,10 +174,10 @@ async def test_links_that_end_in_any_way_leave_nothing_behind():
 async def test_a_closed_transport_refuses_instead_of_crashing():
     async with opened() as ends:
 
-        async def closing_handshake(ask):
-            answer, _ = ends.owner.accept(ask)
+        async def closing_handshake(request):
+            reply, _ = ends.owner.accept(request)
             await ends.reader.close()
-            return answer
+            return reply
 
         for _ in range(2):
             with pytest.raises(Unavailable, match="is closed"):

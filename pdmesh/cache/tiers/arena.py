@@ -9,7 +9,10 @@ from pdmesh.data.memory import allocate_host
 
 
 class Arena:
-    """Slots of one block each. A slot is written by whoever took it, and never again until it is free."""
+    """A pool of reference-counted host slots, of one block each, for a KV pool on `device`.
+
+    A slot is written by whoever took it, and never again until it is free.
+    """
 
     def __init__(self, slots: int, block_bytes: int, device: torch.device) -> None:
         self.slots = slots

@@ -22,7 +22,7 @@ LAYER_GROUPS = 4
 
 
 class CopyChannel:
-    """One direction's thread and stream. `save` and `load` are for jobs of its `copier`.
+    """The thread, stream and buffer for copies in one direction. Call `save` and `load` on its `copier`.
 
     A pool lies layer by layer and a slot holds one block, so pages change order in a buffer on the pool's
     device. What crosses the bus is then one dense piece of pinned memory for each block.
@@ -38,39 +38,39 @@ class CopyChannel:
         size = min(BUFFER_BYTES, pool.blocks * arena.block_bytes)
         self._buffer = allocate(max(size, arena.block_bytes), pool.device)
         self.copier = Copier(pool.device)
-        self.copier.submit(_compute_alone)
+        self.copier.submit(_limit_openmp_to_one_thread)
 
     @torch.inference_mode()
     def save(self, blocks: Sequence[int], slots: Sequence[int]) -> None:
         layers = range(self.layers)
         try:
-            for some, places, buffer in self._pieces(layers, blocks, slots):
-                self._memory.gather(layers, some, self._heads, buffer)
-                for slot, pages in zip(places, buffer.unbind(1), strict=True):
+            for batch, batch_slots, buffer in self._batches(layers, blocks, slots):
+                self._memory.gather(layers, batch, self._heads, buffer)
+                for slot, pages in zip(batch_slots, buffer.unbind(1), strict=True):
                     self._slots[slot].copy_(pages, non_blocking=True)
         finally:
-            self.copier.settle()
+            self.copier.synchronize()
 
     @torch.inference_mode()
     def load(self, layers: range, blocks: Sequence[int], slots: Sequence[int]) -> None:
         source = self._slots[:, layers.start : layers.stop]
         try:
-            for some, places, buffer in self._pieces(layers, blocks, slots):
-                for slot, pages in zip(places, buffer.unbind(1), strict=True):
+            for batch, batch_slots, buffer in self._batches(layers, blocks, slots):
+                for slot, pages in zip(batch_slots, buffer.unbind(1), strict=True):
                     pages.copy_(source[slot], non_blocking=True)
-                self._memory.scatter(layers, some, self._heads, buffer)
+                self._memory.scatter(layers, batch, self._heads, buffer)
         finally:
-            self.copier.settle()
+            self.copier.synchronize()
 
-    def _pieces(
+    def _batches(
         self, layers: range, blocks: Sequence[int], slots: Sequence[int]
     ) -> Iterator[tuple[Blocks, Sequence[int], torch.Tensor]]:
-        each = len(layers) * self._page_bytes
-        step = len(self._buffer) // each
+        bytes_per_block = len(layers) * self._page_bytes
+        step = len(self._buffer) // bytes_per_block
         for start in range(0, len(blocks), step):
-            some = np.array(blocks[start : start + step], dtype=np.int64)
-            buffer = self._buffer[: len(some) * each].view(len(layers), len(some), *self._page)
-            yield some, slots[start : start + step], buffer
+            batch = np.array(blocks[start : start + step], dtype=np.int64)
+            buffer = self._buffer[: len(batch) * bytes_per_block].view(len(layers), len(batch), *self._page)
+            yield batch, slots[start : start + step], buffer
 
 
 class PoolLoad:
@@ -85,7 +85,7 @@ class PoolLoad:
         self._arena = arena
         self._slots = slots
         self._blocks = blocks
-        self._ready = 0
+        self._ready = 0  # layers
         self._failure: str | None = None
         self._progress = threading.Condition()
         arena.hold(slots)
@@ -105,7 +105,7 @@ class PoolLoad:
 
     def _copy(self) -> None:
         layers = range(self._channel.layers)
-        step = -(-len(layers) // LAYER_GROUPS)
+        step = -(-len(layers) // LAYER_GROUPS)  # rounded up
         try:
             for start in layers[::step]:
                 group = layers[start : start + step]
@@ -129,7 +129,7 @@ class PoolLoad:
         self.done.set_exception(TransferError(self._failure))
 
 
-def _compute_alone() -> None:
+def _limit_openmp_to_one_thread() -> None:
     """Keep torch from starting a second OpenMP team for this thread, which would fight the model's.
 
     `torch.set_num_threads` would also change the default of every thread that starts later.

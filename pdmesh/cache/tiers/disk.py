@@ -16,7 +16,10 @@ from pdmesh.errors import ConfigError
 
 
 class DiskTier(Tier):
-    """What other processes add to the folder or remove from it is announced when this one comes across it."""
+    """The tier on a local disk, in a folder that other processes may share.
+
+    What other processes add to the folder or remove from it is announced when this one comes across it.
+    """
 
     name = "disk"
 
@@ -26,7 +29,7 @@ class DiskTier(Tier):
         self._on_event = on_event
         self._size = footprint(record.HEADER_BYTES + arena.block_bytes)
         self._known: set[bytes] = set()
-        self._announcing = threading.Lock()
+        self._announce_lock = threading.Lock()
         self._damaged: set[bytes] = set()  # for the writer to remove, so that no read waits for the lock
         if capacity < self._size:
             raise ConfigError(f"cache.disk_gib is too small for one block, which takes {self._size:,} bytes")
@@ -45,26 +48,28 @@ class DiskTier(Tier):
         self.count("dropped", len(moves) - len(kept))
         self._remove_damaged()
         now = time.time_ns()
-        lacking, present = [], []
+        missing = []
+        present = []
         for position, move in enumerate(kept):
-            if self._folder.touch(move.hash, stamp := _stamp(now, position)):
+            mtime = _mtime(now, position)
+            if self._folder.touch(move.hash, mtime):
                 present.append(move.hash)
             else:
-                lacking.append((move, stamp))
+                missing.append((move, mtime))
         self._announce(stored=present)
         written: list[bytes] = []
         try:
-            for batch in batches(len(lacking), self._size):
+            for batch in batches(len(missing), self._size):
                 with self._folder.locked():
-                    for move, stamp in lacking[batch]:
-                        if not self._folder.touch(move.hash, stamp):  # another process may have been faster
-                            self._add(move, stamp)
+                    for move, mtime in missing[batch]:
+                        if not self._folder.touch(move.hash, mtime):  # another process may have been faster
+                            self._add(move, mtime)
                         written.append(move.hash)
                 self._announce(stored=written[batch])
         finally:
-            if len(written) < len(lacking):
+            if len(written) < len(missing):
                 self._announce(stored=written)
-                self.count("dropped", len(lacking) - len(written))
+                self.count("dropped", len(missing) - len(written))
 
     def read(self, hashes: Sequence[bytes]) -> Generator[list[BlockMove], None, None]:
         now = time.time_ns()
@@ -72,7 +77,8 @@ class DiskTier(Tier):
             wanted = hashes[batch]
             moves = []
             for position, key in enumerate(wanted, batch.start):
-                if (slot := self._fetch(key, _stamp(now, position))) is None:
+                slot = self._fetch(key, _mtime(now, position))
+                if slot is None:
                     break
                 moves.append(self._loaded(key, slot))
             self._announce(stored=wanted[: len(moves)])
@@ -88,26 +94,30 @@ class DiskTier(Tier):
     def close(self) -> None:
         """No file stays open between calls."""
 
-    def _fetch(self, key: bytes, stamp: int) -> int | None:
+    def _fetch(self, key: bytes, mtime: int) -> int | None:
+        """Read and verify one block. Returns its slot, or None on a miss."""
         slots: list[int] = []
         try:
             with open(self._folder.file(key), "rb", buffering=0, opener=open_private) as file:
-                if not (slots := self._arena.take(1)):
+                slots = self._arena.take(1)
+                if not slots:
                     return None
-                header, pages = bytearray(record.HEADER_BYTES), self._arena.view(slots[0])
+                header = bytearray(record.HEADER_BYTES)
+                pages = self._arena.view(slots[0])
+                # The extra byte shows a file that is too long.
                 size = os.readv(file.fileno(), [header, pages, bytearray(1)])
             if size == len(header) + len(pages) and header == record.header(key, pages):
                 with contextlib.suppress(OSError):  # a disk that has turned read-only still serves
-                    self._folder.touch(key, stamp)
+                    self._folder.touch(key, mtime)
                 return slots.pop()
-            if not record.is_later(bytes(header)):
+            if not record.is_newer_version(bytes(header)):
                 self._damaged.add(key)
-                self.failed(f"{self._folder.file(key)} is damaged")
+                self.record_failure(f"{self._folder.file(key)} is damaged")
         except FileNotFoundError:
             pass
         except OSError as error:
             self._damaged.add(key)
-            self.failed(error)
+            self.record_failure(error)
         finally:
             self._arena.release(slots)
         self._announce(removed=[key])
@@ -122,25 +132,27 @@ class DiskTier(Tier):
                     with contextlib.suppress(OSError):
                         self._folder.remove(self._damaged.pop())
 
-    def _add(self, move: BlockMove, stamp: int) -> None:
+    def _add(self, move: BlockMove, mtime: int) -> None:
         pages = self._arena.view(move.slot)
         if not self._folder.counted:
             self._scan()
         self._shrink(self._folder.capacity - self._size)
         try:
-            self._folder.add(move.hash, pages, stamp)
+            self._folder.add(move.hash, pages, mtime)
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
             # The disk is smaller than the bound. Old blocks must still make way for new ones.
-            self.failed(error)
+            self.record_failure(error)
             self._shrink(self._folder.used - self._size)
-            self._folder.add(move.hash, pages, stamp)
+            self._folder.add(move.hash, pages, mtime)
 
     def _shrink(self, size: int) -> None:
+        """Evict blocks until the folder holds at most `size` bytes."""
         scanned = False
         while self._folder.used > size:
-            if key := self._folder.evict():
+            key = self._folder.evict()
+            if key:
                 self._announce(removed=[key])
             elif scanned:
                 raise OSError(errno.ENOSPC, "there is no room, and no block to evict")
@@ -150,12 +162,13 @@ class DiskTier(Tier):
 
     def _scan(self) -> None:
         found = self._folder.scan()
-        with self._announcing:
+        with self._announce_lock:
             gone = self._known.difference(found)
         self._announce(stored=found, removed=gone)
 
     def _announce(self, stored: Iterable[bytes] = (), removed: Iterable[bytes] = ()) -> None:
-        with self._announcing:
+        """Report the changes that are news, as one event."""
+        with self._announce_lock:
             gained = [key for key in stored if key not in self._known]
             lost = [key for key in removed if key in self._known]
             self._known.update(gained)
@@ -164,6 +177,6 @@ class DiskTier(Tier):
                 self._on_event(self.name, gained, lost)
 
 
-def _stamp(now: int, position: int) -> int:
-    """A chain's tail counts as used just before its head."""
+def _mtime(now: int, position: int) -> int:
+    """The time of use for a chain's block. The tail counts as used just before the head."""
     return now - position

@@ -20,9 +20,11 @@ from pdmesh.cache.tiers import record
 NAME = re.compile(r"[0-9a-f]{64}\.kv")
 FILE_UNIT = 4096  # a file takes up whole blocks of the file system
 LOCK_SECONDS = 10.0
+TOTAL_DIGITS = 20  # the lock file holds the bytes in use, as so many decimal digits
 
 
 def footprint(size: int) -> int:
+    """The room that a file of `size` bytes takes on disk."""
     return -(-size // FILE_UNIT) * FILE_UNIT
 
 
@@ -31,7 +33,10 @@ def open_private(path: str, flags: int) -> int:
 
 
 class BlockFolder:
-    """`scan`, `add`, `evict` and `remove` need `locked`, which also keeps this process's threads apart."""
+    """The disk tier's folder: its files, its lock, and the count of the bytes in use.
+
+    `scan`, `add`, `evict` and `remove` need `locked`, which also keeps this process's threads apart.
+    """
 
     def __init__(self, root: Path, capacity: int) -> None:
         self.path = root / f"pdmesh-kv-v{record.VERSION}"
@@ -39,7 +44,7 @@ class BlockFolder:
         self.used = 0  # by every process; the lock file carries it from one turn to the next
         self._lock = -1
         self.counted = False  # whether `used` can be trusted; `scan` makes it so
-        self._oldest: Iterator[tuple[bytes, int]] = iter(())  # with their stamps at the last scan
+        self._oldest: Iterator[tuple[bytes, int]] = iter(())  # with their mtimes at the last scan
         self._create()
 
     def file(self, key: bytes) -> str:
@@ -48,10 +53,10 @@ class BlockFolder:
     def keys(self) -> list[bytes]:
         return [bytes.fromhex(name[:64]) for name in os.listdir(self.path) if NAME.fullmatch(name)]
 
-    def touch(self, key: bytes, stamp: int) -> bool:
-        """False if there is no such block."""
+    def touch(self, key: bytes, mtime: int) -> bool:
+        """Set a block's time of last use. False if there is no such block."""
         try:
-            os.utime(self.file(key), ns=(stamp, stamp), follow_symlinks=False)
+            os.utime(self.file(key), ns=(mtime, mtime), follow_symlinks=False)
         except FileNotFoundError:
             return False
         return True
@@ -63,8 +68,8 @@ class BlockFolder:
         try:
             _acquire(lock, LOCK_SECONDS)
             self._lock = lock
-            total = os.pread(lock, 20, 0)
-            self.counted &= len(total) == 20 and total.isdigit()
+            total = os.pread(lock, TOTAL_DIGITS, 0)
+            self.counted &= len(total) == TOTAL_DIGITS and total.isdigit()
             if self.counted:
                 self.used = int(total)
             yield
@@ -73,55 +78,63 @@ class BlockFolder:
 
     def scan(self) -> list[bytes]:
         """Count the files, and rank them for eviction. The ranking lasts until all are gone or used again."""
-        keys, stamps, used = [], [], 0
+        keys = []
+        mtimes = []
+        used = 0
         for key in self.keys():
             with contextlib.suppress(FileNotFoundError):
-                if stat.S_ISREG((status := os.lstat(self.file(key))).st_mode):
+                status = os.lstat(self.file(key))
+                if stat.S_ISREG(status.st_mode):
                     keys.append(key)
-                    stamps.append(status.st_mtime_ns)
+                    mtimes.append(status.st_mtime_ns)
                     used += footprint(status.st_size)
-        order = np.argsort(stamps)  # unlike `sorted`, it lets go of the GIL
-        self._oldest = ((keys[index], stamps[index]) for index in order)
-        self._account(used)
+        order = np.argsort(mtimes)  # unlike `sorted`, it lets go of the GIL
+        self._oldest = ((keys[index], mtimes[index]) for index in order)
+        self._set_used(used)
         self.counted = True
         return keys
 
-    def add(self, key: bytes, pages: memoryview, stamp: int) -> None:
-        """The file is counted first and named last: a crash leaves too high a count, and no half block."""
-        size, partial = footprint(record.HEADER_BYTES + len(pages)), f"{self.path}/partial"
-        self._account(self.used + size)
+    def add(self, key: bytes, pages: memoryview, mtime: int) -> None:
+        """Write a block's file.
+
+        It is counted first and named last: a crash leaves too high a count, and no half block.
+        """
+        size = footprint(record.HEADER_BYTES + len(pages))
+        partial = f"{self.path}/partial"
+        self._set_used(self.used + size)
         try:
             with open(partial, "wb", opener=open_private) as file:
                 file.write(record.header(key, pages))
                 file.write(pages)
-            os.utime(partial, ns=(stamp, stamp))
+            os.utime(partial, ns=(mtime, mtime))
             os.rename(partial, self.file(key))
         except OSError:
             with contextlib.suppress(OSError):
                 os.unlink(partial)
-            self._account(self.used - size)
+            self._set_used(self.used - size)
             raise
 
     def evict(self) -> bytes | None:
         """Remove the least recently used block. None if it takes a new scan to tell which that is."""
-        for key, stamp in self._oldest:
+        for key, mtime in self._oldest:
             with contextlib.suppress(FileNotFoundError):
-                if os.lstat(self.file(key)).st_mtime_ns == stamp and self.remove(key):
+                if os.lstat(self.file(key)).st_mtime_ns == mtime and self.remove(key):
                     return key
         return None
 
     def remove(self, key: bytes) -> bool:
+        """Delete a block's file. False if it is a newer version's, which stays."""
         with open(self.file(key), "rb", buffering=0, opener=open_private) as file:
-            if record.is_later(file.read(record.HEADER_BYTES)):
+            if record.is_newer_version(file.read(record.HEADER_BYTES)):
                 return False
             size = os.fstat(file.fileno()).st_size
         os.unlink(self.file(key))
-        self._account(max(0, self.used - footprint(size)))
+        self._set_used(max(0, self.used - footprint(size)))
         return True
 
-    def _account(self, used: int) -> None:
+    def _set_used(self, used: int) -> None:
         self.used = used
-        os.pwrite(self._lock, b"%020d" % used, 0)
+        os.pwrite(self._lock, b"%0*d" % (TOTAL_DIGITS, used), 0)
 
     def _create(self) -> None:
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)

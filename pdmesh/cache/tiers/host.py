@@ -9,7 +9,10 @@ from pdmesh.cache.tiers.tier import BlockMove, OnEvent, Tier
 
 
 class HostTier(Tier):
-    """It copies nothing and never blocks, so any thread may call it. It shares the arena's lock."""
+    """The tier in host memory: an LRU map from hashes to slots of the arena.
+
+    It copies nothing and never blocks, so any thread may call it. It shares the arena's lock.
+    """
 
     name = "host"
 

@@ -1,4 +1,4 @@
-"""Bringing a prompt's blocks to host memory while its request waits."""
+"""Prefetches, which bring a prompt's blocks to host memory while its request waits."""
 
 import contextlib
 import threading
@@ -14,7 +14,7 @@ from pdmesh.cache.tiers.tier import BlockMove, Tier
 from pdmesh.errors import InvalidRequest
 from pdmesh.threads import Executor, shared_future
 
-Source = tuple[Tier, Executor | None]  # a tier, and the thread that reads it if it can block
+TierReader = tuple[Tier, Executor | None]  # a tier, and the thread that reads it if it can block
 
 
 class Prefetch:
@@ -26,14 +26,14 @@ class Prefetch:
     def __init__(
         self,
         hashes: Sequence[bytes],
-        sources: Sequence[Source],
+        tier_readers: Sequence[TierReader],
         host: HostTier | None,
         arena: Arena,
         channel: CopyChannel,
     ) -> None:
         self.done: Future[None] = shared_future()
         self._hashes = list(hashes)
-        self._sources = sources
+        self._tier_readers = tier_readers
         self._host = host
         self._arena = arena
         self._channel = channel
@@ -47,7 +47,8 @@ class Prefetch:
     def take(self) -> int:
         """Stop, and say how many blocks have arrived. They stay in host memory until `close`."""
         with self._lock:
-            first, self._stopped = not self._stopped, True
+            first = not self._stopped
+            self._stopped = True
             count = len(self._arrived)
         if first:
             self.done.set_result(None)
@@ -64,21 +65,29 @@ class Prefetch:
             return PoolLoad(self._channel, self._arena, slots, list(blocks))
 
     def close(self) -> None:
-        """A load that has begun goes on."""
+        """Stop, and release the slots. A load that has begun goes on."""
         self.take()
         with self._lock:
             arrived, self._arrived = self._arrived, []
         self._arena.release(move.slot for move in arrived)
 
     def expire(self) -> None:
+        """Stop for lack of time, which counts as a failure of the tier that was being read."""
         if self._reading and not self._stopped:
-            self._reading.failed("a prefetch ran out of time")
+            self._reading.record_failure("a prefetch ran out of time")
         self.take()
 
     def _advance(self) -> None:
         """Ask the nearest tier that has not yet missed the next block. One tier is asked at a time."""
-        while not self._stopped and (position := len(self._arrived)) < len(self._hashes):
-            untried = (source for source in self._sources if self._missed.get(source[0]) != position)
+        while not self._stopped:
+            position = len(self._arrived)
+            if position >= len(self._hashes):
+                break
+            untried = (
+                (tier, executor)
+                for tier, executor in self._tier_readers
+                if self._missed.get(tier) != position
+            )
             tier, executor = next(untried, (None, None))
             if tier is None:
                 break
@@ -88,11 +97,12 @@ class Prefetch:
             elif executor.try_submit(partial(self._resume, tier)):
                 return
             else:
-                tier.failed("it is stuck, or too many prefetches wait for it")
+                tier.record_failure("it is stuck, or too many prefetches wait for it")
                 self._missed[tier] = position
         self.take()
 
     def _resume(self, tier: Tier) -> None:
+        """Read a tier that can block, on that tier's thread, and go on to the next."""
         try:
             if self._host:  # a prefetch that was ahead in the queue may have brought the same blocks
                 self._read(self._host, again=True)
@@ -111,7 +121,7 @@ class Prefetch:
                     if not self._accept(tier, batch):
                         return
         except Exception as error:
-            tier.failed(error)
+            tier.record_failure(error)
         self._missed[tier] = len(self._arrived)
         if len(self._arrived) < len(self._hashes) and not again:
             tier.count("misses")
@@ -126,6 +136,7 @@ class Prefetch:
         return False
 
     def _promote(self) -> None:
+        """Keep in the host tier what came from the others."""
         with self._lock:
             if self._host and any(move.source != "host" for move in self._arrived):
                 self._host.write(self._arrived)

@@ -14,13 +14,13 @@ HEADER_BYTES = FIELDS.size + 4
 
 
 def header(key: bytes, pages: memoryview) -> bytes:
-    """A record is sound if its header is this one, made afresh from the hash that was asked for."""
+    """A block's header. A record is valid if its header equals the one for the hash that was asked for."""
     fields = FIELDS.pack(MAGIC, VERSION, key, len(pages))
     return fields + zlib.crc32(pages, zlib.crc32(fields)).to_bytes(4, "little")
 
 
-def is_later(start: bytes) -> bool:
-    """Whether a record that starts so is a later version's, which is neither read nor removed."""
+def is_newer_version(start: bytes) -> bool:
+    """Whether a record that starts so is a newer version's, which is neither read nor removed."""
     if len(start) < PREAMBLE.size:
         return False
     magic, version = PREAMBLE.unpack_from(start)

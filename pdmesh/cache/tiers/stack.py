@@ -12,7 +12,7 @@ from pdmesh.cache.tiers.arena import Arena
 from pdmesh.cache.tiers.device import CopyChannel
 from pdmesh.cache.tiers.disk import DiskTier
 from pdmesh.cache.tiers.host import HostTier
-from pdmesh.cache.tiers.prefetch import Prefetch, PrefetchTimer, Source
+from pdmesh.cache.tiers.prefetch import Prefetch, PrefetchTimer, TierReader
 from pdmesh.cache.tiers.store import StoreTier
 from pdmesh.cache.tiers.tier import BlockMove, OnEvent, Tier, TierStats
 from pdmesh.config.schema import CacheConfig
@@ -24,7 +24,9 @@ MAX_QUEUED_JOBS = 4096  # for each tier that can block, in each direction
 
 
 class Tiers:
-    """Every method but `open` and `close` returns at once, on any thread.
+    """The stack of tiers below one pool, which saves blocks to all of them and prefetches from the nearest.
+
+    Every method but `open` and `close` returns at once, on any thread.
 
     `on_event` and the futures' callbacks run on any thread. `on_event` runs under a lock, which keeps
     events in order: it must not block, nor call back.
@@ -34,27 +36,32 @@ class Tiers:
         self.arena = arena
         self._tiers = tiers
         self._host = next((tier for tier in tiers if isinstance(tier, HostTier)), None)
-        self._saves, self._loads = CopyChannel(pool, arena), CopyChannel(pool, arena)
-        cold = [tier for tier in tiers if tier is not self._host]
+        self._saves = CopyChannel(pool, arena)
+        self._loads = CopyChannel(pool, arena)
+        blocking_tiers = [tier for tier in tiers if tier is not self._host]
         # Each has its share of the arena, so those that hang leave one share to the rest.
-        self._writers = [_Writer(tier, arena, arena.slots // (len(cold) + 1)) for tier in cold]
+        self._writers = [
+            _TierWriter(tier, arena, arena.slots // (len(blocking_tiers) + 1)) for tier in blocking_tiers
+        ]
         self._readers = {
             tier: Executor(f"{tier.name}-read", max_queued=MAX_QUEUED_JOBS, stall_timeout=prefetch_seconds)
-            for tier in cold
+            for tier in blocking_tiers
         }
-        self._sources: list[Source] = [(tier, self._readers.get(tier)) for tier in tiers]
+        self._tier_readers: list[TierReader] = [(tier, self._readers.get(tier)) for tier in tiers]
         self._timer = PrefetchTimer(prefetch_seconds)
 
     @classmethod
     def open(cls, config: CacheConfig, pool: KVPool, on_event: OnEvent) -> Self | None:
-        """None if no tier is set."""
-        cold = config.disk_path is not None or config.store_url is not None
-        if not cold and not config.host_blocks:
+        """The tiers that `config` asks for, or None if it asks for none."""
+        has_blocking_tier = config.disk_path is not None or config.store_url is not None
+        if not has_blocking_tier and not config.host_blocks:
             return None
         size = pool.layout.block_bytes
         # No prefix is longer than the pool: room for one to be read, and one to be written to each tier.
-        transit = max(3, min(int(config.buffer_mib * 2**20) // size, 3 * pool.blocks)) if cold else 0
-        arena = Arena(config.host_blocks + transit, size, pool.device)
+        transit_slots = (
+            max(3, min(int(config.buffer_mib * 2**20) // size, 3 * pool.blocks)) if has_blocking_tier else 0
+        )
+        arena = Arena(config.host_blocks + transit_slots, size, pool.device)
         tiers: list[Tier] = []
         if config.host_blocks:
             tiers.append(HostTier(arena, config.host_blocks, on_event))
@@ -70,24 +77,25 @@ class Tiers:
         The future ends, never with an error, once the pool's blocks are no longer read.
         """
         chain = dict(zip(hashes, blocks, strict=True))
-        read = shared_future()
+        released = shared_future()
         try:
             copied = self._saves.copier.submit(partial(self._save, chain))
         except RuntimeError:  # closed
-            read.set_result(None)
-            return read
+            released.set_result(None)
+            return released
 
         def end(copied: Future[None]) -> None:
-            if error := copied.exception():
-                self._tiers[0].failed(error)
-            read.set_result(None)
+            error = copied.exception()
+            if error:
+                self._tiers[0].record_failure(error)
+            released.set_result(None)
 
         copied.add_done_callback(end)
-        return read
+        return released
 
     def prefetch(self, hashes: Sequence[bytes]) -> Prefetch:
-        """The caller closes it."""
-        prefetch = Prefetch(hashes, self._sources, self._host, self.arena, self._loads)
+        """Start to bring a chain's leading blocks to host memory. The caller closes the result."""
+        prefetch = Prefetch(hashes, self._tier_readers, self._host, self.arena, self._loads)
         self._timer.watch(prefetch)
         return prefetch
 
@@ -95,7 +103,7 @@ class Tiers:
         return {tier.name: tier.stats() for tier in self._tiers}
 
     def close(self) -> None:
-        """The pool is not touched after this. Queued writes get a few seconds to end."""
+        """Stop, and touch the pool no more. Queued writes get a few seconds to end."""
         self._timer.close()
         self._saves.copier.close()
         self._loads.copier.close()
@@ -110,11 +118,11 @@ class Tiers:
     def _save(self, chain: dict[bytes, int]) -> None:
         slots = self._host.hold(list(chain)) if self._host else {}
         try:
-            lacking = [key for key in chain if key not in slots]
-            fresh = dict(zip(lacking, self.arena.take(len(lacking)), strict=False))
+            missing = [key for key in chain if key not in slots]
+            fresh = dict(zip(missing, self.arena.take(len(missing)), strict=False))
             slots |= fresh
             self._saves.save([chain[key] for key in fresh], list(fresh.values()))
-            moves = [BlockMove("device", "host", key, "save", slots[key]) for key in chain if key in slots]
+            moves = [BlockMove("device", key, slots[key]) for key in chain if key in slots]
             for tier in self._tiers:
                 tier.count("dropped", len(chain) - len(moves))
             if self._host:
@@ -125,7 +133,7 @@ class Tiers:
             self.arena.release(slots.values())
 
 
-class _Writer:
+class _TierWriter:
     """The queue of a tier that can block. It holds its blocks' slots until they are written."""
 
     def __init__(self, tier: Tier, arena: Arena, limit: int) -> None:
@@ -143,7 +151,7 @@ class _Writer:
                 if move.slot not in self.backlog and len(self.backlog) == self._limit:
                     break
                 self.backlog[move.slot] += 1
-                moves.append(move._replace(source="host", destination=self._tier.name))
+                moves.append(move)
         self._arena.hold(move.slot for move in moves)
         if moves and not self.executor.try_submit(partial(self._write, moves)):
             self._release(moves)
@@ -154,7 +162,7 @@ class _Writer:
         try:
             self._tier.write(moves)
         except Exception as error:
-            self._tier.failed(error)
+            self._tier.record_failure(error)
         finally:
             self._release(moves)
 

@@ -21,7 +21,10 @@ READ_BYTES = 1 << 20  # each read from the socket takes the GIL once
 
 
 class StoreTier(Tier):
-    """It connects when first used. While the server is away, calls end at once and only a few try it."""
+    """The tier in a Valkey or Redis server, with one expiring value for each block.
+
+    It connects when first used. While the server is unreachable it backs off, and calls end at once.
+    """
 
     name = "store"
 
@@ -40,14 +43,14 @@ class StoreTier(Tier):
         try:
             if time.monotonic() < self._retry_at:
                 return
-            with self._calling():
+            with self._with_backoff():
                 renewals = self._client.pipeline(transaction=False)
                 for move in moves:
-                    renewals.expire(_name(move.hash), self._ttl)
-                lacking = [move for move, found in zip(moves, renewals.execute(), strict=True) if not found]
-                left = len(lacking)
-                for batch in batches(len(lacking), self._arena.block_bytes):
-                    left -= self._set(lacking[batch])
+                    renewals.expire(_store_key(move.hash), self._ttl)
+                missing = [move for move, found in zip(moves, renewals.execute(), strict=True) if not found]
+                left = len(missing)
+                for batch in batches(len(missing), self._arena.block_bytes):
+                    left -= self._set(missing[batch])
         finally:
             self.count("dropped", left)
 
@@ -56,15 +59,15 @@ class StoreTier(Tier):
             if time.monotonic() < self._retry_at:
                 return
             wanted = hashes[batch]
-            with self._calling():
-                values = self._client.mget([_name(key) for key in wanted])
-            sound = []
+            with self._with_backoff():
+                values = self._client.mget([_store_key(key) for key in wanted])
+            valid = []
             for key, value in zip(wanted, values, strict=True):
                 if value is None or not self._verify(key, value):
                     break
-                sound.append(memoryview(value)[record.HEADER_BYTES :])
-            slots = self._arena.take(len(sound))
-            for slot, pages in zip(slots, sound, strict=False):
+                valid.append(memoryview(value)[record.HEADER_BYTES :])
+            slots = self._arena.take(len(valid))
+            for slot, pages in zip(slots, valid, strict=False):
                 self._arena.view(slot)[:] = pages
             if slots:
                 yield [self._loaded(key, slot) for key, slot in zip(wanted, slots, strict=False)]
@@ -86,7 +89,7 @@ class StoreTier(Tier):
             pages = self._arena.view(move.slot)
             value = memoryview(record.header(move.hash, pages) + pages)  # redis-py sends a view uncopied
             # The server's default is to evict nothing, so a value without an expiry would stay for good.
-            writes.set(_name(move.hash), value, ex=self._ttl, nx=True)
+            writes.set(_store_key(move.hash), value, ex=self._ttl, nx=True)
         replies = writes.execute(raise_on_error=False)  # redis-py's own error would quote the value
         self._written += replies.count(True)
         for reply in replies:
@@ -95,18 +98,19 @@ class StoreTier(Tier):
         return len(moves)
 
     def _verify(self, key: bytes, value: bytes) -> bool:
-        """A damaged value is removed, or no save would ever replace it."""
+        """Whether `value` is this block's record. A damaged one is removed, or no save would replace it."""
         pages = memoryview(value)[record.HEADER_BYTES :]
         if len(pages) == self._arena.block_bytes and value.startswith(record.header(key, pages)):
             return True
-        if not record.is_later(value):
-            self.failed(f"{_name(key)} is damaged")
-            with contextlib.suppress(Unavailable), self._calling():
-                self._client.delete(_name(key))
+        if not record.is_newer_version(value):
+            self.record_failure(f"{_store_key(key)} is damaged")
+            with contextlib.suppress(Unavailable), self._with_backoff():
+                self._client.delete(_store_key(key))
         return False
 
     @contextlib.contextmanager
-    def _calling(self) -> Iterator[None]:
+    def _with_backoff(self) -> Iterator[None]:
+        """Turn a call's failure into Unavailable, without the password, and put off the next try."""
         import redis
 
         try:
@@ -122,12 +126,15 @@ class StoreTier(Tier):
         self._backoff.reset()
 
 
-def _name(key: bytes) -> str:
+def _store_key(key: bytes) -> str:
     return PREFIX + key.hex()
 
 
 def _client(url: str) -> Any:
-    """No error quotes the URL, or a parser's opinion of it: any part of a bad one may be the password."""
+    """A redis-py client for `url`, not yet connected.
+
+    No error quotes the URL, or a parser's opinion of it: any part of a bad one may be the password.
+    """
     try:
         import redis
         from redis.backoff import NoBackoff
@@ -139,10 +146,10 @@ def _client(url: str) -> Any:
         url = f"{scheme.lower().replace('valkey', 'redis')}://{rest}"
         parts = urllib.parse.urlsplit(url)
         if parts.scheme == "unix":
-            sound = bool(parts.path)
+            valid = bool(parts.path)
         else:
-            sound = bool(parts.hostname and re.fullmatch(r"/?\d*", parts.path))
-        if sound and not parts.fragment and "@" not in parts.query:
+            valid = bool(parts.hostname and re.fullmatch(r"/?\d*", parts.path))
+        if valid and not parts.fragment and "@" not in parts.query:
             client = redis.Redis.from_url(
                 url,
                 socket_timeout=SOCKET_TIMEOUT,

@@ -1,4 +1,4 @@
-"""What every tier is, and the records that pass between them."""
+"""The interface of a tier, and the records that pass between tiers."""
 
 import logging
 import threading
@@ -18,16 +18,16 @@ OnEvent = Callable[[str, list[bytes], list[bytes]], None]  # the medium, what it
 
 
 class BlockMove(NamedTuple):
-    """One block on its way. Every move passes through a slot of the arena, which its owner holds."""
+    """One block on its way to or from a tier, in a slot of the arena that the move's owner holds."""
 
-    source: Medium
-    destination: Medium
+    source: Medium  # where the slot's bytes came from
     hash: bytes
-    direction: Literal["save", "load"]
     slot: int
 
 
 class TierStats(NamedTuple):
+    """One tier's size and counters."""
+
     blocks: int
     hits: int  # blocks found
     misses: int  # look-ups that ended at a block that it lacked
@@ -36,7 +36,7 @@ class TierStats(NamedTuple):
 
 
 class Tier(ABC):
-    """Blocks by hash. One thread may read while another writes.
+    """A store of blocks by hash, outside the pool. One thread may read while another writes.
 
     Both calls take a chain, head first. A block is of no use without those before it, so both count as a
     use of the head after the tail. Both may block, and may raise: to the caller that is a miss.
@@ -46,7 +46,7 @@ class Tier(ABC):
 
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
-        self._counting = threading.Lock()
+        self._counts_lock = threading.Lock()
         self._quiet_until = 0.0
 
     @abstractmethod
@@ -65,24 +65,26 @@ class Tier(ABC):
     def close(self) -> None: ...
 
     def count(self, what: Literal["hits", "misses", "errors", "dropped"], number: int = 1) -> None:
-        with self._counting:
+        with self._counts_lock:
             self._counts[what] += number
 
-    def failed(self, reason: object) -> None:
-        """Every fault is counted, but a tier that stays broken does not flood the log."""
+    def record_failure(self, reason: object) -> None:
+        """Count a fault, and log it at most once in WARN_SECONDS."""
         self.count("errors")
-        if (now := time.monotonic()) >= self._quiet_until:
+        now = time.monotonic()
+        if now >= self._quiet_until:
             self._quiet_until = now + WARN_SECONDS
             log.warning("the cache's %s tier failed, which counts as a miss: %r", self.name, str(reason))
 
     def stats(self) -> TierStats:
-        return TierStats(self.blocks, *(self._counts[what] for what in TierStats._fields[1:]))
+        counts = self._counts
+        return TierStats(self.blocks, counts["hits"], counts["misses"], counts["errors"], counts["dropped"])
 
     def _loaded(self, key: bytes, slot: int) -> BlockMove:
-        return BlockMove(self.name, "device", key, "load", slot)
+        return BlockMove(self.name, key, slot)
 
 
 def batches(count: int, block_bytes: int) -> list[slice]:
-    """Large enough to pay for a round trip or a lock, and small enough to stay in the CPU's cache."""
+    """Slices of `count` blocks, each worth a round trip or a lock, and small enough for the CPU's cache."""
     step = max(1, min(256, BATCH_BYTES // block_bytes))
     return [slice(start, start + step) for start in range(0, count, step)]

@@ -1,4 +1,4 @@
-"""One-sided READs through pyverbs, which is imported only when it is needed."""
+"""The RDMA transport: one-sided READs through pyverbs, which is imported only when it is needed."""
 
 from pdmesh.data.rdma.ports import Port, describe
 from pdmesh.data.rdma.transport import RdmaTransport

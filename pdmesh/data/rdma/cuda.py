@@ -13,6 +13,8 @@ HANDLE_TYPE_DMA_BUF_FD = 1
 
 
 class CudaDriver:
+    """A ctypes binding of libcuda. Every failure is Unavailable."""
+
     def __init__(self, library: str = "libcuda.so.1") -> None:
         try:
             self._library = ctypes.CDLL(library)
@@ -29,9 +31,10 @@ class CudaDriver:
     def export(self, region: Region) -> tuple[int, int]:
         """A dma-buf of the pages under `region`, for the caller to close, and the region's offset in it."""
         offset = region.address % mmap.PAGESIZE
-        length = offset + region.length + -(offset + region.length) % mmap.PAGESIZE
+        length = offset + region.length
+        length += -length % mmap.PAGESIZE  # up to whole pages
         fd = c_int(-1)
-        with self._current(region.device.index):
+        with self._primary_context(region.device.index):
             pages = c_uint64(region.address - offset), c_size_t(length)
             self._call(
                 "cuMemGetHandleForAddressRange", byref(fd), *pages, HANDLE_TYPE_DMA_BUF_FD, c_uint64(0)
@@ -44,9 +47,10 @@ class CudaDriver:
         return device
 
     @contextlib.contextmanager
-    def _current(self, ordinal: int) -> Iterator[None]:
-        """torch's memory belongs to the primary context, which this thread may never have used."""
-        device, context = self._device(ordinal), c_void_p()
+    def _primary_context(self, ordinal: int) -> Iterator[None]:
+        """Make current the context that owns torch's memory, which this thread may never have used."""
+        device = self._device(ordinal)
+        context = c_void_p()
         with contextlib.ExitStack() as undo:
             self._call("cuDevicePrimaryCtxRetain", byref(context), device)
             undo.callback(self._call, "cuDevicePrimaryCtxRelease_v2", device)
@@ -57,7 +61,8 @@ class CudaDriver:
     def _call(self, name: str, *arguments: object) -> None:
         if not hasattr(self._library, name):
             raise Unavailable(f"the CUDA driver is too old to have {name}")
-        if status := getattr(self._library, name)(*arguments):
+        status = getattr(self._library, name)(*arguments)
+        if status:
             text = c_char_p()
             self._library.cuGetErrorName(status, byref(text))
             raise Unavailable(f"{name} failed with {text.value.decode() if text.value else status}")

@@ -1,4 +1,4 @@
-"""What two ends tell each other, and the limits that they agree on.
+"""The RDMA handshake: its two messages, and the limits that the two ends negotiate.
 
 Soft-RoCE forgives a breach of these limits. Hardware answers one with a broken connection.
 """
@@ -33,7 +33,7 @@ class QueuePairInfo:
 
 @dataclass(frozen=True)
 class RegisteredRegion:
-    """Registered memory. The NIC knows `address` as `iova`, which differs for a dma-buf."""
+    """A memory region under one key. The NIC knows `address` as `iova`, which differs for a dma-buf."""
 
     address: int
     length: int
@@ -43,11 +43,15 @@ class RegisteredRegion:
 
 @dataclass(frozen=True)
 class RdmaHandshakeRequest:
+    """The reader's queue pair."""
+
     end: QueuePairInfo
 
 
 @dataclass(frozen=True)
 class RdmaHandshakeReply:
+    """The owner's queue pair, its pool with the remote keys, and a buffer for a trial read."""
+
     end: QueuePairInfo
     geometry: Geometry
     windows: tuple[RegisteredRegion, ...]
@@ -56,22 +60,23 @@ class RdmaHandshakeReply:
 
 
 class LinkLimits(NamedTuple):
+    """The limits that both ends of a connection keep to."""
+
     mtu: int
     max_message: int
     max_reads: int
 
 
 def negotiate(ours: QueuePairInfo, theirs: QueuePairInfo) -> LinkLimits:
-    """The lesser of each limit. Both ends come to the same terms."""
+    """The lesser of each limit. Both ends come to the same result."""
     try:
         version = ipaddress.ip_address(theirs.address).version
     except ValueError:
         version = None
     _require(version and "%" not in theirs.address, "address")
     _require(theirs.lid in range(2**16), "LID")
-    _require(
-        theirs.qpn in range(2, 2**24) and theirs.psn in range(2**24), "queue pair"
-    )  # 0 and 1 manage the fabric
+    # Queue pairs 0 and 1 manage the fabric.
+    _require(theirs.qpn in range(2, 2**24) and theirs.psn in range(2**24), "queue pair")
     _require(theirs.mtu in MTUS, "MTU")
     _require(theirs.max_message >= PROOF_BYTES and theirs.max_reads >= 1, "limit")
     if (theirs.link_layer, version) != (ours.link_layer, ipaddress.ip_address(ours.address).version):
@@ -86,16 +91,16 @@ def negotiate(ours: QueuePairInfo, theirs: QueuePairInfo) -> LinkLimits:
     )
 
 
-def validate_reply(answer: RdmaHandshakeReply) -> None:
+def validate_reply(reply: RdmaHandshakeReply) -> None:
     """Refuse numbers that numpy or pyverbs would choke on. Each read is checked against the windows later."""
-    _require(len(answer.token) == TOKEN_BYTES, "token")
-    _require(answer.windows, "list of memory windows")
-    for window in (*answer.windows, answer.proof):
-        places = window.address, window.length - 1, window.iova
-        _require(all(place in ADDRESSES for place in places) and window.key in range(2**32), "memory window")
-    _require(not answer.geometry.flaw, answer.geometry.flaw)
+    _require(len(reply.token) == TOKEN_BYTES, "token")
+    _require(reply.windows, "list of memory windows")
+    for window in (*reply.windows, reply.proof):
+        in_range = all(number in ADDRESSES for number in (window.address, window.length - 1, window.iova))
+        _require(in_range and window.key in range(2**32), "memory window")
+    _require(not reply.geometry.invalid_part, reply.geometry.invalid_part)
 
 
-def _require(holds: object, what: str) -> None:
-    if not holds:
+def _require(condition: object, what: str) -> None:
+    if not condition:
         raise ProtocolError(f"the peer's RDMA handshake has a bad {what}")

@@ -1,4 +1,4 @@
-"""Many reads on one queue pair, driven by the event loop.
+"""The RDMA link: many reads on one queue pair, driven by the event loop.
 
 A queue pair completes its requests in the order of posting. So reads take turns, a batch at a time, and only
 enough is posted to keep the wire busy: that is all that a small read can be stuck behind.
@@ -15,11 +15,13 @@ from pdmesh.data.rdma.requests import BATCH_REQUESTS, RequestPlanner, Requests, 
 from pdmesh.data.transport import Link, Read
 from pdmesh.errors import TransferError
 
-WINDOW_BYTES = 8 << 20
+MAX_POSTED_BYTES = 8 << 20
 DRAIN_SECONDS = 1.0  # after this a flush is given up, and the queue pair is destroyed undrained
 
 
 class _PendingRead:
+    """The progress of one read's work requests."""
+
     def __init__(self, requests: Requests, batch_requests: int) -> None:
         self.batches = batches(requests, batch_requests)
         self.unposted: int = requests.shape[1]
@@ -28,23 +30,28 @@ class _PendingRead:
 
 
 class _Batch(NamedTuple):
+    """Work requests that were posted together. Only the last is signalled, with `tag`."""
+
     tag: int
-    job: _PendingRead
+    pending: _PendingRead
     requests: int
     nbytes: int
 
 
 class RdmaLink(Link):
+    """A reader's queue pair to one owner. It has no thread: the loop posts reads and polls for their end."""
+
     def __init__(self, queue: Requester, planner: RequestPlanner, silence_seconds: float) -> None:
         self._queue = queue
         self._planner = planner
         self._silence_seconds = silence_seconds
         self._batch_requests = max(1, min(BATCH_REQUESTS, queue.depth // 2))
         self._tags = itertools.count(1)
-        self._turns: deque[_PendingRead] = deque()  # the jobs with something left to post
+        self._round_robin: deque[_PendingRead] = deque()  # the reads with something left to post
         self._posted: deque[_Batch] = deque()
-        self._posted_requests = self._posted_bytes = 0
-        self._why_broken = ""
+        self._posted_requests = 0
+        self._posted_bytes = 0
+        self._failure = ""
         self._freed = asyncio.Event()
         self._loop = asyncio.get_running_loop()
         self._last_progress = 0.0
@@ -55,37 +62,38 @@ class RdmaLink(Link):
         await self.perform(self._planner.requests(read))
 
     async def perform(self, requests: Requests) -> None:
-        """Cancelling stops the posting, and waits for what is already posted."""
+        """Post `requests` and wait for them. Cancelling stops the posting, and waits for what is posted."""
         if self.broken:
-            raise TransferError(self._why_broken)
-        job = _PendingRead(requests, self._batch_requests)
-        self._turns.append(job)
+            raise TransferError(self._failure)
+        pending = _PendingRead(requests, self._batch_requests)
+        self._round_robin.append(pending)
         self._post()
         try:
-            await job.ended.wait()
+            await pending.ended.wait()
         except asyncio.CancelledError:
-            if job in self._turns:
-                self._turns.remove(job)
-            job.unposted = 0
-            while job.posted and not job.ended.is_set():
+            if pending in self._round_robin:
+                self._round_robin.remove(pending)
+            pending.unposted = 0
+            while pending.posted and not pending.ended.is_set():
                 with contextlib.suppress(asyncio.CancelledError):
-                    await job.ended.wait()
+                    await pending.ended.wait()
             raise
-        if job.unposted or job.posted:
-            raise TransferError(self._why_broken)
+        if pending.unposted or pending.posted:
+            raise TransferError(self._failure)
 
     def _post(self) -> None:
+        """Post a batch of each pending read in turn, while the queue has room."""
         if not self._posted:
             self._last_progress = self._loop.time()
         room = self._queue.depth - self._batch_requests
-        while self._turns and self._posted_requests <= room and self._posted_bytes < WINDOW_BYTES:
-            job = self._turns.popleft()
-            requests, nbytes = next(job.batches)
-            batch = _Batch(next(self._tags), job, requests.shape[1], nbytes)
-            job.unposted -= batch.requests
-            job.posted += batch.requests
-            if job.unposted:
-                self._turns.append(job)
+        while self._round_robin and self._posted_requests <= room and self._posted_bytes < MAX_POSTED_BYTES:
+            pending = self._round_robin.popleft()
+            requests, nbytes = next(pending.batches)
+            batch = _Batch(next(self._tags), pending, requests.shape[1], nbytes)
+            pending.unposted -= batch.requests
+            pending.posted += batch.requests
+            if pending.unposted:
+                self._round_robin.append(pending)
             self._posted.append(batch)  # first, since a post that fails may have posted a part
             self._posted_requests += batch.requests
             self._posted_bytes += nbytes
@@ -118,9 +126,9 @@ class RdmaLink(Link):
         self._last_progress = self._loop.time()
         self._posted_requests -= batch.requests
         self._posted_bytes -= batch.nbytes
-        batch.job.posted -= batch.requests
-        if not (batch.job.posted or batch.job.unposted):
-            batch.job.ended.set()
+        batch.pending.posted -= batch.requests
+        if not (batch.pending.posted or batch.pending.unposted):
+            batch.pending.ended.set()
 
     def _check_progress(self) -> None:
         self._on_completions()  # it may be this process that was silent
@@ -137,10 +145,12 @@ class RdmaLink(Link):
     def abort(self) -> None:
         self._break("the link was closed")
 
-    def _break(self, why: str) -> None:
+    def _break(self, reason: str) -> None:
+        """Fail the link and flush the queue pair. Its reads end once it has drained, in `_free`."""
         if self.broken:
             return
-        self.broken, self._why_broken = True, why
+        self.broken = True
+        self._failure = reason
         if self._timer:
             self._timer.cancel()
         self._queue.flush()
@@ -156,8 +166,8 @@ class RdmaLink(Link):
         try:
             self._queue.close()
         finally:  # that fails only if the device has been removed, and then it writes nothing either
-            for job in (*self._turns, *(batch.job for batch in self._posted)):
-                job.ended.set()
+            for pending in (*self._round_robin, *(batch.pending for batch in self._posted)):
+                pending.ended.set()
             self._freed.set()
 
     async def close(self) -> None:

@@ -1,4 +1,4 @@
-"""Where memory and devices sit in the machine. Whatever cannot be found out is simply unknown."""
+"""The locality of memory and devices: their NUMA node and PCI path, as far as those can be found out."""
 
 import contextlib
 import re
@@ -12,6 +12,8 @@ from pdmesh.errors import Unavailable
 
 
 class Location(NamedTuple):
+    """A place in the machine's topology."""
+
     numa_node: int | None
     pci_path: tuple[str, ...]  # from the root complex down; host memory has none
 
@@ -22,7 +24,7 @@ class Location(NamedTuple):
         return shared, self.numa_node is not None and self.numa_node == other.numa_node
 
 
-NOWHERE = Location(None, ())
+UNKNOWN_LOCATION = Location(None, ())
 
 
 def of_device(link: Path) -> Location:
@@ -30,7 +32,7 @@ def of_device(link: Path) -> Location:
     try:
         node = int((link / "numa_node").read_text())
     except OSError:
-        return NOWHERE
+        return UNKNOWN_LOCATION
     parts = link.resolve().parts
     root = next((depth for depth, part in enumerate(parts) if re.fullmatch(r"pci\w+:\w+", part)), len(parts))
     return Location(node if node >= 0 else None, parts[root:])
@@ -42,9 +44,11 @@ def of_memory(regions: Sequence[Region]) -> Location:
     with contextlib.suppress(OSError, Unavailable):
         if largest and largest.device.type == "cuda":
             return of_device(Path("/sys/bus/pci/devices", CudaDriver().bus_id(largest.device.index)))
-        node = node_holding(largest.address, Path("/proc/self/numa_maps").read_bytes()) if largest else None
+        node = None
+        if largest:
+            node = node_holding(largest.address, Path("/proc/self/numa_maps").read_bytes())
         return Location(_current_node() if node is None else node, ())
-    return NOWHERE
+    return UNKNOWN_LOCATION
 
 
 def node_holding(address: int, numa_maps: bytes) -> int | None:
@@ -55,7 +59,8 @@ def node_holding(address: int, numa_maps: bytes) -> int | None:
 
 
 def _current_node() -> int | None:
-    """Untouched pages will land here, since it is this thread that touches them, by registering them."""
-    cpu = int(Path("/proc/thread-self/stat").read_bytes().rpartition(b")")[2].split()[36])
+    """This thread's NUMA node. Untouched pages land there, since this thread touches them by registering."""
+    _, _, after_name = Path("/proc/thread-self/stat").read_bytes().rpartition(b")")
+    cpu = int(after_name.split()[36])  # `processor`, field 39 in proc(5)
     nodes = Path(f"/sys/devices/system/cpu/cpu{cpu}").glob("node[0-9]*")
     return next((int(node.name.removeprefix("node")) for node in nodes), None)

@@ -21,22 +21,24 @@ HOW_TO_PIN = (
 
 
 class Nic:
+    """A device context and protection domain on one port, with its limits and its memory regions."""
+
     def __init__(self, port: Port, traffic_class: int) -> None:
         self.port = port
         self.traffic_class = traffic_class
-        self.verbs = verbs = Verbs()
+        self.verbs = Verbs()
         self.closed = False
         self._registered: list[Any] = []  # pyverbs deregisters an MR that nothing refers to
-        _lift_memlock()
-        with verbs.failing_as(Unavailable, f"cannot open {port.name}"):
-            self.context = verbs.device.Context(name=port.device)
-            self.pd = verbs.pd.PD(self.context)
+        _raise_memlock_limit()
+        with self.verbs.failing_as(Unavailable, f"cannot open {port.name}"):
+            self.context = self.verbs.device.Context(name=port.device)
+            self.pd = self.verbs.pd.PD(self.context)
             device = self.context.query_device()
             self.max_message: int = self.context.query_port(port.port).max_msg_sz
         self.depth: int = min(QUEUE_DEPTH, device.max_qp_wr, device.max_cqe)
         self.max_reads_issued: int = device.max_qp_init_rd_atom
         self.max_reads_answered: int = device.max_qp_rd_atom
-        self.sge = verbs.wr.SGE(0, 0, 0)
+        self.sge = self.verbs.wr.SGE(0, 0, 0)
 
     @cached_property
     def chain(self) -> WorkRequestChain:
@@ -47,18 +49,15 @@ class Nic:
         # Nothing looks at the bytes before their completion, so PCIe may deliver them in any order.
         access = ACCESS_LOCAL_WRITE | ACCESS_RELAXED_ORDERING | (ACCESS_REMOTE_READ if shared else 0)
         try:  # this serves GPU memory too, if nvidia-peermem is loaded
-            mr, iova = (
-                self.verbs.mr.MR(self.pd, region.length, access, address=region.address),
-                region.address,
-            )
+            mr = self.verbs.mr.MR(self.pd, region.length, access, address=region.address)
+            iova = region.address
         except self.verbs.Error as error:
             if region.device.type != "cuda":
-                raise self._refusal(region.length, error) from None
+                raise self._registration_error(region.length, error) from None
             mr, iova = self._register_dma_buf(region, access)
         self._registered.append(mr)
-        local, remote = (
-            RegisteredRegion(region.address, region.length, iova, key) for key in (mr.lkey, mr.rkey)
-        )
+        local = RegisteredRegion(region.address, region.length, iova, mr.lkey)
+        remote = RegisteredRegion(region.address, region.length, iova, mr.rkey)
         return local, remote
 
     def _register_dma_buf(self, region: Region, access: int) -> tuple[Any, int]:
@@ -79,14 +78,12 @@ class Nic:
         try:
             return self.verbs.mr.MR(self.pd, nbytes, access)
         except self.verbs.Error as error:
-            raise self._refusal(nbytes, error) from None
+            raise self._registration_error(nbytes, error) from None
 
-    def _refusal(self, nbytes: int, error: Exception) -> Unavailable:
+    def _registration_error(self, nbytes: int, error: Exception) -> Unavailable:
         limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
-        if (
-            getattr(error, "error_code", None) in (errno.ENOMEM, errno.EPERM)
-            and limit != resource.RLIM_INFINITY
-        ):
+        may_be_memlock = getattr(error, "error_code", None) in (errno.ENOMEM, errno.EPERM)
+        if may_be_memlock and limit != resource.RLIM_INFINITY:
             needed = nbytes + sum(mr.length for mr in self._registered)
             return Unavailable(
                 f"RDMA must pin at least {needed / 2**20:,.1f} MiB, beside what else this process pins, "
@@ -95,16 +92,16 @@ class Nic:
         return Unavailable(f"cannot register {nbytes / 2**20:,.1f} MiB with {self.port.name}: {error}")
 
     def close(self) -> None:
-        """pyverbs closes all that was made from a context along with it."""
+        """Close the context. pyverbs closes all that was made from it too."""
         self.closed = True
         self.context.close()
 
     def check_open(self) -> None:
-        """pyverbs would follow a null pointer."""
+        """Raise Unavailable once closed, when pyverbs would follow a null pointer."""
         if self.closed:
             raise Unavailable("the RDMA transport is closed")
 
 
-def _lift_memlock() -> None:
+def _raise_memlock_limit() -> None:
     _, hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     resource.setrlimit(resource.RLIMIT_MEMLOCK, (hard, hard))

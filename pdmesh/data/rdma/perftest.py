@@ -43,6 +43,7 @@ def command(
 
 def gigabytes_per_second(output: str) -> float:
     """The average, from what the client printed."""
-    if not (result := RESULT.search(output)):
+    result = RESULT.search(output)
+    if not result:
         raise Unavailable(f"ib_read_bw gave no result: {output.strip()[-300:]!r}")
     return float(result[1]) / 8

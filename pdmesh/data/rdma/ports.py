@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 from pdmesh.config.schema import TransferConfig
 from pdmesh.data.memory import Region
 from pdmesh.data.rdma import locality
-from pdmesh.data.rdma.locality import NOWHERE, Location
+from pdmesh.data.rdma.locality import UNKNOWN_LOCATION, Location
 from pdmesh.data.rdma.verbs import LINK_LAYER_ETHERNET, MTUS, NODE_CA, PORT_ACTIVE, Verbs
 from pdmesh.errors import ConfigError, Unavailable
 
@@ -44,7 +44,7 @@ class Port:
 
 
 class PortFilter(NamedTuple):
-    """What the settings ask for. None is anything."""
+    """The conditions that the `transfer.rdma_*` settings put on a port. None matches anything."""
 
     device: str | None = None
     subnet: Subnet | None = None
@@ -80,9 +80,10 @@ def pick(config: TransferConfig, regions: Sequence[Region] = ()) -> Port:
     return choose(ports, wanted, locality.of_memory(regions))
 
 
-def choose(ports: Sequence[Port], wanted: PortFilter, pool: Location = NOWHERE) -> Port:
+def choose(ports: Sequence[Port], wanted: PortFilter, pool: Location = UNKNOWN_LOCATION) -> Port:
     """Of the ports that the settings admit, the nearest to the pool; among equals, the fastest."""
-    if not (admitted := _best_gids([port for port in ports if wanted.admits(port)])):
+    admitted = _best_gids([port for port in ports if wanted.admits(port)])
+    if not admitted:
         settings = (
             f"transfer.rdma_{key}={value}" for key, value in wanted._asdict().items() if value is not None
         )
@@ -137,7 +138,7 @@ def _active_ports(context: Any, device: str, problems: list[str]) -> list[Port]:
     numbers = range(1, context.query_device().phys_port_cnt + 1)
     attributes = {number: context.query_port(number) for number in numbers}
     gids = context.query_gid_table(sum(port.gid_tbl_len for port in attributes.values()))
-    place = locality.of_device(DEVICES / device / "device")
+    location = locality.of_device(DEVICES / device / "device")
     ports = []
     for number, port in attributes.items():
         own = [gid for gid in gids if gid.port_num == number]
@@ -149,16 +150,23 @@ def _active_ports(context: Any, device: str, problems: list[str]) -> list[Port]:
                 f"{device}:{number} has no GID, and needs an IP address in this network namespace"
             )
         else:
-            mtu, gbits = MTUS[port.active_mtu - 1], _gbits(device, number)
+            gbits = _gbits(device, number)
             for gid in own:
                 address = ipaddress.IPv6Address(context.query_gid(number, gid.gid_index).gid)
-                route = (
-                    LINK_LAYERS[gid.gid_type],
-                    gid.gid_index,
-                    str(address.ipv4_mapped or address),
-                    port.lid,
+                ports.append(
+                    Port(
+                        device=device,
+                        port=number,
+                        link_layer=LINK_LAYERS[gid.gid_type],
+                        gid_index=gid.gid_index,
+                        address=str(address.ipv4_mapped or address),
+                        lid=port.lid,
+                        mtu=MTUS[port.active_mtu - 1],
+                        gbits=gbits,
+                        numa_node=location.numa_node,
+                        pci_path=location.pci_path,
+                    )
                 )
-                ports.append(Port(device, number, *route, mtu, gbits, *place))
     return ports
 
 
@@ -170,7 +178,8 @@ def _gbits(device: str, number: int) -> float:
 
 
 def _why_no_device() -> str:
-    if known := sorted(path.name for path in DEVICES.glob("*")):
+    known = sorted(path.name for path in DEVICES.glob("*"))
+    if known:
         return (
             f"the kernel has RDMA devices ({', '.join(known)}), but libibverbs sees none: install their "
             "provider (ibverbs-providers), run `modprobe ib_uverbs`, and give a container /dev/infiniband"

@@ -14,12 +14,20 @@ UNTAGGED = 0
 
 
 def post_extended(qp: Any, sge: Any, batch: Requests, tag: int) -> None:
+    """Post through the work request API of an extended queue pair."""
     rows = zip(*batch.tolist(), strict=True)
     read, set_sge = qp.wr_rdma_read, qp.wr_set_sge
+    all_but_last = (batch.shape[1] - 1, UNTAGGED, 0)
+    last = (1, tag, SEND_SIGNALED)
     qp.wr_start()
     try:
-        for count, qp.wr_id, qp.wr_flags in (batch.shape[1] - 1, UNTAGGED, 0), (1, tag, SEND_SIGNALED):
-            for rkey, remote, sge.lkey, sge.addr, sge.length in islice(rows, count):
+        for count, wr_id, flags in (all_but_last, last):
+            qp.wr_id = wr_id
+            qp.wr_flags = flags
+            for rkey, remote, lkey, local, length in islice(rows, count):
+                sge.lkey = lkey
+                sge.addr = local
+                sge.length = length
                 read(rkey, remote)
                 set_sge(sge)
     except BaseException:
@@ -43,9 +51,13 @@ class WorkRequestChain:
         self._wrs[-1].send_flags = SEND_SIGNALED
 
     def post(self, qp: Any, batch: Requests, tag: int) -> None:
-        wrs, sges = self._wrs[-batch.shape[1] :], self._sges[-batch.shape[1] :]
+        count = batch.shape[1]
+        wrs = self._wrs[-count:]
+        sges = self._sges[-count:]
         for wr, sge, rkey, remote, lkey, local, length in zip(wrs, sges, *batch.tolist(), strict=True):
             wr.set_wr_rdma(rkey, remote)
-            sge.lkey, sge.addr, sge.length = lkey, local, length
+            sge.lkey = lkey
+            sge.addr = local
+            sge.length = length
         wrs[-1].wr_id = tag
         qp.post_send(wrs[0])

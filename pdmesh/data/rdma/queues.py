@@ -17,11 +17,14 @@ from pdmesh.data.rdma.requests import Requests
 from pdmesh.errors import TransferError, Unavailable
 
 # A silent peer is given up after 7 tries of 4.096 us * 2**16, about 2 s. To Soft-RoCE, 7 retries is endless.
-ACK_TIMEOUT, RETRIES = 16, 6
+ACK_TIMEOUT = 16
+RETRIES = 6
 HOP_LIMIT = 64
 
 
 class QueuePair(ABC):
+    """One end of a reliable connection. `info` is what the peer needs to connect to it."""
+
     access: ClassVar[int]  # what the peer may do through it
 
     def __init__(self, nic: Nic, max_reads: int) -> None:
@@ -29,19 +32,27 @@ class QueuePair(ABC):
         self._nic = nic
         with (
             nic.verbs.failing_as(Unavailable, f"cannot create a queue pair on {nic.port.name}"),
-            contextlib.ExitStack() as held,
+            contextlib.ExitStack() as resources,
         ):
-            self._qp = held.enter_context(self._create(held))
-            self._held = held.pop_all()
+            self._qp = resources.enter_context(self._create(resources))
+            self._resources = resources.pop_all()
         port = nic.port
-        route = port.link_layer, port.address, port.lid, self._qp.qp_num, secrets.randbits(24)
-        self.end = QueuePairInfo(*route, port.mtu, nic.max_message, max_reads)
+        self.info = QueuePairInfo(
+            link_layer=port.link_layer,
+            address=port.address,
+            lid=port.lid,
+            qpn=self._qp.qp_num,
+            psn=secrets.randbits(24),
+            mtu=port.mtu,
+            max_message=nic.max_message,
+            max_reads=max_reads,
+        )
 
     @abstractmethod
-    def _create(self, held: contextlib.ExitStack) -> Any:
-        """The QP. What it needs goes on `held`, to be closed after it."""
+    def _create(self, resources: contextlib.ExitStack) -> Any:
+        """The QP. What it needs goes on `resources`, to be closed after it."""
 
-    def _plain(self, cq: Any, depth: int) -> Any:
+    def _create_plain(self, cq: Any, depth: int) -> Any:
         qp = self._nic.verbs.qp
         capacity = qp.QPCap(max_send_wr=depth)
         return qp.QP(
@@ -49,10 +60,12 @@ class QueuePair(ABC):
         )
 
     def connect(self, peer: QueuePairInfo) -> LinkLimits:
+        """Bring the queue pair to ready-to-send, under the limits that both ends can keep."""
         self._nic.check_open()
-        terms = negotiate(self.end, peer)
+        limits = negotiate(self.info, peer)
         verbs, port = self._nic.verbs, self._nic.port
         address = ipaddress.ip_address(peer.address)
+        # An IPv4 address goes into a GID as ::ffff:a.b.c.d.
         packed = address.packed if address.version == 6 else bytes(10) + b"\xff\xff" + address.packed
         route = verbs.addr.GlobalRoute(
             dgid=verbs.addr.GID(packed.hex(":", 2)),
@@ -64,19 +77,22 @@ class QueuePair(ABC):
         # InfiniBand switches by LID and RoCE by GID. Both accept a global route, and some ports need one.
         attr.ah_attr = verbs.addr.AHAttr(port_num=port.port, dlid=peer.lid, is_global=1, gr=route)
         attr.qp_access_flags = self.access
-        attr.dest_qp_num, attr.rq_psn, attr.sq_psn = peer.qpn, peer.psn, self.end.psn
-        attr.path_mtu = abi.MTUS.index(terms.mtu) + 1
-        attr.max_rd_atomic, attr.max_dest_rd_atomic = (
-            (1, terms.max_reads) if self.access else (terms.max_reads, 1)
-        )
-        attr.timeout, attr.retry_cnt = ACK_TIMEOUT, RETRIES
+        attr.dest_qp_num = peer.qpn
+        attr.rq_psn = peer.psn
+        attr.sq_psn = self.info.psn
+        attr.path_mtu = abi.MTUS.index(limits.mtu) + 1
+        is_responder = bool(self.access)
+        attr.max_rd_atomic = 1 if is_responder else limits.max_reads
+        attr.max_dest_rd_atomic = limits.max_reads if is_responder else 1
+        attr.timeout = ACK_TIMEOUT
+        attr.retry_cnt = RETRIES
         with verbs.failing_as(Unavailable, f"{port.name} at {port.address} has no path to {peer.address}"):
             self._qp.to_rts(attr)
-        return terms
+        return limits
 
     def close(self) -> None:
-        """Afterwards the NIC touches no memory on this queue pair's behalf. It may be called twice."""
-        self._held.close()
+        """Destroy the queue pair, after which the NIC touches no memory for it. It may be called twice."""
+        self._resources.close()
 
 
 class Responder(QueuePair):
@@ -87,35 +103,38 @@ class Responder(QueuePair):
     def __init__(self, nic: Nic) -> None:
         super().__init__(nic, nic.max_reads_answered)
 
-    def _create(self, held: contextlib.ExitStack) -> Any:
-        return self._plain(held.enter_context(self._nic.verbs.cq.CQ(self._nic.context, 1)), depth=1)
+    def _create(self, resources: contextlib.ExitStack) -> Any:
+        return self._create_plain(
+            resources.enter_context(self._nic.verbs.cq.CQ(self._nic.context, 1)), depth=1
+        )
 
 
 class Requester(QueuePair):
     """The reader's end. `fd` turns readable when there are completions."""
 
     access = 0
-    _numbering = threading.Lock()  # descriptors are numbered per process, whichever transport makes them
+    _channel_lock = threading.Lock()  # descriptors are numbered per process, across all transports
 
     def __init__(self, nic: Nic) -> None:
         self.depth = nic.depth
         super().__init__(nic, nic.max_reads_issued)
 
-    def _create(self, held: contextlib.ExitStack) -> Any:
+    def _create(self, resources: contextlib.ExitStack) -> Any:
         nic = self._nic
-        self._open_channel(held)
+        self._open_channel(resources)
         # An error completes every request, signalled or not.
-        self._cq = held.enter_context(nic.verbs.cq.CQ(nic.context, self.depth, None, self._channel))
+        self._cq = resources.enter_context(nic.verbs.cq.CQ(nic.context, self.depth, None, self._channel))
         self._cq.req_notify()
-        if qp := self._extended():
+        qp = self._create_extended()
+        if qp:
             self._post = partial(post_extended, qp, nic.sge)
         else:
-            qp = self._plain(self._cq, self.depth)
+            qp = self._create_plain(self._cq, self.depth)
             self._post = partial(nic.chain.post, qp)
         return qp
 
-    def _extended(self) -> Any:
-        """None if the provider has no extended queue pairs."""
+    def _create_extended(self) -> Any:
+        """An extended queue pair, or None if the provider has none."""
         nic, qp = self._nic, self._nic.verbs.qp
         attr = qp.QPInitAttrEx(
             qp_type=abi.QPT_RC,
@@ -131,13 +150,16 @@ class Requester(QueuePair):
         except nic.verbs.Error:
             return None
 
-    def _open_channel(self, held: contextlib.ExitStack) -> None:
-        """Older releases of pyverbs do not tell a channel's descriptor. Then it is the one that is new."""
-        kind = self._nic.verbs.cq.CompChannel
-        with self._numbering:
-            before = set() if hasattr(kind, "fd") else _blocking_channels()
-            self._channel = held.enter_context(kind(self._nic.context))
-            new = {self._channel.fd} if hasattr(kind, "fd") else _blocking_channels() - before
+    def _open_channel(self, resources: contextlib.ExitStack) -> None:
+        """Open the completion channel, and find its descriptor.
+
+        Older releases of pyverbs do not tell it. Then it is the one that is new in /proc/self/fd.
+        """
+        channel_class = self._nic.verbs.cq.CompChannel
+        with self._channel_lock:
+            before = set() if hasattr(channel_class, "fd") else _blocking_channels()
+            self._channel = resources.enter_context(channel_class(self._nic.context))
+            new = {self._channel.fd} if hasattr(channel_class, "fd") else _blocking_channels() - before
             if len(new) != 1:
                 raise Unavailable("cannot find the completion channel's descriptor in /proc/self/fd")
             self.fd: int = new.pop()

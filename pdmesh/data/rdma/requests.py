@@ -1,4 +1,4 @@
-"""From a read to its work requests, with no Python loop per piece."""
+"""Work requests: a read turned into RDMA READs and batches of them, with no Python loop per piece."""
 
 from collections.abc import Iterator, Sequence
 
@@ -12,13 +12,14 @@ from pdmesh.errors import ProtocolError
 
 Requests = NDArray[np.int64]  # [(rkey, remote address, lkey, local address, length), request]
 Column = NDArray[np.int64]
+REMOTE_ADDRESS, LOCAL_ADDRESS, LENGTH = 1, 3, 4  # rows of Requests
 
 BATCH_REQUESTS = 256  # posted with one call, and completed by one signal
 BATCH_BYTES = 2 << 20
 
 
 class MemoryKeys:
-    """Which key opens an address."""
+    """A table of registered regions, which finds the key for an address."""
 
     def __init__(self, windows: Sequence[RegisteredRegion]) -> None:
         rows = sorted((w.address, w.address + w.length, w.iova - w.address, w.key) for w in windows)
@@ -35,7 +36,7 @@ class MemoryKeys:
 
 
 class RequestPlanner:
-    """Plans the reads from one owner."""
+    """The planner of one link, which turns each read into work requests."""
 
     def __init__(self, source: Geometry, theirs: MemoryKeys, ours: MemoryKeys, max_message: int) -> None:
         self._source = source
@@ -46,25 +47,27 @@ class RequestPlanner:
     def requests(self, read: Read) -> Requests:
         theirs, ours = paired_runs(read.source(self._source), read.into)
         requests = np.array([*self._theirs.find(theirs), *self._ours.find(ours), ours[:, 1]])
-        return requests if ours[:, 1].max() <= self._longest else _cut(requests, self._longest)
+        return requests if ours[:, 1].max() <= self._longest else _split_long(requests, self._longest)
 
 
-def _cut(requests: Requests, longest: int) -> Requests:
-    parts = -(-requests[4] // longest)
+def _split_long(requests: Requests, longest: int) -> Requests:
+    """Split each request into parts of at most `longest` bytes."""
+    parts = -(-requests[LENGTH] // longest)  # rounded up
     cut = requests.repeat(parts, axis=1)
     offsets = (np.arange(cut.shape[1]) - (parts.cumsum() - parts).repeat(parts)) * longest
-    cut[1] += offsets
-    cut[3] += offsets
-    cut[4] = np.minimum(cut[4] - offsets, longest)
+    cut[REMOTE_ADDRESS] += offsets
+    cut[LOCAL_ADDRESS] += offsets
+    cut[LENGTH] = np.minimum(cut[LENGTH] - offsets, longest)
     return cut
 
 
-def batches(requests: Requests, most: int) -> Iterator[tuple[Requests, int]]:
-    """Batches of at most `most` requests and BATCH_BYTES, each with its size in bytes."""
-    ends = requests[4].cumsum()
-    start = taken = 0
+def batches(requests: Requests, max_requests: int) -> Iterator[tuple[Requests, int]]:
+    """Batches of at most `max_requests` requests and BATCH_BYTES, each with its size in bytes."""
+    ends = requests[LENGTH].cumsum()
+    start = 0
+    taken = 0  # bytes
     while start < len(ends):
-        stop = min(start + most, int(ends.searchsorted(taken + BATCH_BYTES, side="right")))
+        stop = min(start + max_requests, int(ends.searchsorted(taken + BATCH_BYTES, side="right")))
         end = int(ends[stop - 1])
         yield requests[:, start:stop], end - taken
         start, taken = stop, end

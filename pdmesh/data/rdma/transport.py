@@ -31,17 +31,20 @@ REPEATS = PROOF_BYTES // TOKEN_BYTES
 
 
 class RdmaTransport(Transport[RdmaHandshakeRequest, RdmaHandshakeReply]):
+    """The transport over InfiniBand or RoCE. The owner's NIC answers reads without its processor."""
+
     name = "rdma"
     reaches_gpu = True
     request_type = RdmaHandshakeRequest
     reply_type = RdmaHandshakeReply
 
-    def __init__(self, site: TransportContext, nic: Nic) -> None:
-        self._site = site
+    def __init__(self, context: TransportContext, nic: Nic) -> None:
+        self._context = context
         self._nic = nic
-        bases = site.source.base_array
-        local, self._shared = [], []
-        for region in site.regions:
+        bases = context.source.base_array
+        local = []
+        self._shared = []  # the regions that peers may read, under their remote keys
+        for region in context.regions:
             shared = bool(((bases >= region.address) & (bases < region.address + region.length)).any())
             ours, theirs = nic.register(region, shared=shared)
             local.append(ours)
@@ -53,28 +56,30 @@ class RdmaTransport(Transport[RdmaHandshakeRequest, RdmaHandshakeReply]):
         self._proof.write(self._token * REPEATS, PROOF_BYTES)
 
     @classmethod
-    async def open(cls, site: TransportContext) -> Self:
-        """Registering holds the GIL, so a thread would not spare the loop. It happens once, at start-up."""
-        nic = Nic(ports.pick(site.config, site.regions), site.config.rdma_traffic_class)
+    async def open(cls, context: TransportContext) -> Self:
+        """Open a port and register the memory, which blocks the loop once, at start-up.
+
+        Registering holds the GIL, so a thread would not help.
+        """
+        nic = Nic(ports.pick(context.config, context.regions), context.config.rdma_traffic_class)
         try:
-            transport = cls(site, nic)
+            transport = cls(context, nic)
         except BaseException:
             nic.close()
             raise
         log.info("RDMA uses %s", nic.port)
         return transport
 
-    def accept(self, ask: RdmaHandshakeRequest) -> tuple[RdmaHandshakeReply, Disconnect]:
+    def accept(self, request: RdmaHandshakeRequest) -> tuple[RdmaHandshakeReply, Disconnect]:
         queue = Responder(self._nic)
         try:
-            queue.connect(ask.end)
+            queue.connect(request.end)
         except BaseException:
             queue.close()
             raise
         proof = RegisteredRegion(self._proof.buf, PROOF_BYTES, self._proof.buf, self._proof.rkey)
-        return RdmaHandshakeReply(
-            queue.end, self._site.source, tuple(self._shared), proof, self._token
-        ), queue.close
+        reply = RdmaHandshakeReply(queue.info, self._context.source, tuple(self._shared), proof, self._token)
+        return reply, queue.close
 
     async def connect(
         self, host: str, handshake: Callable[[RdmaHandshakeRequest], Awaitable[RdmaHandshakeReply]]
@@ -82,21 +87,21 @@ class RdmaTransport(Transport[RdmaHandshakeRequest, RdmaHandshakeReply]):
         async with contextlib.AsyncExitStack() as on_failure:
             queue = Requester(self._nic)
             on_failure.callback(queue.close)
-            answer = await handshake(RdmaHandshakeRequest(queue.end))
-            validate_reply(answer)
-            terms = queue.connect(answer.end)
+            reply = await handshake(RdmaHandshakeRequest(queue.info))
+            validate_reply(reply)
+            limits = queue.connect(reply.end)
             planner = RequestPlanner(
-                answer.geometry, MemoryKeys(answer.windows), self._keys, terms.max_message
+                reply.geometry, MemoryKeys(reply.windows), self._keys, limits.max_message
             )
-            link = RdmaLink(queue, planner, self._site.config.silence_seconds)
+            link = RdmaLink(queue, planner, self._context.config.silence_seconds)
             on_failure.push_async_callback(link.close)
-            await self._prove(link, answer)
+            await self._trial_read(link, reply)
             on_failure.pop_all()
         return link
 
-    async def _prove(self, link: RdmaLink, answer: RdmaHandshakeReply) -> None:
+    async def _trial_read(self, link: RdmaLink, reply: RdmaHandshakeReply) -> None:
         """Read the owner's token, and one byte of its pool, which may lie behind another PCI path."""
-        proof, pool = answer.proof, answer.windows[0]
+        proof, pool = reply.proof, reply.windows[0]
         with self._nic.buffer(PROOF_BYTES + 1, ACCESS_LOCAL_WRITE) as scratch:
             requests = [
                 (proof.key, proof.iova, scratch.lkey, scratch.buf, PROOF_BYTES),
@@ -104,11 +109,11 @@ class RdmaTransport(Transport[RdmaHandshakeRequest, RdmaHandshakeReply]):
             ]
             try:
                 await link.perform(np.array(requests, dtype=np.int64).T)
-                if scratch.read(PROOF_BYTES, 0) != answer.token * REPEATS:
+                if scratch.read(PROOF_BYTES, 0) != reply.token * REPEATS:
                     raise TransferError("the wrong bytes came")
             except TransferError as error:
                 raise Unavailable(
-                    f"a trial read from {answer.end.address} through {self._nic.port} did not work: {error}. "
+                    f"a trial read from {reply.end.address} through {self._nic.port} did not work: {error}. "
                     "Check the route and the MTU between them, or choose other ports with "
                     "transfer.rdma_device or transfer.rdma_subnet"
                 ) from None

@@ -12,10 +12,14 @@ from pdmesh.errors import Error, Unavailable
 NODE_CA = 1
 PORT_ACTIVE = 4
 LINK_LAYER_ETHERNET = 2
-ACCESS_LOCAL_WRITE, ACCESS_REMOTE_READ, ACCESS_RELAXED_ORDERING = 1, 1 << 2, 1 << 20
+ACCESS_LOCAL_WRITE = 1
+ACCESS_REMOTE_READ = 1 << 2
+ACCESS_RELAXED_ORDERING = 1 << 20
 QPT_RC = 2
-QP_STATE, QPS_ERR = 1, 6
-QP_INIT_ATTR_PD, QP_INIT_ATTR_SEND_OPS_FLAGS = 1, 1 << 6
+QP_STATE = 1
+QPS_ERR = 6
+QP_INIT_ATTR_PD = 1
+QP_INIT_ATTR_SEND_OPS_FLAGS = 1 << 6
 QP_EX_WITH_RDMA_READ = 1 << 4
 WR_RDMA_READ = 4
 SEND_SIGNALED = 2
@@ -35,8 +39,12 @@ class Verbs:
         placeholder = logging.NullHandler()
         logging.root.addHandler(placeholder)
         try:
-            self.device, self.pd, self.mr = _module("device"), _module("pd"), _module("mr")
-            self.cq, self.qp, self.wr = _module("cq"), _module("qp"), _module("wr")
+            self.device = _module("device")
+            self.pd = _module("pd")
+            self.mr = _module("mr")
+            self.cq = _module("cq")
+            self.qp = _module("qp")
+            self.wr = _module("wr")
             self.addr = _module("addr")
             self.Error: type[Exception] = _module("pyverbs_error").PyverbsError
         except ImportError as error:

@@ -11,15 +11,16 @@ Fence = torch.cuda.Event | None
 
 
 def fence(device: torch.device) -> Fence:
-    """What ends with the kernels that the calling thread has queued. Take it on the thread that uses a pool.
+    """Record an event behind the kernels queued on the calling thread's stream. None on a CPU.
 
-    On any other, such as the event loop's, it would wait for whatever happens to be on the default stream.
+    Call it on the thread that uses the pool. On any other, such as the event loop's, the event would follow
+    whatever happens to be on the default stream.
     """
-    return _event(torch.cuda.current_stream(device)) if device.type == "cuda" else None
+    return _record_event(torch.cuda.current_stream(device)) if device.type == "cuda" else None
 
 
 class Copier:
-    """Jobs run one at a time, in the order given."""
+    """A thread for a pool's copies, with its own stream on CUDA. Jobs run one at a time, in order."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -59,20 +60,20 @@ class Copier:
             try:
                 job()
             finally:
-                self.settle()
+                self.synchronize()
 
-    def settle(self) -> None:
+    def synchronize(self) -> None:
         """From within a job: wait for all that it has queued."""
         if self._stream:
-            _event(self._stream).synchronize()
+            _record_event(self._stream).synchronize()
 
     def close(self) -> None:
         """Blocks until every job has ended."""
         self._executor.close()
 
 
-def _event(stream: torch.cuda.Stream) -> torch.cuda.Event:
-    """One that follows all that is queued on `stream`, and whose waiter sleeps instead of spinning."""
+def _record_event(stream: torch.cuda.Stream) -> torch.cuda.Event:
+    """Record an event behind all that is queued on `stream`. Its waiter sleeps instead of spinning."""
     event = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
     event.record(stream)
     return event

@@ -1,4 +1,4 @@
-"""Host to device: a read lands in a slot, and the copy engine takes it from there to the pool."""
+"""The reader's staging: a read lands in a host slot, and the copy engine takes it to the pool."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -17,6 +17,8 @@ SLOTS = 16
 
 
 class ReceiveStaging:
+    """Host slots that all links share. Each holds one read on its way to the pool."""
+
     def __init__(self, pool: Memory, slot_bytes: int) -> None:
         self.slot_bytes = slot_bytes
         self._pool = pool
@@ -28,8 +30,9 @@ class ReceiveStaging:
             self._free.put_nowait(slot)
 
     def staged_read(self, link: Link) -> Callable[[Read], Awaitable[None]]:
-        """`link.read`, through the slots. One link gets only some, so that a stalled peer cannot take all."""
-        small, large = asyncio.Semaphore(SLOTS // 8), asyncio.Semaphore(SLOTS // 4)
+        """`link.read`, through the slots. A link gets only some, so that a stalled peer cannot take all."""
+        small = asyncio.Semaphore(SLOTS // 8)
+        large = asyncio.Semaphore(SLOTS // 4)
 
         async def read(read: Read) -> None:
             async with small if read.into.nbytes <= SMALL_BYTES else large:
@@ -44,7 +47,7 @@ class ReceiveStaging:
             pages = slot[: read.into.nbytes].view(
                 len(layers), len(blocks), len(heads), *read.into.geometry.shape[1:]
             )
-            await link.read(read._replace(into=_whole(pages)))
+            await link.read(read._replace(into=_as_pages(pages)))
             try:
                 copy = self._copier.submit(
                     lambda: self._pool.scatter(layers, blocks, heads, pages), after_kernels=False
@@ -59,7 +62,7 @@ class ReceiveStaging:
         self._copier.close()
 
 
-def _whole(pages: torch.Tensor) -> Pages:
+def _as_pages(pages: torch.Tensor) -> Pages:
     """All of a dense [layer, block, head, half, row, byte] tensor."""
     layers, blocks, heads, halves, rows, row_bytes = pages.shape
     layer_stride, block_stride, head_stride, half_stride, row_stride, _ = pages.stride()

@@ -1,4 +1,4 @@
-"""Device to host: offered blocks are copied to a ring of staging blocks, which is what peers read.
+"""The owner's staging: offered blocks are copied to a ring of host blocks, which is what peers read.
 
 A ring is as long as its lease when there is room. Otherwise it is shorter, and a slot is written again only
 once every reader has consumed the block in it. So a lease of any size fits, and a slow reader holds back
@@ -19,25 +19,27 @@ from pdmesh.layout import KVLayout
 
 @dataclass(eq=False)
 class StagedLease:
-    """One lease's way through the staging pool. Position p of its blocks goes to `ring[p % len(ring)]`."""
+    """One lease's state in the staging pool. Position p of its blocks goes to `ring[p % len(ring)]`."""
 
     blocks: Blocks
-    readers: int
-    copied: list[int]  # by layer, as is `written`
-    written: list[int]
+    readers: int  # how many are expected
+    copied: list[int]  # by layer: how many blocks have been copied to the ring
+    written: list[int]  # by layer: how many blocks the engine has marked ready
     on_copied: Callable[[range, list[int]], None]
     on_error: Callable[[Error], None]
-    ring: range = range(0)
+    ring: range = range(0)  # its staging blocks; empty while it waits for room
     consumed: dict[tuple[str, str], float] = field(default_factory=dict)  # by (reader, load)
     floor: int = 0  # positions below this may be gone from the ring
 
     @property
-    def wanted(self) -> bool:
+    def has_reader(self) -> bool:
         """Whether a reader has come for it."""
         return any(position < len(self.blocks) for position in self.consumed.values())
 
 
 class SendStaging:
+    """A host pool with the real pool's layout, shared out among the open leases as one ring each."""
+
     def __init__(self, pool: Memory, layout: KVLayout, nbytes: int, copier: Copier) -> None:
         self._pool = pool
         self._copier = copier
@@ -53,15 +55,16 @@ class SendStaging:
             self.advance(lease)
 
     def remove(self, lease: StagedLease) -> None:
+        """Free a lease's ring, and give the room to waiting leases, those with a reader first."""
         self.leases.pop(lease, None)
         waiting = [other for other in self.leases if not other.ring]
-        for other in sorted(waiting, key=lambda other: not other.wanted):
+        for other in sorted(waiting, key=lambda other: not other.has_reader):
             self.advance(other)
             if not other.ring:
                 break
 
     def consume(self, lease: StagedLease, reader: str, load: str, position: float) -> None:
-        """That load needs nothing below `position`. Raises LeaseLost if something that it needs is gone."""
+        """Record that a load needs nothing below `position`. Raises LeaseLost if what it needs is gone."""
         position = max(position, lease.consumed.get((reader, load), 0))
         if position < lease.floor:
             raise LeaseLost("those blocks have already left the staging pool")
@@ -73,12 +76,12 @@ class SendStaging:
         if lease not in self.leases:
             return
         lease.ring = lease.ring or self._find_ring(len(lease.blocks))
-        if not lease.ring and lease.wanted and self._evict():
+        if not lease.ring and lease.has_reader and self._evict_unread():
             lease.ring = self._find_ring(len(lease.blocks))
         if not lease.ring:
             return
-        everyone_came = len({reader for reader, _ in lease.consumed}) >= lease.readers
-        if everyone_came and len(lease.ring) < len(lease.blocks):
+        all_readers_known = len({reader for reader, _ in lease.consumed}) >= lease.readers
+        if all_readers_known and len(lease.ring) < len(lease.blocks):
             lease.floor = int(min(len(lease.blocks), *lease.consumed.values()))
         try:
             for layer, written in enumerate(lease.written):
@@ -98,11 +101,11 @@ class SendStaging:
             out = self._pages[layer : layer + 1, slots.start : slots.stop]
             self._pool.gather(range(layer, layer + 1), lease.blocks[start : start + len(slots)], heads, out)
             start += len(slots)
-        self._copier.settle()
+        self._copier.synchronize()
 
-    def _evict(self) -> bool:
+    def _evict_unread(self) -> bool:
         """Take the ring of a lease that nobody reads yet. Its blocks are held, so they can be recopied."""
-        unread = next((lease for lease in reversed(self.leases) if lease.ring and not lease.wanted), None)
+        unread = next((lease for lease in reversed(self.leases) if lease.ring and not lease.has_reader), None)
         if unread:
             unread.ring, unread.copied = range(0), [0] * len(unread.copied)
             unread.on_copied(unread.ring, list(unread.copied))

@@ -55,8 +55,8 @@ def test_a_senseless_end_is_refused(field, value):
 
 def test_a_senseless_answer_is_refused():
     geometry = memory_of(KVPool(LAYOUT, 1)).geometry
-    answer = RdmaHandshakeReply(END, geometry, (WINDOW,), WINDOW, bytes(16))
-    validate_reply(answer)
+    reply = RdmaHandshakeReply(END, geometry, (WINDOW,), WINDOW, bytes(16))
+    validate_reply(reply)
     for change in [
         {"token": b""},
         {"windows": ()},
@@ -66,7 +66,7 @@ def test_a_senseless_answer_is_refused():
         {"geometry": replace(geometry, block_stride=-1)},
     ]:
         with pytest.raises(ProtocolError):
-            validate_reply(replace(answer, **change))
+            validate_reply(replace(reply, **change))
 
 
 @pytest.mark.parametrize("run", [(4095, 2), (8191, 2), (8192, 1), (2**63 - 1, 8)])
@@ -170,7 +170,7 @@ async def started(depth, *jobs):
 async def test_a_small_read_waits_only_for_what_is_posted_and_one_turn(depth, length):
     queue, connection, tasks = await started(depth, pieces(40, length), pieces(1, 10, key=1))
     ahead = len(queue.posted)
-    assert sum(batch[4].sum() for _, batch in queue.posted) <= link.WINDOW_BYTES
+    assert sum(batch[4].sum() for _, batch in queue.posted) <= link.MAX_POSTED_BYTES
     order = []
     while queue.posted:
         order.append((await queue.complete())[0, 0])

@@ -20,7 +20,7 @@ def port(device, address="10.0.0.1", *, number=1, layer="RoCE v2", gid=3, gbits=
     return Port(device, number, layer, gid, address, 0, 4096, gbits, node, pci)
 
 
-def chosen(ports, pool=locality.NOWHERE, **settings):
+def chosen(ports, pool=locality.UNKNOWN_LOCATION, **settings):
     return choose(ports, PortFilter.of(TransferConfig(**settings)), pool)
 
 
@@ -84,7 +84,7 @@ def test_a_device_is_placed_by_its_link_in_sysfs(tmp_path):
     device = tmp_path.joinpath("devices", *path)
     device.mkdir(parents=True)
     (tmp_path / "device").symlink_to(device)
-    assert locality.of_device(tmp_path / "device") == locality.NOWHERE
+    assert locality.of_device(tmp_path / "device") == locality.UNKNOWN_LOCATION
     for text, node in ("1\n", 1), ("-1\n", None):
         (device / "numa_node").write_text(text)
         assert locality.of_device(tmp_path / "device") == (node, path)
