@@ -26,13 +26,14 @@ from pdmesh.text.hub import LOADING
 from pdmesh.text.tokenizer import Tokenizer, load_tokenizer
 from pdmesh.threads import in_thread
 
-LOOKS = 20  # at the model thread, in one `stall_seconds`
+STALL_POLLS = 20  # how often the model thread is polled in one `stall_seconds`
 
 
 class Engine:
-    """`async with engine:` opens the tiers and runs the model thread.
+    """A model that serves requests from its own KV pool.
 
-    Call everything but `load` and `cached_hashes` from that event loop.
+    `async with engine:` opens the tiers and runs the model thread. Call everything but `load` and
+    `cached_hashes` from that event loop.
     """
 
     def __init__(self, config: Config, runner: Runner, tokenizer: Tokenizer) -> None:
@@ -42,14 +43,15 @@ class Engine:
         self.tokenizer = tokenizer
         self.simulation = runner.simulation if isinstance(runner, SimRunner) else None
         self.runner = runner
-        blocks, block_size = self.pool.blocks - 1, self.pool.layout.block_size
+        blocks = self.pool.blocks - 1  # the last is the runner's, for padding
+        block_size = self.pool.layout.block_size
         self._capacity = blocks * block_size
         self._cache_config = config.cache
         self._stall_seconds = config.scheduler.stall_seconds
         self._tiers: Tiers | None = None
         self._contents = TierContents(self._publish)
         self._scheduler = Scheduler(config.scheduler, blocks, block_size)
-        self._worker = ModelThread(self._scheduler, runner, config.model.threads)
+        self._model_thread = ModelThread(self._scheduler, runner, config.model.threads)
 
     @classmethod
     def load(cls, config: Config, progress: Callable[[str], None] = lambda line: None) -> Self:
@@ -69,7 +71,7 @@ class Engine:
         return engine
 
     async def __aenter__(self) -> Self:
-        self._worker.start()
+        self._model_thread.start()
         try:
             await self._open_tiers()
         except BaseException:
@@ -79,18 +81,18 @@ class Engine:
 
     async def __aexit__(self, *_: object) -> None:
         try:
-            await self._worker.close()
+            await self._model_thread.close()
         finally:
             await self._close_tiers()
 
     @property
     def after_step(self) -> Callable[[], None] | None:
         """Called on the model thread, once after each forward pass that called any `on_ready`."""
-        return self._worker.after_step
+        return self._model_thread.after_step
 
     @after_step.setter
     def after_step(self, callback: Callable[[], None] | None) -> None:
-        self._worker.after_step = callback
+        self._model_thread.after_step = callback
 
     @property
     def on_cache_event(self) -> Callable[[list[Event]], None] | None:
@@ -99,34 +101,38 @@ class Engine:
 
     @on_cache_event.setter
     def on_cache_event(self, callback: Callable[[list[Event]], None] | None) -> None:
-        with self._worker.lock:
+        with self._model_thread.lock:
             self._scheduler.cache.on_event = callback
 
     def stats(self) -> SchedulerStats:
-        return self._worker.stats()
+        return self._model_thread.stats()
 
     async def stalls(self) -> AsyncIterator[bool]:
         """Yield True when the model has been in one layer for `stall_seconds`, and False when it moves on.
 
-        Looks are counted, not read from a clock, so a process that was paused does not blame its model.
+        Polls are counted, not read from a clock, so a process that was paused does not blame its model.
         """
-        seen, looks = None, 0
+        last_progress = None
+        polls = 0  # in a row that saw no progress
         while True:
-            await asyncio.sleep(self._stall_seconds / LOOKS)
-            if (progress := self._worker.progress) and progress is seen:
-                if (looks := looks + 1) == LOOKS:
+            await asyncio.sleep(self._stall_seconds / STALL_POLLS)
+            progress = self._model_thread.progress
+            if progress and progress is last_progress:
+                polls += 1
+                if polls == STALL_POLLS:
                     yield True
             else:
-                if looks >= LOOKS:
+                if polls >= STALL_POLLS:
                     yield False
-                seen, looks = progress, 0
+                last_progress = progress
+                polls = 0
 
     def tier_stats(self) -> dict[str, TierStats]:
         return self._tiers.stats() if self._tiers else {}
 
     def cached_hashes(self) -> dict[str, list[bytes]]:
-        """By medium, all that the events so far add up to."""
-        with self._worker.lock:
+        """The hashes of the cached blocks, by medium. They agree with the events sent so far."""
+        with self._model_thread.lock:
             pool = self._scheduler.allocator.hashes()
         return {POOL: pool, **self._contents.snapshot()}
 
@@ -135,12 +141,12 @@ class Engine:
         """Hold the full blocks of the longest prefix that is in the pool, maybe none, for a peer to read."""
         root = self._root(cache_salt)
         hashes = block_hashes(root, prompt[: self.max_length], self.pool.layout.block_size) if root else []
-        with self._worker.scheduler() as scheduler:
+        with self._model_thread.scheduler() as scheduler:
             blocks = scheduler.lend(hashes)
         try:
             yield list(blocks)
         finally:
-            with self._worker.scheduler() as scheduler:
+            with self._model_thread.scheduler() as scheduler:
                 scheduler.release(blocks)
 
     def submit(
@@ -159,7 +165,7 @@ class Engine:
         self._check_ids("the prompt", prompt)
         self._check_ids("logit_bias", sampling.logit_bias)
         self._check_ids("stop_token_ids", sampling.stop_token_ids)
-        self._worker.check_room()
+        self._model_thread.check_room()
         if sampling.seed is None:
             sampling = replace(sampling, seed=secrets.randbits(63))
         stop_ids = frozenset(sampling.stop_token_ids)
@@ -179,8 +185,8 @@ class Engine:
         if sent:
             self._check_sent(sent, request)
         block_size = self.pool.layout.block_size
-        request.sequences[0].hash(block_size)  # here, so that the model thread does not wait for it
-        return Job(self._worker, request, self.runner.vocab_size, block_size)
+        request.sequences[0].update_hashes(block_size)  # here, to keep it off the model thread
+        return Job(self._model_thread, request, self.runner.vocab_size, block_size)
 
     async def _open_tiers(self) -> None:
         def open_tiers() -> None:  # kept on that thread, so that a cancelled caller still closes them
@@ -189,15 +195,15 @@ class Engine:
         if self._cache_config.prefix_caching:
             await in_thread(open_tiers)
         if self._tiers:
-            with self._worker.scheduler() as scheduler:
-                scheduler.cache.copier = Offload(self._tiers, self._worker, asyncio.get_running_loop())
+            with self._model_thread.scheduler() as scheduler:
+                scheduler.cache.offload = Offload(self._tiers, self._model_thread, asyncio.get_running_loop())
 
     async def _close_tiers(self) -> None:
         """Copies that have begun run to their end, and the loop hears of that before this returns."""
         tiers, self._tiers = self._tiers, None
         if tiers:
-            with self._worker.scheduler() as scheduler:
-                scheduler.cache.copier = None
+            with self._model_thread.scheduler() as scheduler:
+                scheduler.cache.offload = None
             await in_thread(tiers.close)
             self._contents = TierContents(self._publish)
 
@@ -213,14 +219,14 @@ class Engine:
             raise InvalidRequest("the prompt is empty")
         if sampling.max_tokens and sampling.min_tokens > sampling.max_tokens:
             raise InvalidRequest(f"min_tokens {sampling.min_tokens} exceeds max_tokens {sampling.max_tokens}")
-        least = sampling.max_tokens or max(sampling.min_tokens, 1)
-        if length + least > self.max_length:
+        shortest = sampling.max_tokens or max(sampling.min_tokens, 1)
+        if length + shortest > self.max_length:
             raise InvalidRequest(
-                f"a prompt of {length} tokens and an answer of {least} exceed "
+                f"a prompt of {length} tokens and an answer of {shortest} exceed "
                 f"the model's maximum length of {self.max_length}"
             )
         # An open-ended answer must have room to go on from a first token that was sampled elsewhere.
-        needed = length if prefill_only else length + (sampling.max_tokens or max(least, 2)) - 1
+        needed = length if prefill_only else length + (sampling.max_tokens or max(shortest, 2)) - 1
         if needed > self._capacity:
             raise InvalidRequest(
                 f"the request needs KV for {needed} tokens and can never fit: "
@@ -235,7 +241,8 @@ class Engine:
         if all(choice.finished for choice in sent):
             raise InvalidRequest("every choice in sent is finished, so there is nothing to resume")
         for index, choice in enumerate(sent):
-            ids, where = choice.token_ids, f"sent[{index}]"
+            ids = choice.token_ids
+            where = f"sent[{index}]"
             self._check_ids(where, ids)
             if choice.finished:
                 if not ids:
@@ -249,6 +256,8 @@ class Engine:
 
     def _check_ids(self, where: str, ids: Collection[int]) -> None:
         size = self.runner.vocab_size
-        for token in (min(ids), max(ids)) if ids else ():
+        if not ids:
+            return
+        for token in (min(ids), max(ids)):
             if not 0 <= token < size:
                 raise InvalidRequest(f"token id {token} in {where} is outside the vocabulary of {size}")

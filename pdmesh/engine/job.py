@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
+from enum import Enum
 from typing import Self
 
 from pdmesh.engine.model_thread import ModelThread, OnReady
@@ -11,23 +12,46 @@ from pdmesh.request import Token
 from pdmesh.tasks import uninterruptible
 
 
+class JobState(Enum):
+    """How far a job's caller has taken it. The values appear in error messages."""
+
+    SUBMITTED = "submitted"
+    OPEN = "open"
+    RESERVED = "reserved"
+    PREFILLING = "prefilling"
+    RUNNING = "running"
+    CLOSED = "closed"
+
+
+TRANSITIONS: dict[JobState, set[JobState]] = {
+    JobState.SUBMITTED: {JobState.OPEN},
+    JobState.OPEN: {JobState.RESERVED, JobState.RUNNING, JobState.CLOSED},
+    JobState.RESERVED: {JobState.RESERVED, JobState.PREFILLING, JobState.RUNNING, JobState.CLOSED},
+    JobState.PREFILLING: {JobState.CLOSED},
+    JobState.RUNNING: {JobState.CLOSED},
+    JobState.CLOSED: set(),
+}
+
+
 class Job:
-    """Use it in `async with`. Leaving the block, even by cancellation, aborts what is left, and returns
-    only once no forward pass or load writes the job's blocks, and it has let go of them.
+    """A caller's handle on one request, to be used in `async with`.
+
+    Leaving the block, even by cancellation, aborts what is left. It returns only once no forward pass or
+    load writes the job's blocks, and the job has let go of them.
 
     After `reserve`, the first `cached` blocks hold the prompt's KV. They may be shared: never write them.
     """
 
-    def __init__(self, worker: ModelThread, request: Request, vocab_size: int, block_size: int) -> None:
+    def __init__(self, model_thread: ModelThread, request: Request, vocab_size: int, block_size: int) -> None:
         self.cached = 0
-        self._worker = worker
+        self._model_thread = model_thread
         self._request = request
-        self._lead = request.sequences[0]
+        self._parent = request.sequences[0]
         self._vocab_size = vocab_size
         self._block_size = block_size
         self._prefill_only = request.prefill_only
-        self._news = asyncio.Event()
-        self._stage = "submitted"
+        self._changed = asyncio.Event()
+        self._state = JobState.SUBMITTED
 
     @property
     def cached_tokens(self) -> int:
@@ -35,21 +59,21 @@ class Job:
         return self._request.cached_tokens
 
     async def __aenter__(self) -> Self:
-        self._expect("enter", "submitted")
-        self._worker.open(self._request, self._news)
-        self._stage = "open"
+        self._check_transition("enter", JobState.OPEN)
+        self._model_thread.open(self._request, self._changed)
+        self._state = JobState.OPEN
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._stage = "closed"
-        with self._worker.scheduler() as scheduler:
+        self._state = JobState.CLOSED
+        with self._model_thread.scheduler() as scheduler:
             scheduler.abort(self._request)
         try:
             if self._request.sequences:
-                await uninterruptible(self._until(lambda: not self._request.sequences))
+                await uninterruptible(self._wait_until(lambda: not self._request.sequences))
         finally:
-            self._news.set()
-            self._worker.forget(self._request)
+            self._changed.set()
+            self._model_thread.forget(self._request)
 
     async def reserve(self) -> list[int]:
         """Wait for the whole prompt's blocks, which are pinned until `run` or the job's end.
@@ -57,24 +81,24 @@ class Job:
         If this is cancelled, the job keeps its place in the queue. Only for a prefill_only job may a tier
         still be writing the `cached` blocks: `prefill` overlaps with that, and makes up for a failure.
         """
-        with self._worker.scheduler() as scheduler:
-            self._expect("reserve", "open", "reserved")
+        with self._model_thread.scheduler() as scheduler:
+            self._check_transition("reserve", JobState.RESERVED)
             scheduler.reserve(self._request)
-        await self._until(lambda: self._reserved or self._over)
-        self._expect("reserve", "open", "reserved")
-        self._stage = "reserved"
-        self.cached = self._lead.computed // self._block_size
-        return list(self._lead.blocks)
+        await self._wait_until(lambda: self._reserved or self._finished)
+        self._check_transition("reserve", JobState.RESERVED)
+        self._state = JobState.RESERVED
+        self.cached = self._parent.computed // self._block_size
+        return list(self._parent.blocks)
 
     def fill(self, count: int) -> None:
-        """The reserved blocks from `cached` up to `count` hold confirmed KV: cache them, compute the rest.
+        """Cache the reserved blocks from `cached` up to `count`, which now hold confirmed KV.
 
         A block with the prompt's last token does not count, since that token is always computed.
         """
-        with self._worker.scheduler() as scheduler:
-            self._expect("fill", "reserved")
+        with self._model_thread.scheduler() as scheduler:
+            self._check_state("fill", JobState.RESERVED)
             scheduler.fill(self._request, self.cached, count)
-            self.cached = self._lead.computed // self._block_size
+            self.cached = self._parent.computed // self._block_size
 
     async def prefill(self, on_ready: OnReady | None = None) -> list[Token]:
         """Compute the reserved prompt, and return the first token of each choice.
@@ -83,14 +107,14 @@ class Job:
         first m blocks are written. A last, partial block counts when the prompt ends, its tail zeroed.
         """
         request = self._request
-        with self._worker.scheduler() as scheduler:
-            self._expect("prefill", "reserved")
-            self._stage = "prefilling"
+        with self._model_thread.scheduler() as scheduler:
+            self._check_transition("prefill", JobState.PREFILLING)
+            self._state = JobState.PREFILLING
             if on_ready:
-                self._worker.watch(request, on_ready)
+                self._model_thread.watch(request, on_ready)
             scheduler.prefill(request)
-        await self._until(lambda: len(request.output) == request.sampling.n or self._over)
-        self._expect("prefill", "prefilling")
+        await self._wait_until(lambda: len(request.output) == request.sampling.n or self._finished)
+        self._check_state("prefill", JobState.PREFILLING)
         return [request.output.popleft() for _ in range(request.sampling.n)]
 
     async def run(
@@ -111,51 +135,61 @@ class Job:
             raise RuntimeError("cannot run a job that was submitted with prefill_only")
         if first is not None:
             self._check_first(first)
-        with self._worker.scheduler() as scheduler:
-            self._expect("run", *(["reserved"] if loaded else ["open", "reserved"]))
-            self._stage = "running"
+        with self._model_thread.scheduler() as scheduler:
+            self._check_transition("run", JobState.RUNNING)
+            if loaded:
+                self._check_state("run", JobState.RESERVED)
+            self._state = JobState.RUNNING
             scheduler.run(request, first, loaded)
         if on_begin:
-            await self._until(lambda: request.begun or self._over)
+            await self._wait_until(lambda: request.begun or self._finished)
             on_begin()
         while True:
-            over = self._over  # read first: the model thread adds the last token, and then ends the request
+            # Read first: the model thread adds the last token, and then ends the request.
+            finished = self._finished
             while request.output:
                 token = request.output.popleft()
                 if token.index not in request.stopped:
                     yield token
-            if over:
-                self._expect("run", "running")
+            if finished:
+                self._check_state("run", JobState.RUNNING)
                 return
-            await self._until(lambda: request.output or self._over)
+            await self._wait_until(lambda: request.output or self._finished)
 
     def stop(self, index: int) -> None:
         """End one choice. No more of its tokens are yielded, even those already computed."""
-        with self._worker.scheduler() as scheduler:
+        with self._model_thread.scheduler() as scheduler:
             scheduler.stop(self._request, index)
 
     @property
     def _reserved(self) -> bool:
-        with self._worker.lock:  # the model thread may be halfway through admitting it
-            return bool(self._lead.blocks) and (self._prefill_only or not self._lead.loading)
+        with self._model_thread.lock:  # the model thread may be halfway through admitting it
+            return bool(self._parent.blocks) and (self._prefill_only or not self._parent.loading)
 
     @property
-    def _over(self) -> bool:
+    def _finished(self) -> bool:
         return bool(self._request.error) or not self._request.sequences
 
-    async def _until(self, condition: Callable[[], object]) -> None:
+    async def _wait_until(self, condition: Callable[[], object]) -> None:
         while not condition():
-            self._news.clear()
-            await self._news.wait()
+            self._changed.clear()
+            await self._changed.wait()
 
-    def _expect(self, action: str, *stages: str) -> None:
+    def _check_transition(self, action: str, state: JobState) -> None:
+        self._check(action, allowed=state in TRANSITIONS[self._state])
+
+    def _check_state(self, action: str, state: JobState) -> None:
+        self._check(action, allowed=self._state is state)
+
+    def _check(self, action: str, *, allowed: bool) -> None:
+        """Raise the request's error if it has one, or else RuntimeError for a call out of order."""
         if error := self._request.error:
             raise type(error)(error.message, peer=error.peer, stage=error.stage)  # jobs share the original
-        if self._stage not in stages:
-            raise RuntimeError(f"cannot {action} a job that is {self._stage}")
+        if not allowed:
+            raise RuntimeError(f"cannot {action} a job that is {self._state.value}")
 
     def _check_first(self, first: list[Token]) -> None:
-        """They come from a peer, and an id beyond the vocabulary would fail a whole step."""
+        """Validate a peer's first tokens: an id beyond the vocabulary would fail a whole step."""
         request = self._request
         if sorted(token.index for token in first) != list(range(request.sampling.n)):
             raise InvalidRequest(f"expected one first token for each of {request.sampling.n} choices")

@@ -21,15 +21,20 @@ log = logging.getLogger(__name__)
 
 
 class OnReady(Protocol):
+    """A callback for when the first `layers` layers of a prompt's first `blocks` blocks are written."""
+
     def __call__(self, *, layers: int, blocks: int) -> object: ...
 
 
-class _Unwanted(Exception):
-    """Every request in the step has ended, so the rest of it can be skipped."""
+class _StepAborted(Exception):
+    """The signal that every request in the step has ended, so the rest of it can be skipped."""
 
 
 class ModelThread:
-    """Shares the scheduler with the event loop, under a lock that is never held while the model runs."""
+    """The thread that runs the engine's steps.
+
+    It shares the scheduler with the event loop, under a lock that is never held while the model runs.
+    """
 
     def __init__(self, scheduler: Scheduler, runner: Runner, threads: int | None) -> None:
         self.after_step: Callable[[], None] | None = None
@@ -39,7 +44,7 @@ class ModelThread:
         self._scheduler = scheduler
         self._runner = runner
         self._threads = threads
-        self._news: dict[Request, asyncio.Event] = {}
+        self._wakeups: dict[Request, asyncio.Event] = {}
         self._on_ready: dict[Request, OnReady] = {}
         self._serving = False
         self._ended = asyncio.Event()
@@ -55,7 +60,7 @@ class ModelThread:
     async def close(self) -> None:
         """Fail the open requests, and return when the thread has done its last work."""
         with self.scheduler():
-            self._shut(Unavailable("the engine is shutting down"))
+            self._shut_down(Unavailable("the engine is shutting down"))
         await uninterruptible(self._ended.wait())
 
     @contextmanager
@@ -64,7 +69,7 @@ class ModelThread:
         with self.lock:
             yield self._scheduler
             self.lock.notify()
-        self._deliver()
+        self._wake_callers()
 
     def stats(self) -> SchedulerStats:
         with self.lock:
@@ -76,40 +81,41 @@ class ModelThread:
                 raise Unavailable("the engine is not running")
             self._scheduler.check_room()
 
-    def open(self, request: Request, news: asyncio.Event) -> None:
-        """Queue the request. Until `forget`, `news` is set whenever its state may have changed."""
+    def open(self, request: Request, wakeup: asyncio.Event) -> None:
+        """Queue the request. Until `forget`, `wakeup` is set whenever its state may have changed."""
         with self.lock:
             self.check_room()
             self._scheduler.add(request)
-            self._news[request] = news
+            self._wakeups[request] = wakeup
 
     def watch(self, request: Request, on_ready: OnReady) -> None:
         self._on_ready[request] = on_ready
 
     def forget(self, request: Request) -> None:
         with self.lock:
-            del self._news[request]
+            del self._wakeups[request]
             self._on_ready.pop(request, None)
 
     def on_load(self, sequence: Sequence) -> None:
-        """The sequence's load has ended. If a step is using it, the model thread takes that up."""
+        """Report the end of a load, unless a step is using it: the model thread then does so."""
         with self.scheduler():
-            if sequence in self.loads and not sequence.busy:
-                self._settle(sequence)
+            if sequence in self.loads and not sequence.in_step:
+                self._finish_load(sequence)
 
-    def _settle(self, sequence: Sequence) -> None:
+    def _finish_load(self, sequence: Sequence) -> None:
         self._scheduler.loaded(sequence, intact=not self.loads.pop(sequence).done.exception())
 
-    def _deliver(self) -> None:
+    def _wake_callers(self) -> None:
         with self.lock:
-            changed, self._scheduler.changed = self._scheduler.changed, set()
+            changed = self._scheduler.changed
+            self._scheduler.changed = set()
         for request in changed:
-            if news := self._news.get(request):
-                news.set()
+            if wakeup := self._wakeups.get(request):
+                wakeup.set()
 
-    def _shut(self, error: Error) -> None:
+    def _shut_down(self, error: Error) -> None:
         self._serving = False
-        for request in self._news:
+        for request in self._wakeups:
             self._scheduler.fail(request, error)
 
     def _main(self, loop: asyncio.AbstractEventLoop) -> None:
@@ -120,13 +126,13 @@ class ModelThread:
                 torch.cuda.set_device(self._runner.pool.device)
             with torch.inference_mode():
                 while step := self._next_step():
-                    if self._take(step):
-                        loop.call_soon_threadsafe(self._deliver)
+                    if self._execute(step):
+                        loop.call_soon_threadsafe(self._wake_callers)
         except Exception as error:
             log.exception("the model thread ended")
             with self.lock:
-                self._shut(EngineError(f"the model thread ended: {error!r}"))
-            loop.call_soon_threadsafe(self._deliver)
+                self._shut_down(EngineError(f"the model thread ended: {error!r}"))
+            loop.call_soon_threadsafe(self._wake_callers)
         finally:
             loop.call_soon_threadsafe(self._ended.set)
 
@@ -138,24 +144,27 @@ class ModelThread:
                 self.lock.wait()
         return None
 
-    def _take(self, step: Step) -> bool:
-        """Compute a step and hand it back to the scheduler. True if any caller has news."""
+    def _execute(self, step: Step) -> bool:
+        """Compute a step and hand it back to the scheduler. True if any caller must be woken."""
         loads = {each: self.loads[each] for each in step.sequences if each.loading}
-        samples, failure, self.progress = [], None, object()
+        samples = []
+        failure = None
+        self.progress = object()
         try:
             samples = self._compute(step, list(loads.values()))
         except Exception as error:
             failure = error
-        spoilt = [lost for load in loads.values() if (lost := load.done.exception())]  # waits for each
+        outcomes = [load.done.exception() for load in loads.values()]  # waits for each
+        load_errors = [outcome for outcome in outcomes if outcome]
         self.progress = None
-        if spoilt:
-            log.warning("a step is computed again: %s", spoilt[0])
-        elif failure and not isinstance(failure, _Unwanted):
+        if load_errors:
+            log.warning("a step is computed again: %s", load_errors[0])
+        elif failure and not isinstance(failure, _StepAborted):
             log.error("a step of %d sequences failed", len(step.sequences), exc_info=failure)
         with self.lock:
             for sequence in loads:
-                self._settle(sequence)
-            if spoilt:
+                self._finish_load(sequence)
+            if load_errors:
                 self._scheduler.rewind(step)
             elif failure:
                 self._scheduler.abandon(step, EngineError(f"the model failed: {failure!r}"))
@@ -165,19 +174,20 @@ class ModelThread:
 
     def _compute(self, step: Step, loads: list[PoolLoad]) -> list[Sample]:
         watched = self._prepare_hand_offs(step)
-        announced, last = 0, self._runner.pool.layout.layers - 1
+        announced = 0
+        last_layer = self._runner.pool.layout.layers - 1
 
         def on_layer(layers: int) -> None:
             nonlocal announced
             self.progress = object()
             if not any(sequence.runnable for sequence in step.sequences):
-                raise _Unwanted
+                raise _StepAborted
             if watched and layers > announced:
                 announced = layers
                 for request, blocks in watched:
                     self._announce(request, layers, blocks)
             for load in loads:
-                load.wait(min(layers, last))
+                load.wait(min(layers, last_layer))
 
         try:
             try:
@@ -194,7 +204,10 @@ class ModelThread:
                 torch.cuda.current_stream().synchronize()
 
     def _prepare_hand_offs(self, step: Step) -> list[tuple[Request, int]]:
-        """The watched prompts that gain blocks in this step, and how many each then has."""
+        """Zero the tail of each pinned prompt that ends in this step.
+
+        Return the watched prompts that gain blocks in the step, and how many each then has.
+        """
         pool = self._runner.pool
         size = pool.layout.block_size
         watched = []

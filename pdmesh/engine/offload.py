@@ -1,4 +1,4 @@
-"""The tiers at a scheduler's service: its copies are started here, and their ends reported back."""
+"""The glue between the scheduler and the cache tiers: it starts copies, and reports their ends."""
 
 import asyncio
 import threading
@@ -15,14 +15,14 @@ from pdmesh.engine.scheduler.sequence import Sequence
 
 
 class Offload:
-    """A scheduler's `Copier`, called under the worker's lock.
+    """The `OffloadBackend` over real tiers. The scheduler calls it under the model thread's lock.
 
     Answers go by way of the event loop, so no thread of the tiers ever waits for that lock.
     """
 
-    def __init__(self, tiers: Tiers, worker: ModelThread, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, tiers: Tiers, model_thread: ModelThread, loop: asyncio.AbstractEventLoop) -> None:
         self.tiers = tiers
-        self._worker = worker
+        self._model_thread = model_thread
         self._loop = loop
         self._prefetches: dict[Sequence, Prefetch] = {}
 
@@ -30,35 +30,36 @@ class Offload:
         prefetch = self.tiers.prefetch(hashes)
         self.drop(sequence)
         self._prefetches[sequence] = prefetch
-        self._then(prefetch.done, partial(self._prefetched, sequence, prefetch))
+        self._when_done(prefetch.done, partial(self._prefetched, sequence, prefetch))
 
     def load(self, sequence: Sequence, start: int, blocks: list[int]) -> None:
-        load = self._worker.loads[sequence] = self._prefetches[sequence].load(start, blocks)
+        load = self._prefetches[sequence].load(start, blocks)
+        self._model_thread.loads[sequence] = load
         self.drop(sequence)
-        self._then(load.done, partial(self._worker.on_load, sequence))
+        self._when_done(load.done, partial(self._model_thread.on_load, sequence))
 
     def drop(self, sequence: Sequence) -> None:
         if prefetch := self._prefetches.pop(sequence, None):
             prefetch.close()
 
     def save(self, hashes: list[bytes], blocks: list[int]) -> None:
-        self._then(self.tiers.save(hashes, blocks), partial(self._saved, blocks))
+        self._when_done(self.tiers.save(hashes, blocks), partial(self._saved, blocks))
 
-    def _then(self, future: Future[None], answer: Callable[[], None]) -> None:
-        future.add_done_callback(lambda _: self._loop.call_soon_threadsafe(answer))
+    def _when_done(self, future: Future[None], callback: Callable[[], None]) -> None:
+        future.add_done_callback(lambda _: self._loop.call_soon_threadsafe(callback))
 
     def _prefetched(self, sequence: Sequence, prefetch: Prefetch) -> None:
-        with self._worker.scheduler() as scheduler:
+        with self._model_thread.scheduler() as scheduler:
             if self._prefetches.get(sequence) is prefetch:
                 scheduler.prefetched(sequence, prefetch.take())
 
     def _saved(self, blocks: list[int]) -> None:
-        with self._worker.scheduler() as scheduler:
+        with self._model_thread.scheduler() as scheduler:
             scheduler.saved(blocks)
 
 
 class TierContents:
-    """What the tiers have said that they hold. It passes their word on as events."""
+    """The block hashes that each tier has reported. It publishes each report as KV events."""
 
     def __init__(self, publish: Callable[[list[Event]], None]) -> None:
         self._publish = publish

@@ -14,7 +14,8 @@ from pdmesh.mesh.router.placement import Placement
 from pdmesh.planner.clock import Clock
 from pdmesh.planner.costs import Costs
 from pdmesh.planner.node import SAMPLE, check_fits
-from pdmesh.planner.workload import Workload, block_names, request_for
+from pdmesh.planner.scheduler import request_for
+from pdmesh.planner.workload import Workload, block_names
 
 ROOM_FOR_EVERYTHING = 2**60  # tokens
 

@@ -16,9 +16,10 @@ from pdmesh.mesh.router.placement import Choice, Placement
 from pdmesh.planner.clock import Clock, Task, Waits
 from pdmesh.planner.costs import Costs
 from pdmesh.planner.node import TOKEN, VirtualJob, VirtualNode
+from pdmesh.planner.scheduler import request_for
 from pdmesh.planner.slo import Slo
 from pdmesh.planner.stream import Stream
-from pdmesh.planner.workload import Arrival, block_names, request_for
+from pdmesh.planner.workload import Arrival, block_names
 from pdmesh.request import Token
 
 

@@ -13,6 +13,7 @@ from pdmesh.mesh.protocol.messages import NodeRole
 from pdmesh.planner.clock import Clock, Task
 from pdmesh.planner.costs import Costs
 from pdmesh.planner.link import PortQueue
+from pdmesh.planner.scheduler import SkippingScheduler
 from pdmesh.planner.stream import Stream
 
 TOKEN = 0
@@ -46,7 +47,7 @@ class VirtualNode:
     def __init__(self, role: NodeRole, config: Config, costs: Costs, clock: Clock) -> None:
         assert config.cache.blocks
         self.role = role
-        self.scheduler = Scheduler(config.scheduler, config.cache.blocks, config.cache.block_size)
+        self.scheduler = SkippingScheduler(config.scheduler, config.cache.blocks, config.cache.block_size)
         self.sending, self.receiving = PortQueue(), PortQueue()
         self.busy = 0.0  # seconds
         self.has_news = False  # for the next heartbeat

@@ -1,16 +1,11 @@
 """The requests that a plan serves. Their blocks are named from the trace's ids, and no prompt is written."""
 
 import heapq
-from array import array
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from pdmesh.engine.scheduler.sequence import Request
 from pdmesh.planner.traces import Entry
-from pdmesh.request import Sampling
-
-SAMPLING = Sampling()
 
 
 class Arrival(NamedTuple):
@@ -58,11 +53,3 @@ def block_names(arrival: Arrival, size: int) -> list[bytes]:
     ]
     names += [hash((entry.line, (arrival.copy, at))) for at in range(shared, blocks)]
     return [each.to_bytes(8, signed=True) for each in names]
-
-
-def request_for(entry: Entry, names: list[bytes], *, prefill_only: bool) -> Request:
-    """Its tokens are only counted."""
-    prompt = array("b", [0]) * entry.input_length
-    request = Request(prompt, SAMPLING, max_tokens=entry.output_length, prefill_only=prefill_only)
-    request.sequences[0].hashes = names
-    return request

@@ -66,7 +66,7 @@ async def answer(engine, prompt, sampling):
         return by_choice([token async for token in job.run()])
 
 
-async def split_answer(prefill, decode, prompt, sampling, spoil=None):
+async def split_answer(prefill, decode, prompt, sampling, corrupt=None):
     """Each layer of each block is copied at the moment that it is announced, and never again."""
     async with decode.submit(prompt, sampling) as job:
         into = await job.reserve()
@@ -82,6 +82,6 @@ async def split_answer(prefill, decode, prompt, sampling, spoil=None):
 
             first = await source.prefill(copy)
         assert copied == [len(into)] * len(copied)
-        if spoil:
-            spoil(into)
+        if corrupt:
+            corrupt(into)
         return by_choice(first + [token async for token in job.run(first, loaded=True)])

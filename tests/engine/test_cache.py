@@ -215,7 +215,7 @@ async def test_a_hung_disk_costs_only_the_time_out(tmp_path, monkeypatch):
 
 
 async def test_a_crowd_in_a_tight_pool_answers_as_if_alone_and_its_events_add_up(model, monkeypatch):
-    monkeypatch.setattr("pdmesh.engine.scheduler.scheduler.LOOKAHEAD", 0)
+    monkeypatch.setattr("pdmesh.engine.scheduler.admission.LOOKAHEAD", 0)
     asked = [
         (
             prompt_of(2 * BLOCK, each % 3) + prompt_of(each % 19, each),

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from pdmesh.engine.engine import Engine
-from pdmesh.engine.sim import runner as sim
+from pdmesh.engine.sim.runner import REREAD_BYTES
 from pdmesh.errors import EngineError, InvalidRequest, LeaseLost, Overloaded, Unavailable
 from pdmesh.request import Sampling, Token
 from pdmesh.text.tokenizer import ByteTokenizer
@@ -94,9 +94,9 @@ async def test_loaded_kv_without_a_first_token_yields_one():
             assert [token async for token in job.run(loaded=True)] == expected
 
 
-@pytest.mark.parametrize("reread", [0, sim.REREAD_BYTES])
+@pytest.mark.parametrize("reread", [0, REREAD_BYTES])
 async def test_one_wrong_bit_or_a_misplaced_block_changes_the_sim_answer(reread, monkeypatch):
-    monkeypatch.setattr(sim, "REREAD_BYTES", reread)
+    monkeypatch.setattr("pdmesh.engine.sim.runner.REREAD_BYTES", reread)
     prompt, sampling, shape = (
         prompt_of(2 * BLOCK + 1),
         greedily(12),
@@ -119,8 +119,8 @@ async def test_one_wrong_bit_or_a_misplaced_block_changes_the_sim_answer(reread,
             layers[0][into], layers[1][into] = layers[1][into], layers[0][into]
 
         flips = itertools.starmap(flip, itertools.product(range(2), (0, 2), range(2), (0, 5)))
-        for spoil in (*flips, swap_blocks, swap_layers):
-            assert await split_answer(source, target, prompt, sampling, spoil) != right
+        for corrupt in (*flips, swap_blocks, swap_layers):
+            assert await split_answer(source, target, prompt, sampling, corrupt) != right
 
 
 async def test_thirty_requests_through_room_for_two_equal_their_lone_answers(model):
@@ -131,7 +131,7 @@ async def test_thirty_requests_through_room_for_two_equal_their_lone_answers(mod
 
 
 async def test_preempted_requests_draw_the_same_tokens(model, monkeypatch):
-    monkeypatch.setattr("pdmesh.engine.scheduler.scheduler.LOOKAHEAD", 0)
+    monkeypatch.setattr("pdmesh.engine.scheduler.admission.LOOKAHEAD", 0)
     options = {"max_tokens": 40, "n": 2, "frequency_penalty": 0.5, "ignore_eos": True}
     asked = [(prompt_of(20, each), Sampling(seed=each, **options)) for each in range(3)]
     async with serving(model) as roomy, serving(model, blocks=6) as tight:

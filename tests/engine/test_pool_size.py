@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from pdmesh.config import Config
-from pdmesh.engine import pool_size as memory
+from pdmesh.engine import pool_size
 from pdmesh.engine.engine import Engine
 from pdmesh.errors import ConfigError
 from pdmesh.layout import KVLayout
@@ -31,19 +31,19 @@ def test_free_memory_is_the_least_that_the_system_and_the_cgroups_allow(tmp_path
     for name, text in (MEMINFO | files).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert memory.free_host_bytes(tmp_path) == free
+    assert pool_size.free_host_bytes(tmp_path) == free
 
 
 def test_free_memory_is_estimated_without_proc(tmp_path):
-    assert memory.free_host_bytes(tmp_path) > 100 * MIB
+    assert pool_size.free_host_bytes(tmp_path) > 100 * MIB
 
 
 def test_a_pool_takes_its_share_of_free_memory(monkeypatch):
     def blocks(free_mib, useful=10**6, **cache):
-        monkeypatch.setattr(memory, "free_host_bytes", lambda: free_mib * MIB)
+        monkeypatch.setattr(pool_size, "free_host_bytes", lambda: free_mib * MIB)
         layout = KVLayout(layers=16, kv_heads=8, head_dim=128)  # 1 MiB a block
         config = msgspec.convert({"cache": cache}, Config)
-        return memory.allocate_pool(config, layout, torch.device("cpu"), useful).blocks
+        return pool_size.allocate_pool(config, layout, torch.device("cpu"), useful).blocks
 
     assert blocks(100) == 25
     assert blocks(100, memory_fraction=0.5) == 50

@@ -10,6 +10,7 @@ from pdmesh.engine.scheduler.scheduler import Scheduler
 from pdmesh.planner.costs import ProfileCosts
 from pdmesh.planner.mesh import VirtualMesh
 from pdmesh.planner.profile import Profile
+from pdmesh.planner.scheduler import SkippingScheduler
 from pdmesh.planner.slo import Slo, Spread
 from pdmesh.planner.traces import token_ids
 from tests.planner.fleets import PROFILE, conversations, planned, trace
@@ -126,7 +127,7 @@ CROWDED = {
 
 @pytest.mark.parametrize("fleet", [(1, 3), (2, 2, 1), (0, 0, 3)])
 def test_a_crowded_fleet_ends_empty_and_plans_alike_with_every_step_taken(fleet, monkeypatch):
-    monkeypatch.setattr("pdmesh.engine.scheduler.scheduler.LOOKAHEAD", 0)
+    monkeypatch.setattr("pdmesh.engine.scheduler.admission.LOOKAHEAD", 0)
     meshes = []
     monkeypatch.setattr(
         "pdmesh.planner.plan.VirtualMesh", lambda *given: meshes.append(VirtualMesh(*given)) or meshes[-1]
@@ -140,7 +141,7 @@ def test_a_crowded_fleet_ends_empty_and_plans_alike_with_every_step_taken(fleet,
         assert (stats.held, stats.running, stats.waiting) == (0, 0, 0)
     assert planned(entries, fleet, CROWDED, costs=costs, slo=Slo(400, 1000)) == skipping
 
-    monkeypatch.setattr(Scheduler, "uneventful", lambda *_: 0)
+    monkeypatch.setattr(SkippingScheduler, "uneventful", lambda *_: 0)
     stepping = planned(entries, fleet, CROWDED, costs=costs, slo=Slo(400, 1000))
     for name in ("ttft_ms", "met_slo", "cached_tokens", "outcomes", "errors", "preemptions", "output_tokens"):
         assert getattr(skipping, name) == getattr(stepping, name)

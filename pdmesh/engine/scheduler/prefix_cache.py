@@ -26,93 +26,105 @@ class OffloadBackend(Protocol):
 
 
 class PrefixCache:
+    """The block allocator and the tiers behind it, in terms of sequences. It emits the pool's KV events."""
+
     def __init__(self, blocks: int, block_size: int) -> None:
-        self.allocator = BlockAllocator(blocks, self._evicted)
-        self.copier: OffloadBackend | None = None
+        self.allocator = BlockAllocator(blocks, self._on_evict)
+        self.offload: OffloadBackend | None = None
         self.on_event: Callable[[list[Event]], None] | None = None
-        self.copies = 0  # loads and saves that have not ended
-        self._block_size = block_size
+        self.copies_in_flight = 0  # loads and saves that have not ended
+        self.block_size = block_size
+
+    def blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self.block_size)
 
     def match(self, sequence: Sequence) -> list[int]:
         """The pool's blocks for the start of the sequence. They leave at least a token to compute."""
-        sequence.hash(self._block_size)
-        return self.allocator.match(islice(sequence.hashes, self._most(sequence)))
+        sequence.update_hashes(self.block_size)
+        return self.allocator.match(islice(sequence.hashes, self._max_cached_blocks(sequence)))
 
-    def leader(self, sequence: Sequence, have: int, others: Iterable[Sequence]) -> Sequence | None:
-        """One of `others` that is computing or loading the block after the `have` that were matched."""
-        if have >= min(self._most(sequence), len(sequence.hashes)):
+    def find_producer(self, sequence: Sequence, matched: int, others: Iterable[Sequence]) -> Sequence | None:
+        """One of `others` that is computing or loading the block after the `matched` ones."""
+        if matched >= min(self._max_cached_blocks(sequence), len(sequence.hashes)):
             return None
-        wanted = sequence.hashes[have : have + 1]
-        return next(
-            (each for each in others if each.making(have) and each.hashes[have : have + 1] == wanted), None
-        )
+        wanted = sequence.hashes[matched]
+        for other in others:
+            if other.will_commit(matched) and matched < len(other.hashes) and other.hashes[matched] == wanted:
+                return other
+        return None
 
-    def prefetch(self, sequence: Sequence) -> None:
-        """Ask the tiers for what the pool lacks."""
-        if not self.copier:
-            return
-        have = len(self.match(sequence))
-        sequence.fetched = range(have, have)
-        if wanted := sequence.hashes[have : self._most(sequence)]:
-            sequence.fetching = True
-            self.copier.prefetch(sequence, wanted)
+    def prefetch(self, sequence: Sequence) -> bool:
+        """Ask the tiers for what the pool lacks. Return whether there is an answer to wait for."""
+        if not self.offload:
+            return False
+        matched = len(self.match(sequence))
+        sequence.prefetched = range(matched, matched)
+        wanted = sequence.hashes[matched : self._max_cached_blocks(sequence)]
+        if wanted:
+            self.offload.prefetch(sequence, wanted)
+        return bool(wanted)
 
-    def give(self, sequence: Sequence, shared: list[int], length: int) -> None:
+    def allocate(self, sequence: Sequence, shared: list[int], length: int) -> None:
         """Give the sequence `length` blocks that begin with `shared`, and load what the tiers add to them."""
         self.allocator.share(shared)
         sequence.blocks = shared + self.allocator.allocate(length - len(shared))
-        have = sequence.committed = len(shared)
-        if self.copier and have in sequence.fetched:
-            start, end = have - sequence.fetched.start, sequence.fetched.stop
-            self.copier.load(sequence, start, sequence.blocks[have:end])
-            self.copies += 1
-            sequence.loading, have = True, end
-        elif self.copier:
-            self.copier.drop(sequence)
-        sequence.fetched = range(0)
-        sequence.computed = have * self._block_size
+        sequence.committed = len(shared)
+        cached = len(shared)
+        prefetched = sequence.prefetched
+        if self.offload and cached in prefetched:
+            self.offload.load(sequence, cached - prefetched.start, sequence.blocks[cached : prefetched.stop])
+            self.copies_in_flight += 1
+            sequence.loading = True
+            cached = prefetched.stop
+        elif self.offload:
+            self.offload.drop(sequence)
+        sequence.prefetched = range(0)
+        sequence.computed = cached * self.block_size
 
     def loaded(self, sequence: Sequence, intact: bool) -> None:
-        self.copies -= 1
+        self.copies_in_flight -= 1
         sequence.loading = False
         if intact:
             self.commit(sequence)
         else:
-            sequence.computed = sequence.committed * self._block_size
+            sequence.computed = sequence.committed * self.block_size
 
     def commit(self, sequence: Sequence) -> None:
         """Let others match the sequence's full blocks. During a load, `computed` is only a promise."""
-        size, start = self._block_size, sequence.committed
         if sequence.loading:
             return
+        size = self.block_size
+        start = sequence.committed
         sequence.committed = sequence.computed // size
-        sequence.hash(size)
+        sequence.update_hashes(size)
         hashes = sequence.hashes
-        end = min(sequence.committed, len(hashes))
-        news = [self.allocator.commit(sequence.blocks[at], hashes[at]) for at in range(start, end)]
+        end = min(sequence.committed, len(hashes))  # without prefix caching there are no hashes
+        is_new = [self.allocator.commit(sequence.blocks[at], hashes[at]) for at in range(start, end)]
         if not self.on_event:
             return
-        for new, run in groupby(news):
+        for new, run in groupby(is_new):  # one event for each run of blocks that the pool did not have
             end = start + len(list(run))
             if new:
-                tokens = sequence.tokens[start * size : end * size].tolist() if sequence.request.root else []
-                self.on_event([Stored(hashes[start:end], hashes[start - 1] if start else None, tokens, POOL)])
+                parent = hashes[start - 1] if start else None
+                token_ids = sequence.token_ids(start * size, end * size)
+                self.on_event([Stored(hashes[start:end], parent, token_ids, POOL)])
             start = end
 
     def retire(self, sequence: Sequence) -> None:
-        """The sequence has ended. What it committed gains a holder until the tiers have read it."""
-        if not self.copier:
+        """Save a finished sequence's committed blocks, and hold them until the tiers have read them."""
+        if not self.offload:
             return
-        self.copier.drop(sequence)
+        self.offload.drop(sequence)
         if hashes := sequence.hashes[: sequence.committed]:
             blocks = sequence.blocks[: len(hashes)]
             self.allocator.share(blocks)
-            self.copies += 1
-            self.copier.save(hashes, blocks)
+            self.copies_in_flight += 1
+            self.offload.save(hashes, blocks)
 
-    def _most(self, sequence: Sequence) -> int:
-        return (len(sequence.tokens) - 1) // self._block_size
+    def _max_cached_blocks(self, sequence: Sequence) -> int:
+        """The last token is always computed, for its logits."""
+        return (len(sequence.tokens) - 1) // self.block_size
 
-    def _evicted(self, hashes: list[bytes]) -> None:
+    def _on_evict(self, hashes: list[bytes]) -> None:
         if self.on_event:
             self.on_event([Removed(hashes, POOL)])

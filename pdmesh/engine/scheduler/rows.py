@@ -2,7 +2,7 @@
 
 
 class Rows:
-    """A free list. The last row freed is reused first, while it is still in the processor's cache."""
+    """A free list of rows. The last one freed is reused first, while it is still in the CPU's cache."""
 
     def __init__(self, total: int) -> None:
         self.total = total

@@ -1,36 +1,28 @@
 """Continuous batching over a paged pool. It does no I/O, reads no clock and needs no tensors.
 
-A sequence is new, waiting or admitted. Admission, in order of arrival, gives it a row and blocks for all
-the tokens that it has, cached ones first; after that it takes a block at a time. When none is left, the
-youngest sequence that is not pinned goes back to the head of the queue, and later recomputes what has
-been evicted. Nothing holds blocks while it waits and any sequence fits in the pool alone, so there is
-progress unless a caller keeps blocks pinned or lent.
-
-Two kinds of waiting are outside the queue, and hold nobody up: for the tiers to look for a prefix, and
-for an admitted sequence that is already computing it.
+`Admission` gives a sequence blocks for all the tokens that it has; after that it takes a block at a time.
+When none is left, the youngest sequence that is not pinned is preempted: it goes back to the front of the
+queue, and later recomputes what has been evicted. Nothing holds blocks while it waits and any sequence fits
+in the pool alone, so there is progress unless a caller keeps blocks pinned or lent.
 """
 
 from array import array
-from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import chain
 
 from pdmesh.config.schema import SchedulerConfig
+from pdmesh.engine.scheduler.admission import Admission
 from pdmesh.engine.scheduler.prefix_cache import PrefixCache
+from pdmesh.engine.scheduler.queues import SequenceQueues
 from pdmesh.engine.scheduler.rows import Rows
-from pdmesh.engine.scheduler.sequence import NO_TOKEN, Request, Sample, Sequence, Step
+from pdmesh.engine.scheduler.sequence import NO_TOKEN, Request, Sample, Sequence, SequenceStatus, Step
 from pdmesh.errors import EngineError, Error, Overloaded
 from pdmesh.request import Token
-
-# Admission leaves room for each choice to grow by this many tokens, or to its end if that is nearer.
-# Most answers stop far short of max_tokens, so leaving room for all of that would idle the pool.
-LOOKAHEAD = 256
 
 
 @dataclass(frozen=True, slots=True)
 class SchedulerStats:
-    """Blocks, and then sequences: running ones hold blocks, and waiting ones hold none."""
+    """A snapshot of the pool's blocks and the sequences. Running ones hold blocks; waiting ones do not."""
 
     total: int
     free: int
@@ -45,70 +37,84 @@ class SchedulerStats:
 
 
 class Scheduler:
-    """Any call may come between `schedule` and the `finish` or `abandon` of its step."""
+    """The state machine that picks each step's tokens and takes its samples.
+
+    Any call may come between `schedule` and the `finish`, `abandon` or `rewind` of its step.
+    """
 
     def __init__(self, config: SchedulerConfig, blocks: int, block_size: int) -> None:
         self.cache = PrefixCache(blocks, block_size)
         self.allocator = self.cache.allocator
         self.rows = Rows(min(config.max_running, blocks))
-        self.changed: set[Request] = set()  # those with news for their callers; the driver empties it
+        self.queues = SequenceQueues()
+        self.changed: set[Request] = set()  # those whose callers must be woken; the driver empties it
         self._config = config
         self._block_size = block_size
-        self._lookahead = self._blocks_for(LOOKAHEAD)
-        self._new: set[Sequence] = set()
-        self._waiting: OrderedDict[Sequence, None] = OrderedDict()
-        self._following: dict[Sequence, tuple[Sequence, int]] = {}  # whom each waits for, for which block
-        self._admitted: dict[Sequence, None] = {}  # oldest first
-        self._leaving: dict[Sequence, None] = {}  # ended, but a step or a load still touches their blocks
-        self._settled = True  # no block has changed hands since admission was last tried
-        self._preemptions = self._queries = self._hits = 0
+        self._admission = Admission(self.queues, self.cache, self.rows, self._on_admit)
+        self._preemptions = 0
+        self._prefix_queries = 0
+        self._prefix_hits = 0
 
     def stats(self) -> SchedulerStats:
-        pool = self.allocator
-        blocks = pool.total, pool.free, pool.cached, pool.held
-        sequences = len(self._admitted), self._unseated, self._preemptions
-        return SchedulerStats(*blocks, *sequences, self._pending_tokens(), self._queries, self._hits)
+        return SchedulerStats(
+            total=self.allocator.total,
+            free=self.allocator.free,
+            cached=self.allocator.cached,
+            held=self.allocator.held,
+            running=len(self.queues.running),
+            waiting=self.queues.unallocated,
+            preemptions=self._preemptions,
+            pending_tokens=self._pending_tokens(),
+            prefix_queries=self._prefix_queries,
+            prefix_hits=self._prefix_hits,
+        )
 
     def check_room(self) -> None:
-        if self._unseated >= self._config.max_waiting:
+        if self.queues.unallocated >= self._config.max_waiting:
             raise Overloaded(f"the queue is full (scheduler.max_waiting is {self._config.max_waiting})")
 
     def add(self, request: Request) -> None:
         """Give the request a place in the queue, where it stays until `reserve` or `run`."""
         self.check_room()
-        self._new.update(request.sequences)
-        self.cache.prefetch(request.sequences[0])
+        parent = request.sequences[0]
+        self.queues.add(parent)
+        if self.cache.prefetch(parent):
+            self.queues.move(parent, SequenceStatus.PREFETCHING)
 
     def reserve(self, request: Request) -> None:
         """Allocate and pin the prompt's blocks, now or when there is room."""
         request.pinned = True
-        self._enqueue(request.sequences[0])
-        self._admit()
+        self._enqueue_if_new(request.sequences[0])
+        self._admission.admit()
 
     def fill(self, request: Request, start: int, end: int) -> None:
-        """Reserved blocks `start` to `end` hold confirmed KV. It is of no use if those before were lost."""
-        lead, size = request.sequences[0], self._block_size
+        """Count reserved blocks `start` to `end` as computed, unless those before them were lost."""
+        parent = request.sequences[0]
+        size = self._block_size
         end = min(end, (request.prompt_length - 1) // size)
-        if start * size <= lead.computed < end * size:
-            lead.computed = request.cached_tokens = end * size
-            self.cache.commit(lead)
+        if start * size <= parent.computed < end * size:
+            parent.computed = request.cached_tokens = end * size
+            self.cache.commit(parent)
 
     def prefill(self, request: Request) -> None:
         """Compute a reserved prompt and its first tokens, and go no further."""
         request.sequences[0].runnable = True
 
     def run(self, request: Request, first: list[Token] | None = None, loaded: bool = False) -> None:
-        """Unpin and run to the end. `first` were sampled elsewhere; `loaded`, the prompt's KV is here."""
-        lead = request.sequences[0]
+        """Unpin the request and run it to its end.
+
+        `first` are first tokens that were sampled elsewhere. `loaded` says that the prompt's KV is here.
+        """
+        parent = request.sequences[0]
         request.pinned = False
-        lead.runnable = True
+        parent.runnable = True
         if loaded:  # without first tokens, the prompt's last token is computed again for its logits
-            lead.computed = request.prompt_length - (first is None)
-            self.cache.commit(lead)
-        self._enqueue(lead)
+            parent.computed = request.prompt_length - 1 if first is None else request.prompt_length
+            self.cache.commit(parent)
+        self._enqueue_if_new(parent)
         if first is not None:
-            self._fork(lead, first)
-        self._admit()
+            self._fork(parent, first)
+        self._admission.admit()
 
     def stop(self, request: Request, index: int) -> None:
         request.stopped.add(index)
@@ -135,119 +141,101 @@ class Scheduler:
 
     def release(self, blocks: list[int]) -> None:
         self.allocator.release(blocks)
-        self._admit()
+        self._admission.admit()
 
     def prefetched(self, sequence: Sequence, count: int) -> None:
-        """The tiers have stopped looking, and have the first `count` of the blocks that were asked for."""
-        sequence.fetching = False
-        sequence.fetched = range(sequence.fetched.start, sequence.fetched.start + count)
+        """Take the tiers' answer: they have the first `count` of the blocks that were asked for."""
+        if sequence.status is not SequenceStatus.PREFETCHING:  # it ended while the tiers were closing
+            return
+        start = sequence.prefetched.start
+        sequence.prefetched = range(start, start + count)
         if sequence.runnable or sequence.request.pinned:
-            self._enqueue(sequence)
-            self._admit()
+            self.queues.enqueue(sequence, front=sequence.refetched)
+            self._admission.admit()
+        else:
+            self.queues.move(sequence, SequenceStatus.NEW)
 
     def loaded(self, sequence: Sequence, intact: bool) -> None:
-        """Nothing writes the blocks any more. A step that counted on a failed load must then be rewound."""
+        """Take the end of a load from the tiers. A step that counted on a failed one must be rewound."""
         self.cache.loaded(sequence, intact)
         request = sequence.request
         request.cached_tokens = min(request.cached_tokens, sequence.computed)
         self.changed.add(request)
-        self._end(list(self._leaving))
+        self._end(list(self.queues.finishing))
 
     def saved(self, blocks: list[int]) -> None:
-        self.cache.copies -= 1
+        """Take the end of a save to the tiers."""
+        self.cache.copies_in_flight -= 1
         self.release(blocks)
 
     def schedule(self) -> Step | None:
         """The next step. Decodes come first, so that prompts only get the budget that streams leave."""
-        budget, size = self._config.token_budget, self._block_size
+        budget = self._config.token_budget
+        size = self._block_size
         sequences: list[Sequence] = []
         prompts: list[Sequence] = []
-        for sequence in list(self._admitted):
+        for sequence in list(self.queues.running):
             if not (sequence.runnable and sequence.blocks):  # reserved, or preempted a moment ago
                 continue
             length = len(sequence.tokens)
-            if length > len(sequence.blocks) * size and not self._grow(sequence, self._blocks_for(length)):
+            if length > len(sequence.blocks) * size and not self._grow(sequence, length):
                 continue
             if length - sequence.computed > 1:
                 prompts.append(sequence)
             elif budget:
-                sequence.busy = True
+                sequence.in_step = True
                 sequences.append(sequence)
                 budget -= 1
 
-        step = Step(sequences, [1] * len(sequences), len(sequences), len(sequences))
+        step = Step(sequences, counts=[1] * len(sequences), decodes=len(sequences), complete=len(sequences))
         for sequence in prompts:
             if not budget:
                 break
             left = len(sequence.tokens) - sequence.computed
-            sequence.busy = True
+            sequence.in_step = True
             sequences.append(sequence)
             step.counts.append(min(left, budget))
-            step.complete += left <= budget
+            if left <= budget:
+                step.complete += 1
             budget -= step.counts[-1]
         return step if sequences else None
-
-    def uneventful(self, step: Step) -> int:
-        """How often a step that was just scheduled can be finished, and come again with nothing else new."""
-        if step.decodes < len(step.sequences) or not self._settled:
-            return 0
-        size = times = self._block_size
-        for each in step.sequences:  # until one fills a block or draws its last token
-            if not (generated := each.generated):
-                return 0
-            times = min(times, size - 1 - each.computed % size, each.request.max_tokens - generated - 1)
-        return times
-
-    def skip(self, step: Step, times: int, token: int) -> None:
-        """Finish and schedule the step, at most `uneventful` times. All draw `token`, which stops none.
-
-        No other call may have changed the scheduler since the step was scheduled.
-        """
-        for sequence in step.sequences if times else ():
-            sequence.computed += times
-            sequence.tokens += array(sequence.tokens.typecode, [token]) * times
-            sequence.request.output += [Token(token, sequence.index)] * times
-            self.changed.add(sequence.request)
 
     def finish(self, step: Step, samples: Iterable[Sample]) -> None:
         """Take a step's result: a sample for each choice of each complete sequence, in order."""
         for sequence, count in zip(step.sequences, step.counts, strict=True):
             sequence.computed += count
-            sequence.busy = False
+            sequence.in_step = False
             if sequence.computed // self._block_size > sequence.committed:
                 self.cache.commit(sequence)
-        self._admit()  # choices that waited for this prompt share it before its owner can end
-        drawn = iter(samples)
+        self._admission.admit()  # choices that waited for this prompt share it before its owner can end
+        remaining = iter(samples)
         for sequence in step.sequences[: step.complete]:
             if sequence.generated:
-                self._append(sequence, next(drawn))
+                self._append(sequence, next(remaining))
             else:
-                self._begin(sequence, [next(drawn) for _ in sequence.choices])
-        self._end(list(self._leaving))
+                self._append_first(sequence, [next(remaining) for _ in sequence.choices])
+        self._end(list(self.queues.finishing))
 
     def abandon(self, step: Step, error: Error) -> None:
-        """The step did not run to its end: fail the requests that were in it."""
+        """Fail the requests of a step that did not run to its end."""
         for request in {sequence.request for sequence in step.sequences if sequence.runnable}:
             self.fail(request, error)
         self.rewind(step)
 
     def rewind(self, step: Step) -> None:
-        """Nothing that the step wrote counts, and its tokens will be scheduled again."""
+        """Discard what the step wrote, so that its tokens are scheduled again."""
         for sequence in step.sequences:
-            sequence.busy = False
-        self._end(list(self._leaving))
-
-    @property
-    def _unseated(self) -> int:
-        return len(self._new) + len(self._waiting) + len(self._following)
+            sequence.in_step = False
+        self._end(list(self.queues.finishing))
 
     def _pending_tokens(self) -> int:
-        """A prompt that is only reserved, for a load, is another node's work."""
-        return sum(
-            left
-            for each in chain(self._new, self._waiting, self._following, self._admitted)
-            if (each.runnable or each.request.prefill_only) and (left := len(each.tokens) - each.computed) > 1
-        )
+        """Prompt tokens still to compute. A prompt that is reserved for a load is another node's work."""
+        pending = 0
+        for sequence in self.queues:
+            left = len(sequence.tokens) - sequence.computed
+            if left > 1 and (sequence.runnable or sequence.request.prefill_only):
+                pending += left
+        return pending
 
     def _append(self, sequence: Sequence, sample: Sample) -> None:
         if token := self._emit(sequence, sequence.index, sample):
@@ -255,16 +243,21 @@ class Scheduler:
             if token.finish_reason:
                 self._retire(sequence)
 
-    def _begin(self, lead: Sequence, samples: list[Sample]) -> None:
-        fresh = [each for each in enumerate(samples) if each[0] not in lead.request.resumed]
-        first = [token for each in fresh if (token := self._emit(lead, *each))]
-        if lead.request.pinned:
-            lead.runnable = False
-        elif lead.runnable:
-            self._fork(lead, first)
+    def _append_first(self, parent: Sequence, samples: list[Sample]) -> None:
+        """Emit each choice's first token, except for the choices that are resumed."""
+        first = []
+        for index, sample in enumerate(samples):
+            if index not in parent.request.resumed and (token := self._emit(parent, index, sample)):
+                first.append(token)
+        if parent.request.pinned:
+            parent.runnable = False
+        elif parent.runnable:
+            self._fork(parent, first)
 
     def _emit(self, sequence: Sequence, index: int, sample: Sample) -> Token | None:
-        request, (token_id, logprobs) = sequence.request, sample
+        """Hand a sample to the caller as a token, unless the sequence has ended meanwhile."""
+        request = sequence.request
+        token_id, logprobs = sample
         if token_id == NO_TOKEN:
             self.fail(request, EngineError("no token can be chosen: the logits are not finite"))
         if not sequence.runnable:
@@ -274,144 +267,82 @@ class Scheduler:
         self.changed.add(request)
         return token
 
-    def _fork(self, lead: Sequence, first: list[Token]) -> None:
+    def _fork(self, parent: Sequence, first: list[Token]) -> None:
         """The prompt's sequence becomes the first choice that goes on. The others queue to share it."""
-        request = lead.request
-        said = {token.index: [token.id] for token in first if not token.finish_reason} | request.resumed
-        going = sorted(said.keys() - request.stopped)
-        if not going:
-            self._retire(lead)
+        request = parent.request
+        outputs = {token.index: [token.id] for token in first if not token.finish_reason} | request.resumed
+        unfinished = sorted(outputs.keys() - request.stopped)
+        if not unfinished:
+            self._end_one(parent)
             return
-        for index in reversed(going[1:]):
-            fork = Sequence(request, lead.tokens + array("q", said[index]), index)
-            fork.runnable, fork.hashes = True, list(lead.hashes)
+        for index in reversed(unfinished[1:]):
+            fork = Sequence(request, parent.tokens + array("q", outputs[index]), index)
+            fork.runnable = True
+            fork.hashes = list(parent.hashes)
             request.sequences.append(fork)
-            self._queue(fork, first=bool(lead.blocks))
-        lead.index = going[0]
-        lead.tokens.extend(said[lead.index])
+            self.queues.add(fork)
+            self.queues.enqueue(fork, front=bool(parent.blocks))
+        parent.index = unfinished[0]
+        parent.tokens.extend(outputs[parent.index])
 
-    def _enqueue(self, sequence: Sequence) -> None:
-        if sequence in self._new and not sequence.fetching:
-            self._new.remove(sequence)
-            self._queue(sequence, first=sequence.refetched)
+    def _enqueue_if_new(self, sequence: Sequence) -> None:
+        """One that is PREFETCHING joins the queue when the tiers answer."""
+        if sequence.status is SequenceStatus.NEW:
+            self.queues.enqueue(sequence, front=False)
 
-    def _queue(self, sequence: Sequence, first: bool) -> None:
-        self._waiting[sequence] = None
-        self._waiting.move_to_end(sequence, last=not first)
-
-    def _admit(self) -> None:
-        self._settled = True
-        for sequence, (followed, block) in reversed(list(self._following.items())):
-            if not followed.making(block):
-                del self._following[sequence]
-                self._queue(sequence, first=True)
-        promised = None
-        while self._waiting and self.rows.free:
-            sequence = next(iter(self._waiting))
-            shared = self._reusable(sequence)
-            if shared is None:
-                return
-            if leader := self.cache.leader(sequence, len(shared), self._admitted):
-                del self._waiting[sequence]
-                self._following[sequence] = leader, len(shared)
-                continue
-            length = self._blocks_for(len(sequence.tokens))
-            needed = length - len(shared) + self.allocator.unheld(shared)
-            if needed > self.allocator.available:
-                return
-            if promised is None:
-                promised = sum(self._growth(each, len(each.blocks)) for each in self._admitted)
-            growth = self._growth(sequence, length)
-            if self._admitted and needed + promised + growth > self.allocator.available:
-                return
-            del self._waiting[sequence]
-            if len(shared) < sequence.fetched.start and not sequence.refetched:
-                self._refetch(sequence)
-            else:
-                self._seat(sequence, shared, length)
-                promised += growth
-
-    def _refetch(self, sequence: Sequence) -> None:
-        """Blocks that the pool had when the sequence came have been evicted since, so ask the tiers again."""
-        sequence.refetched = True
-        self._new.add(sequence)
-        self.cache.prefetch(sequence)
-        self._enqueue(sequence)
-
-    def _seat(self, sequence: Sequence, shared: list[int], length: int) -> None:
-        self._admitted[sequence] = None
-        sequence.row = self.rows.take()
-        self.cache.give(sequence, shared, length)
+    def _on_admit(self, sequence: Sequence) -> None:
         request = sequence.request
         if request.pinned or not request.begun:
             self.changed.add(request)
         if not request.begun:
-            request.begun, request.cached_tokens = True, min(sequence.computed, request.prompt_length)
-            self._queries += request.prompt_length
-            self._hits += request.cached_tokens
-
-    def _reusable(self, sequence: Sequence) -> list[int] | None:
-        """Whole blocks that already hold the start of the sequence; None if some soon will."""
-        request = sequence.request
-        whole = request.prompt_length // self._block_size
-        cached = self.cache.match(sequence)
-        siblings = [each for each in request.sequences if each.blocks]
-        if len(cached) >= whole or not siblings:
-            return cached
-        return next((each.blocks[:whole] for each in siblings if each.committed >= whole), None)
-
-    def _growth(self, sequence: Sequence, blocks: int) -> int:
-        """The room to leave for a sequence that has this many blocks."""
-        request = sequence.request
-        most = self._blocks_for(request.kv_length) - blocks
-        left = min(self._lookahead, most)
-        if len(sequence.tokens) > request.prompt_length:
-            return max(left, 0)
-        resumed = sum(len(said) for index, said in request.resumed.items() if index not in request.stopped)
-        choices = request.sampling.n - len(request.stopped)
-        return min(left * choices + self._blocks_for(resumed), most * choices)
+            request.begun = True
+            request.cached_tokens = min(sequence.computed, request.prompt_length)
+            self._prefix_queries += request.prompt_length
+            self._prefix_hits += request.cached_tokens
 
     def _grow(self, sequence: Sequence, length: int) -> bool:
-        """Add blocks, at the cost of younger sequences. False if this one must wait or give way itself."""
-        needed, self._settled = length - len(sequence.blocks), False
+        """Add blocks for `length` tokens, preempting if need be. False if this one must wait or give way."""
+        needed = self.cache.blocks_for(length) - len(sequence.blocks)
         while self.allocator.available < needed:
-            if self.cache.copies:  # they end soon, and may free blocks
+            if self.cache.copies_in_flight:  # they end soon, and may free blocks
                 return False
-            victim = next(each for each in reversed(self._admitted) if not each.request.pinned)
-            self._evict(victim)
-            self._queue(victim, first=True)
-            self._preemptions += 1
+            victim = next(each for each in reversed(self.queues.running) if not each.request.pinned)
+            self._preempt(victim)
             if victim is sequence:
                 return False
         sequence.blocks += self.allocator.allocate(needed)
         return True
 
+    def _preempt(self, sequence: Sequence) -> None:
+        self._free(sequence)
+        self.queues.enqueue(sequence, front=True)
+        self._preemptions += 1
+
     def _end(self, sequences: list[Sequence]) -> None:
+        """End these sequences, and admit others to the room that they leave."""
         for sequence in sequences:
-            sequence.runnable = False
-            if sequence.busy or sequence.loading:
-                self._leaving[sequence] = None
-            else:
-                self._retire(sequence)
-        self._admit()
+            self._end_one(sequence)
+        self._admission.admit()
+
+    def _end_one(self, sequence: Sequence) -> None:
+        """Retire the sequence, now or once nothing writes its blocks."""
+        sequence.runnable = False
+        if not (sequence.in_step or sequence.loading):
+            self._retire(sequence)
+        elif sequence.status is not SequenceStatus.FINISHING:
+            self.queues.move(sequence, SequenceStatus.FINISHING)
 
     def _retire(self, sequence: Sequence) -> None:
         self.cache.retire(sequence)
         if sequence.blocks:
-            self._evict(sequence)
-        self._new.discard(sequence)
-        self._waiting.pop(sequence, None)
-        self._following.pop(sequence, None)
-        self._leaving.pop(sequence, None)
+            self._free(sequence)
+        self.queues.move(sequence, SequenceStatus.FINISHED)
         sequence.request.sequences.remove(sequence)
         self.changed.add(sequence.request)
 
-    def _evict(self, sequence: Sequence) -> None:
-        del self._admitted[sequence]
+    def _free(self, sequence: Sequence) -> None:
+        """Take back the sequence's blocks and its row."""
         self.allocator.release(sequence.blocks)
         self.rows.release(sequence.row)
         sequence.blocks = []
         sequence.computed = sequence.committed = sequence.uploaded = 0
-
-    def _blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self._block_size)

@@ -1,9 +1,10 @@
-"""What the scheduler keeps about a request, and what it hands to a runner."""
+"""Requests, sequences and steps: what the scheduler keeps, and what it hands to a runner."""
 
 from array import array
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
+from enum import IntEnum, auto
 
 from pdmesh.cache.hashes import block_hashes
 from pdmesh.errors import Error
@@ -11,6 +12,34 @@ from pdmesh.request import FinishReason, Logprobs, Sampling, Sent, Token
 
 Sample = tuple[int, Logprobs | None]
 NO_TOKEN = -1  # in a Sample: the logits allowed no choice
+
+
+class SequenceStatus(IntEnum):
+    """Where a sequence is in the scheduler. Only RUNNING and FINISHING ones hold a row and blocks."""
+
+    NEW = auto()  # its caller has not yet asked to reserve or run it
+    PREFETCHING = auto()  # the tiers are looking for its prefix
+    WAITING = auto()  # in the queue for admission, perhaps after a preemption
+    FOLLOWING = auto()  # a running sequence is computing or loading the next block of its prefix
+    RUNNING = auto()  # admitted, even if only reserved
+    FINISHING = auto()  # ended, but a step or a load still touches its blocks
+    FINISHED = auto()
+
+
+TRANSITIONS: dict[SequenceStatus, set[SequenceStatus]] = {
+    SequenceStatus.NEW: {SequenceStatus.PREFETCHING, SequenceStatus.WAITING, SequenceStatus.FINISHED},
+    SequenceStatus.PREFETCHING: {SequenceStatus.NEW, SequenceStatus.WAITING, SequenceStatus.FINISHED},
+    SequenceStatus.WAITING: {
+        SequenceStatus.PREFETCHING,
+        SequenceStatus.FOLLOWING,
+        SequenceStatus.RUNNING,
+        SequenceStatus.FINISHED,
+    },
+    SequenceStatus.FOLLOWING: {SequenceStatus.WAITING, SequenceStatus.FINISHED},
+    SequenceStatus.RUNNING: {SequenceStatus.WAITING, SequenceStatus.FINISHING, SequenceStatus.FINISHED},
+    SequenceStatus.FINISHING: {SequenceStatus.FINISHED},
+    SequenceStatus.FINISHED: set(),
+}
 
 
 class Request:
@@ -27,8 +56,8 @@ class Request:
         root: bytes | None = None,
         sent: tuple[Sent, ...] = (),
     ) -> None:
-        """`root` is where its blocks' hashes start. Without one, only `hashes` set by hand are cached."""
-        tokens = prompt[:] if isinstance(prompt, array) else array("q", prompt)  # a plan's are a byte each
+        """`root` is the hash that its blocks' hashes are chained from. Without one, nothing is cached."""
+        tokens = array("q", prompt)
         self.prompt_length = len(tokens)
         self.sampling = sampling
         self.max_tokens = max_tokens
@@ -36,14 +65,15 @@ class Request:
         self.root = root
         self.prefill_only = prefill_only
         # The choices that are resumed, and the tokens that each has in place of a first one.
-        self.resumed = {at: each.token_ids for at, each in enumerate(sent) if each.token_ids}
+        self.resumed = {index: choice.token_ids for index, choice in enumerate(sent) if choice.token_ids}
         self.begun = False  # it has been admitted once
         self.cached_tokens = 0  # of the prompt, those that it could reuse then
         # The most tokens that a choice can have KV for. Its last token is never fed back.
         self.kv_length = len(tokens) + (0 if prefill_only else max_tokens - 1)
         self.sequences = [Sequence(self, tokens)]  # empty once it is over and holds nothing
         self.pinned = False  # a transfer may touch its blocks: they are neither preempted nor freed
-        self.stopped = {at for at, each in enumerate(sent) if each.finished}  # ended by the caller
+        # The choices that the caller has ended.
+        self.stopped = {index for index, choice in enumerate(sent) if choice.finished}
         self.output: deque[Token] = deque()
         self.error: Error | None = None
 
@@ -55,24 +85,26 @@ class Request:
 
 
 class Sequence:
-    """Tokens, and the blocks that hold KV for the first `computed` of them."""
+    """One choice's tokens, and the blocks that hold KV for the first `computed` of them."""
 
     def __init__(self, request: Request, tokens: "array[int]", index: int = 0) -> None:
         self.request = request
         self.tokens = tokens
         self.index = index
+        self.status = SequenceStatus.NEW  # changed only by `SequenceQueues.move`
         self.computed = 0
         self.blocks: list[int] = []
-        self.hashes: list[bytes] = []  # of its full blocks, as far as `hash` has come
+        self.hashes: list[bytes] = []  # of its full blocks, as far as `update_hashes` has come
         self.committed = 0  # this many of its blocks are full, confirmed, and never written again
-        self.fetching = False  # the tiers are looking for its blocks
-        self.fetched = range(0)  # the positions of the blocks that they have ready
-        self.refetched = False
-        self.loading = False  # they are writing its blocks, which `computed` already counts
+        self.prefetched = range(0)  # the positions of the blocks that the tiers have ready
+        self.refetched = False  # the tiers were asked a second time, which is the last
         self.row = -1  # of the request table, while it has blocks
         self.uploaded = 0  # how many of its blocks that row lists
-        self.runnable = False
-        self.busy = False  # in the step that is being computed
+        # Flags, not statuses, because they overlap. `runnable` is the caller's wish, and outlives queueing
+        # and preemption. The other two say who is writing its blocks: a step and a load may both be.
+        self.runnable = False  # it is to be computed, not only reserved
+        self.in_step = False  # it is in the step that is being computed
+        self.loading = False  # the tiers are writing blocks that `computed` already counts
 
     @property
     def generated(self) -> int:
@@ -83,15 +115,20 @@ class Sequence:
         """The choices whose next token follows from this sequence."""
         return range(self.index, self.index + 1) if self.generated else range(self.request.sampling.n)
 
-    def making(self, block: int) -> bool:
+    def will_commit(self, block: int) -> bool:
         """Whether it will commit its block at this position, with no help from its caller."""
         return self.committed <= block < len(self.blocks) and (self.runnable or self.loading)
 
-    def hash(self, block_size: int) -> None:
-        """Bring `hashes` up to date with the tokens."""
-        root, start = self.request.root, len(self.hashes) * block_size
+    def token_ids(self, start: int, end: int) -> list[int]:
+        return self.tokens[start:end].tolist()
+
+    def update_hashes(self, block_size: int) -> None:
+        """Hash the blocks that have filled since the last call."""
+        root = self.request.root
+        start = len(self.hashes) * block_size
         if root and start + block_size <= len(self.tokens):
-            self.hashes += block_hashes(self.hashes[-1] if start else root, self.tokens[start:], block_size)
+            parent = self.hashes[-1] if self.hashes else root
+            self.hashes += block_hashes(parent, self.tokens[start:], block_size)
 
 
 @dataclass(slots=True)

@@ -4,6 +4,7 @@ import pytest
 
 from pdmesh.cache.hashes import block_hashes
 from pdmesh.errors import EngineError
+from pdmesh.request import Token
 from tests.engine.scheduler.test_scheduler import ROOTS, SIZE, Machine, SlowTiers, lone_answer
 
 
@@ -126,6 +127,18 @@ def test_blocks_from_a_peer_count_only_once_the_load_before_them_is_whole(offloa
     tiers.end_load(sequence, intact)
     kept = 5 if intact else 0
     assert (len(scheduler.allocator.hashes()), request.cached_tokens) == (kept, kept * SIZE)
+
+
+def test_a_load_holds_its_blocks_past_first_tokens_that_end_the_request(offloaded):
+    machine, tiers = offloaded
+    scheduler, request = machine.scheduler, machine.add(text(3), 1, root=ROOTS[0])
+    (sequence,) = request.sequences
+    scheduler.reserve(request)
+    tiers.end_prefetch(sequence)
+    scheduler.run(request, [Token(5, 0, None, "length")])
+    assert scheduler.stats().held == 4
+    tiers.end_all()
+    assert (scheduler.stats().held, request.sequences) == (0, [])
 
 
 def test_what_the_pool_loses_while_a_request_waits_comes_from_the_tiers(offloaded):

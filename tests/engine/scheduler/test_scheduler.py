@@ -16,7 +16,7 @@ from pdmesh.cache.hashes import block_hashes
 from pdmesh.config.schema import SchedulerConfig
 from pdmesh.engine.scheduler.rows import Rows
 from pdmesh.engine.scheduler.scheduler import Scheduler
-from pdmesh.engine.scheduler.sequence import Request
+from pdmesh.engine.scheduler.sequence import Request, SequenceStatus
 from pdmesh.errors import EngineError, Overloaded
 from pdmesh.request import Sampling, Token
 
@@ -44,7 +44,7 @@ class Machine:
     """A token's KV is a hash of all the text up to it, and every step checks all the KV that it reads."""
 
     def __init__(self, blocks, lookahead=256, **limits):
-        with patch("pdmesh.engine.scheduler.scheduler.LOOKAHEAD", lookahead):
+        with patch("pdmesh.engine.scheduler.admission.LOOKAHEAD", lookahead):
             self.scheduler = Scheduler(SchedulerConfig(**limits), blocks, SIZE)
         self.pool = {}
         self.computed = 0
@@ -63,7 +63,7 @@ class Machine:
         for at, value in enumerate(kv(sequence.request.root, sequence.tokens, start, end), start):
             self.pool[sequence.blocks[at // SIZE], at % SIZE] = value
 
-    def spoil(self, blocks):
+    def corrupt(self, blocks):
         self.pool.update({(block, 0): None for block in blocks})
 
     def page(self, block):
@@ -96,11 +96,11 @@ class Machine:
 
 
 class SlowTiers:
-    """A Copier whose copies move their bytes only when a test ends them."""
+    """An OffloadBackend whose copies move their bytes only when a test ends them."""
 
     def __init__(self, machine):
         self.machine, self.scheduler = machine, machine.scheduler
-        self.scheduler.cache.copier = self
+        self.scheduler.cache.offload = self
         self.pages, self.gathered, self.looking, self.loads, self.saves = {}, {}, {}, {}, []
 
     def prefetch(self, sequence, hashes):
@@ -108,7 +108,7 @@ class SlowTiers:
 
     def load(self, sequence, start, blocks):
         self.loads[sequence] = list(zip(blocks, self.gathered.pop(sequence)[start:], strict=False))
-        self.machine.spoil(blocks)
+        self.machine.corrupt(blocks)
 
     def drop(self, sequence):
         self.gathered.pop(sequence, None)
@@ -151,13 +151,14 @@ class Callers:
         self.roots = ROOTS if cache else [None]
         self.tiers = SlowTiers(self.machine)
         if cache != "tiers":
-            self.scheduler.cache.copier = None
+            self.scheduler.cache.offload = None
         self.scheduler.cache.on_event = self.hear
         self.heard = {}  # for each hash that the events say is in the pool: its root and its whole text
         self.lent = []
         self.prompts = {}
         self.stages = {}
         self.pins = {}
+        self.seen = set()  # every sequence so far
         self.step = None
         self.step_blocks = []
 
@@ -198,7 +199,7 @@ class Callers:
 
     def copy(self):
         tiers, choose = self.tiers, self.random.choice
-        idle = [each for each in tiers.loads if not each.busy]
+        idle = [each for each in tiers.loads if not each.in_step]
         if tiers.looking and self.random.random() < 0.6:
             tiers.end_prefetch(choose(list(tiers.looking)), choose([None, None, None, 1]))
         elif idle and self.random.random() < 0.3:
@@ -223,22 +224,22 @@ class Callers:
 
     def proceed(self):
         for request in self.some("local", "decode", "prefill"):
-            lead, stage = request.sequences[0], self.stages[request]
-            reserved = bool(lead.blocks) and (stage == "prefill" or not lead.loading)
+            parent, stage = request.sequences[0], self.stages[request]
+            reserved = bool(parent.blocks) and (stage == "prefill" or not parent.loading)
             if reserved and self.random.random() < 0.2:
                 self.fill(request)
             if stage == "prefill":
-                if lead.blocks:
+                if parent.blocks:
                     self.scheduler.prefill(request)
                     self.stages[request] = "prefilling"
                 continue
             loaded, first = reserved and self.random.random() < 0.7, None
             if loaded:
-                self.machine.write(lead, lead.computed, request.prompt_length)
+                self.machine.write(parent, parent.computed, request.prompt_length)
             else:  # a failed load leaves anything behind
-                self.machine.spoil(lead.blocks[lead.computed // SIZE :])
+                self.machine.corrupt(parent.blocks[parent.computed // SIZE :])
             if stage == "decode" and self.random.random() < 0.8:
-                ids = [next_token(self.prompts[request], index) for index in lead.choices]
+                ids = [next_token(self.prompts[request], index) for index in parent.choices]
                 first = [Token(id, index, None, request.finish_reason(id, 1)) for index, id in enumerate(ids)]
                 request.output += first
             self.pins.pop(request, None)
@@ -246,11 +247,11 @@ class Callers:
             self.scheduler.run(request, first, loaded)
 
     def fill(self, request):
-        lead = request.sequences[0]
-        start, end = lead.computed // SIZE, self.random.randint(0, request.prompt_length // SIZE)
-        self.machine.write(lead, start * SIZE, end * SIZE)
-        if lead.loading and self.random.random() < 0.5:  # it fails while the peer is being read
-            self.tiers.end_load(lead, intact=False)
+        parent = request.sequences[0]
+        start, end = parent.computed // SIZE, self.random.randint(0, request.prompt_length // SIZE)
+        self.machine.write(parent, start * SIZE, end * SIZE)
+        if parent.loading and self.random.random() < 0.5:  # it fails while the peer is being read
+            self.tiers.end_load(parent, intact=False)
         self.scheduler.fill(request, start, end)
 
     def abort(self):
@@ -309,7 +310,27 @@ class Callers:
             assert all(
                 holders[b] == 1 for each in self.step.sequences for b in each.blocks[each.computed // SIZE :]
             )
+        self.check_statuses(live)
         self.check_cache()
+
+    def check_statuses(self, live):
+        """A sequence's status says which queues it is in, what it holds and what it waits for."""
+        queues = self.scheduler.queues
+
+        def having(*names):
+            return {each for each in live if each.status.name in names}
+
+        assert set(queues.new) == having("NEW", "PREFETCHING")
+        assert set(queues.waiting) == having("WAITING")
+        assert set(queues.following) == having("FOLLOWING")
+        assert set(queues.running) == having("RUNNING", "FINISHING") == {each for each in live if each.blocks}
+        assert set(queues.finishing) == having("FINISHING")
+        assert set(self.tiers.looking) == having("PREFETCHING")
+        assert not any(each.runnable or each.request.pinned for each in having("NEW"))
+        assert all((each.in_step or each.loading) and not each.runnable for each in having("FINISHING"))
+        assert all(each.blocks for each in live if each.in_step or each.loading)
+        self.seen.update(live)
+        assert {each for each in self.seen if each.status is not SequenceStatus.FINISHED} == set(live)
 
     def check_cache(self):
         """The events add up to the pool, where each block is matched after its parents and holds its KV."""
@@ -408,6 +429,14 @@ def test_choices_compute_the_prompt_once_and_share_its_blocks(first, max_tokens)
     machine.drain()
     assert machine.computed == 10 * SIZE + 8 * (max_tokens - 1)
     assert sum(bool(token.finish_reason) for token in request.output) == 8
+
+
+def test_a_status_changes_only_as_the_table_allows():
+    machine = Machine(4)
+    (sequence,) = machine.add(range(SIZE), 1).sequences
+    with pytest.raises(RuntimeError, match="cannot go from NEW to RUNNING"):
+        machine.scheduler.queues.move(sequence, SequenceStatus.RUNNING)
+    assert (sequence.status, list(machine.scheduler.queues)) == (SequenceStatus.NEW, [sequence])
 
 
 def test_rows_are_reused_last_freed_first_and_cannot_be_released_twice():

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pdmesh.config.schema import SchedulerConfig
-from pdmesh.engine.scheduler.scheduler import Scheduler
 from pdmesh.engine.scheduler.sequence import Request
+from pdmesh.planner.scheduler import SkippingScheduler
 from pdmesh.request import Sampling
 
 TOKEN = 7
@@ -15,7 +15,7 @@ TOKEN = 7
 
 class Driven:
     def __init__(self, blocks, size, budget):
-        self.scheduler = Scheduler(SchedulerConfig(token_budget=budget, max_running=6), blocks, size)
+        self.scheduler = SkippingScheduler(SchedulerConfig(token_budget=budget, max_running=6), blocks, size)
         self.requests, self.events = [], []
         self.scheduler.cache.on_event = self.events.extend
         self.step = None
@@ -38,7 +38,7 @@ class Driven:
         requests = [
             (
                 sorted(request.output, key=lambda token: token.index),
-                [(s.tokens, s.computed, s.committed, s.blocks, s.busy) for s in request.sequences],
+                [(s.tokens, s.computed, s.committed, s.blocks, s.in_step) for s in request.sequences],
             )
             for request in self.requests
         ]
@@ -90,7 +90,7 @@ def test_most_decode_steps_are_skipped():
 
 
 def test_nothing_is_skipped_until_admission_has_seen_a_preemption(monkeypatch):
-    monkeypatch.setattr("pdmesh.engine.scheduler.scheduler.LOOKAHEAD", 0)
+    monkeypatch.setattr("pdmesh.engine.scheduler.admission.LOOKAHEAD", 0)
     driven = Driven(blocks=3, size=8, budget=500)
     driven.add([1] * 8, 12, 1, pinned=False)
     driven.add([2] * 9, 12, 1, pinned=False)
