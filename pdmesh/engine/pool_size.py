@@ -1,4 +1,4 @@
-"""How large a KV pool to allocate."""
+"""The size of the KV pool: `cache.blocks`, or a share of the device's free memory."""
 
 import os
 from collections.abc import Iterator
@@ -17,7 +17,10 @@ HOST_MOST = 2 * 2**30  # host memory is shared with other programs, and RDMA pin
 
 
 def allocate_pool(config: Config, layout: KVLayout, device: torch.device, useful_blocks: int) -> KVPool:
-    """`cache.blocks` blocks, or else a share of free memory up to `useful_blocks`; and one for padding."""
+    """Allocate `cache.blocks` blocks, or else a share of free memory up to `useful_blocks`.
+
+    The pool has one block more than that, for padding.
+    """
     on_cuda = device.type == "cuda"
     free = torch.cuda.mem_get_info(device)[0] if on_cuda else free_host_bytes()
     blocks = config.cache.blocks
@@ -31,7 +34,8 @@ def allocate_pool(config: Config, layout: KVLayout, device: torch.device, useful
                 f"the KV pool's share of memory on {device}, {share / 2**20:,.1f} MiB, is too small for "
                 f"blocks of {layout.block_bytes:,} bytes: raise cache.memory_fraction or set cache.blocks"
             )
-    if (needed := (blocks + 1) * layout.block_bytes) > free:
+    needed = (blocks + 1) * layout.block_bytes
+    if needed > free:
         raise ConfigError(
             f"cache.blocks={blocks} needs {needed / 2**20:,.0f} MiB, "
             f"and {device} has {free / 2**20:,.0f} MiB free"
@@ -48,6 +52,7 @@ def free_host_bytes(root: Path = Path("/")) -> int:
 
 
 def _cgroup_room(root: Path) -> Iterator[int]:
+    """The bytes left under each memory limit on this process's cgroups and their ancestors."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers:
@@ -60,7 +65,8 @@ def _cgroup_room(root: Path) -> Iterator[int]:
         for group in (root / mount / each for each in (own, *own.parents)):
             limit, used = (_read(group / name).strip() for name in files)
             if limit.isdigit() and used.isdigit():
-                stat, prefix = _fields(group / "memory.stat"), "total_" if controllers else ""
+                stat = _fields(group / "memory.stat")
+                prefix = "total_" if controllers else ""  # cgroup v1 counts descendants under this prefix
                 reclaimable = sum(stat.get(f"{prefix}{age}_file", 0) for age in ("active", "inactive"))
                 yield int(limit) - int(used) + reclaimable
 

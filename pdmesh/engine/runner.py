@@ -1,4 +1,4 @@
-"""What the engine needs of a model."""
+"""The interface between the engine and a model."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -12,7 +12,10 @@ OnLayer = Callable[[int], None]
 
 
 class Runner(Protocol):
-    """The last block of the pool is the runner's own, for padding. No request is ever given it."""
+    """A model and its KV pool, which computes one step at a time.
+
+    The last block of the pool is the runner's own, for padding. No request is ever given it.
+    """
 
     pool: KVPool
     model_id: str

@@ -1,4 +1,4 @@
-"""Logits to tokens. A draw depends on the seed, the choice and the position, never on the batch."""
+"""The sampler: logits to tokens. A draw depends on seed, choice and position, never on the batch."""
 
 import math
 
@@ -11,11 +11,11 @@ from pdmesh.engine.scheduler.sequence import NO_TOKEN, Sample, Sequence
 from pdmesh.request import Logprobs, Sampling
 
 GREEDY_BELOW = 1e-5  # a smaller temperature would only overflow
-LIKELY = 1024  # top_p is nearly always reached within this many tokens, which saves a full sort
+TOP_P_WIDTH = 1024  # top_p is nearly always reached within this many tokens, which saves a full sort
 
 
 def sample(logits: Tensor, sequences: list[Sequence]) -> list[Sample]:
-    """One sample for each choice of each sequence. `logits` has a row for each sequence, and is spoiled."""
+    """One sample for each choice of each sequence. `logits`, a row for each sequence, is overwritten."""
     draws = [(row, each, index) for row, each in enumerate(sequences) for index in each.choices]
     if not draws:
         return []
@@ -26,36 +26,38 @@ def sample(logits: Tensor, sequences: list[Sequence]) -> list[Sample]:
     reported = [row for row, each in enumerate(options) if each.logprobs is not None]
     logprobs = logits[reported].log_softmax(-1) if reported else None
     for row, (_, sequence, _) in enumerate(draws):
-        _adjust(logits, row, sequence)
+        _apply_penalties(logits, row, sequence)
 
     best, tokens = logits.max(-1)
-    if random := [row for row, each in enumerate(options) if each.temperature >= GREEDY_BELOW]:
+    random = [row for row, each in enumerate(options) if each.temperature >= GREEDY_BELOW]
+    if random:
         weights = _weights(logits[random] - best[random, None], [options[row] for row in random])
         tokens[random] = _draw(weights, [draws[row][1:] for row in random])
     ids: list[int] = torch.where(best.isfinite(), tokens, NO_TOKEN).tolist()
 
     samples: list[Sample] = [(token, None) for token in ids]
     if logprobs is not None:
-        reports = _report(logprobs, tokens[reported], [options[row].logprobs or 0 for row in reported])
+        reports = _top_logprobs(logprobs, tokens[reported], [options[row].logprobs or 0 for row in reported])
         for row, report in zip(reported, reports, strict=True):
             samples[row] = (ids[row], report)
     return samples
 
 
-def _adjust(logits: Tensor, row: int, sequence: Sequence) -> None:
-    """Apply the options that single out tokens. Most requests have none."""
+def _apply_penalties(logits: Tensor, row: int, sequence: Sequence) -> None:
+    """Apply logit_bias, the penalties and min_tokens. Most requests have none."""
     request, options = sequence.request, sequence.request.sampling
     if options.logit_bias:
         logits[row, list(options.logit_bias)] += logits.new_tensor(list(options.logit_bias.values()))
     if options.repetition_penalty != 1:
         seen = _ids(sequence, 0, logits.device)
-        scores, penalty = logits[row, seen], options.repetition_penalty
+        scores = logits[row, seen]
+        penalty = options.repetition_penalty
         limit = torch.finfo(torch.float32).max  # a penalty near zero must not make a logit infinite
         logits[row, seen] = torch.where(scores > 0, scores / penalty, scores * penalty).clamp(max=limit)
     if (options.presence_penalty or options.frequency_penalty) and sequence.generated:
-        said = _ids(sequence, request.prompt_length, logits.device)
-        logits[row, said] -= options.presence_penalty  # once, however often an id is listed
-        logits[row].index_add_(0, said, logits.new_full(said.shape, -options.frequency_penalty))
+        output_ids = _ids(sequence, request.prompt_length, logits.device)
+        logits[row, output_ids] -= options.presence_penalty  # once, however often an id is listed
+        logits[row].index_add_(0, output_ids, logits.new_full(output_ids.shape, -options.frequency_penalty))
     if options.min_tokens and sequence.generated < options.min_tokens and request.stop_ids:
         logits[row, list(request.stop_ids)] = -math.inf
 
@@ -74,16 +76,16 @@ def _weights(logits: Tensor, options: list[Sampling]) -> Tensor:
         return weights
     floor = logits.new_tensor([each.min_p for each in options])
     if cut:
-        floor[cut] = floor[cut].maximum(_least_kept(weights[cut], [limits[row] for row in cut]))
+        floor[cut] = floor[cut].maximum(_min_kept_weight(weights[cut], [limits[row] for row in cut]))
     return weights.masked_fill_(weights < floor[:, None], 0)
 
 
-def _least_kept(weights: Tensor, limits: list[tuple[int, float]]) -> Tensor:
+def _min_kept_weight(weights: Tensor, limits: list[tuple[int, float]]) -> Tensor:
     """For each row, the smallest weight that top_k and then top_p leave."""
     vocab = weights.shape[1]
     top_k = torch.tensor([[k] for k, _ in limits], device=weights.device)
     top_p = weights.new_tensor([[p] for _, p in limits])
-    for width in (min(vocab, max(k if k < vocab else LIKELY for k, _ in limits)), vocab):
+    for width in (min(vocab, max(k if k < vocab else TOP_P_WIDTH for k, _ in limits)), vocab):
         top = weights.topk(width).values
         mass = top.cumsum(-1)
         total = mass.gather(1, top_k.clamp(max=width) - 1)
@@ -111,7 +113,7 @@ def _draw(weights: Tensor, choices: list[tuple[Sequence, int]]) -> Tensor:
     return group * side + member
 
 
-def _report(logprobs: Tensor, tokens: Tensor, counts: list[int]) -> list[Logprobs]:
+def _top_logprobs(logprobs: Tensor, tokens: Tensor, counts: list[int]) -> list[Logprobs]:
     logprobs = logprobs.clamp_(min=-9999)  # JSON has no -inf
     chosen = logprobs.gather(1, tokens[:, None])[:, 0].tolist()
     top = logprobs.topk(min(max(counts), logprobs.shape[1]))

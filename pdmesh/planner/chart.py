@@ -1,4 +1,4 @@
-"""Goodput against the split, as SVG."""
+"""A chart of goodput against the split, as SVG."""
 
 from pdmesh.planner.search import Search
 
@@ -8,8 +8,10 @@ BLUE, GREY = "#1f6feb", "#57606a"
 
 
 def svg(search: Search) -> str:
-    """Nothing in it comes from a user's text, so nothing needs escaping."""
-    unsplit, best, slo = search.unsplit, search.best_split, search.unsplit.slo
+    """Draw the chart. Nothing in it comes from a user's text, so nothing needs escaping."""
+    unsplit = search.unsplit
+    best = search.best_split
+    slo = unsplit.slo
     devices = unsplit.both
     most = max(plan.goodput_per_second for plan in (unsplit, *search.splits)) or 1.0
 

@@ -13,7 +13,7 @@ Waits = Generator[None, None, T]
 
 
 class Clock:
-    """Actions run in order of time, and then of asking, so a plan comes out the same every time."""
+    """An event queue in virtual time. Ties run in the order of scheduling, so a plan is repeatable."""
 
     def __init__(self) -> None:
         self.now = 0.0
@@ -45,7 +45,7 @@ class Task:
         self._clock.at(self._clock.now, self.resume)
 
     def until(self, condition: Callable[[], object], deadline: float = math.inf) -> Waits[None]:
-        """Whoever makes the condition true must wake the task."""
+        """Wait for the condition, or raise Timeout. Whoever makes it true must wake the task."""
         if deadline < math.inf and not condition():
             self._clock.at(deadline, self.resume)
         while not condition():

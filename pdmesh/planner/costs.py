@@ -1,4 +1,4 @@
-"""How long a node's work takes, in seconds: by a measured profile, or by the sim.* keys."""
+"""Cost models: the seconds that a node's work takes, by a measured profile or by the sim.* keys."""
 
 import math
 from abc import ABC, abstractmethod
@@ -24,6 +24,8 @@ LINK_GBIT = 100.0
 
 
 class Costs(ABC):
+    """A cost model: the times and sizes of one model on one kind of device."""
+
     source: str  # in words
     layers: int
     token_bytes: int  # of KV
@@ -35,7 +37,7 @@ class Costs(ABC):
 
     @abstractmethod
     def step(self, step: Step) -> float:
-        """Call it once for each step, before that is finished."""
+        """The step's seconds. Call it once for each step, before that is finished."""
 
     def rise(self, step: Step) -> float:
         """How much longer a step of decodes takes each time that it comes again."""
@@ -47,7 +49,7 @@ class Costs(ABC):
 
 
 class SimCosts(Costs):
-    """What the sim engine sleeps on average."""
+    """Costs from the sim.* keys: what the sim engine sleeps on average."""
 
     def __init__(self, config: Config) -> None:
         sim = config.sim
@@ -57,7 +59,8 @@ class SimCosts(Costs):
             sim = replace(sim, inter_token_latency=GAP_MS)
         self._latency = Latency(replace(config, sim=sim), jitter=False)
         layout = layout_of(config, SHAPE)
-        self.layers, self.token_bytes = layout.layers, layout.block_bytes // layout.block_size
+        self.layers = layout.layers
+        self.token_bytes = layout.block_bytes // layout.block_size
         self.link_gbit = LINK_GBIT
         fixed, per_token = (1000 * part for part in self._latency.prefill(1))
         prompt = f"{fixed:g} ms a prompt, " if fixed else ""
@@ -73,21 +76,32 @@ class SimCosts(Costs):
 
 
 class ProfileCosts(Costs):
-    """A step costs so much for its size, so much for each token of context that it reads, and so much for
+    """Costs fitted to a measured profile.
+
+    A step costs so much for its size, so much for each token of context that it reads, and so much for
     each pair of a prompt's token and an earlier one.
     """
 
     def __init__(self, profile: Profile) -> None:
         self.source = f"the profile of {profile.model or 'a model'} on {profile.device or 'its device'}"
-        self.layers, self.token_bytes = profile.layers, profile.kv_bytes_per_token
+        self.layers = profile.layers
+        self.token_bytes = profile.kv_bytes_per_token
         self.link_gbit = profile.link_gbit
-        self.pool_tokens, self.max_length = profile.pool_tokens, profile.max_length
-        self.request, self.handoff = profile.request_ms / 1000, profile.handoff_ms / 1000
-        self._decode = _Fit((at.tokens, at.tokens * at.context, at.ms / 1000) for at in profile.decode)
-        self._read = self._decode.slope
+        self.pool_tokens = profile.pool_tokens
+        self.max_length = profile.max_length
+        self.request = profile.request_ms / 1000
+        self.handoff = profile.handoff_ms / 1000
+        self._decode = _Fit(
+            (point.tokens, point.tokens * point.context, point.ms / 1000) for point in profile.decode
+        )
+        self._per_context_token = self._decode.slope
         self._prefill = _Fit(
-            (at.tokens, _pairs(at.tokens, at.context), at.ms / 1000 - self._read * at.context)
-            for at in profile.prefill
+            (
+                point.tokens,
+                _pairs(point.tokens, point.context),
+                point.ms / 1000 - self._per_context_token * point.context,
+            )
+            for point in profile.prefill
         )
 
     def step(self, step: Step) -> float:
@@ -97,14 +111,17 @@ class ProfileCosts(Costs):
             chunks = zip(step.counts[decodes:], sequences[decodes:], strict=True)
             seconds = max(seconds, self._prefill.base(sum(step.counts)))
             seconds += self._prefill.slope * sum(_pairs(count, each.computed) for count, each in chunks)
-        return seconds + self._read * sum([each.computed for each in sequences])
+        return seconds + self._per_context_token * sum([each.computed for each in sequences])
 
     def rise(self, step: Step) -> float:
-        return self._read * step.decodes
+        return self._per_context_token * step.decodes
 
 
 class _Fit:
-    """seconds = base(size) + slope * work, by least squares. Only a size measured twice tells the slope."""
+    """A least-squares fit of seconds = base(size) + slope * work.
+
+    Only a size that was measured twice tells the slope.
+    """
 
     def __init__(self, points: Iterable[tuple[int, float, float]]) -> None:
         groups: defaultdict[int, list[tuple[float, float]]] = defaultdict(list)
@@ -112,9 +129,9 @@ class _Fit:
             groups[size].append((work, seconds))
         self._sizes = sorted(groups)
         means = {size: [fmean(column) for column in zip(*groups[size], strict=True)] for size in self._sizes}
-        apart = [(work - means[size][0], seconds) for size in groups for work, seconds in groups[size]]
-        spread = sum(work * work for work, _ in apart)
-        self.slope = max(0.0, sum(work * seconds for work, seconds in apart) / spread) if spread else 0.0
+        centred = [(work - means[size][0], seconds) for size in groups for work, seconds in groups[size]]
+        spread = sum(work * work for work, _ in centred)
+        self.slope = max(0.0, sum(work * seconds for work, seconds in centred) / spread) if spread else 0.0
         self._bases = [max(0.0, seconds - self.slope * work) for work, seconds in means.values()]
 
     def base(self, size: int) -> float:

@@ -1,4 +1,7 @@
-"""Hits alone. Requests go through the caches one at a time, and what they cost is only queued work."""
+"""A quick plan of cache hits alone. Requests pass through the caches one at a time.
+
+What a request costs counts only as queued work, for placement.
+"""
 
 from collections import Counter
 from collections.abc import Callable
@@ -22,7 +25,7 @@ ROOM_FOR_EVERYTHING = 2**60  # tokens
 
 @dataclass
 class Share:
-    """One node's."""
+    """One node's part of the workload."""
 
     requests: int = 0
     computed_tokens: int = 0
@@ -30,6 +33,8 @@ class Share:
 
 @dataclass(frozen=True)
 class Hits:
+    """The cache hits of a workload on a fleet, and how evenly its nodes were loaded."""
+
     requests: int
     failed: int
     errors: dict[str, int]
@@ -43,30 +48,33 @@ class Hits:
 def hits(
     workload: Workload, nodes: int, config: Config, costs: Costs, advance: Callable[[], None] = lambda: None
 ) -> Hits:
-    """Only prompts are cached, and no node lends to another. `config` is `sized`."""
+    """Count the hits. Only prompts are cached, and no node lends. `config` comes from `sized`."""
     assert config.cache.blocks
     if not nodes:
         raise ConfigError("a fleet needs at least one node")
-    size, clock, cached = config.cache.block_size, Clock(), 0
+    size = config.cache.block_size
+    clock = Clock()
+    cached = 0
     placement: Placement[int] = Placement(config.routing, size, seed=0)
     schedulers = [Scheduler(config.scheduler, config.cache.blocks, size) for _ in range(nodes)]
-    shares, idle_at = [Share() for _ in range(nodes)], [0.0] * nodes
+    shares = [Share() for _ in range(nodes)]
+    idle_at = [0.0] * nodes
     errors: Counter[str] = Counter()
     for node, scheduler in enumerate(schedulers):
         placement.add(node, "both")
         if nodes > 1:
-            scheduler.cache.on_event = partial(_hear, placement, node)
+            scheduler.cache.on_event = partial(_on_kv_events, placement, node)
     for arrival in workload:
         advance()
         clock.run(arrival.at)
-        names = block_names(arrival, size) if config.cache.prefix_caching else []
-        request = request_for(arrival.entry, names, prefill_only=True)
+        hashes = block_names(arrival, size) if config.cache.prefix_caching else []
+        request = request_for(arrival.entry, hashes, prefill_only=True)
         try:
             check_fits(request, config, costs)
         except InvalidRequest as error:
             errors[f"{type(error).__name__}: {error}"] += 1
             continue
-        choice = placement.place(request.prompt_length, names, arrival.at)
+        choice = placement.place(request.prompt_length, hashes, arrival.at)
         assert choice
         node = choice.decode
         idle_at[node] = max(idle_at[node], arrival.at) + _prefill(schedulers[node], request, costs)
@@ -100,7 +108,7 @@ def _prefill(scheduler: Scheduler, request: Request, costs: Costs) -> float:
     return seconds
 
 
-def _hear(placement: Placement[int], node: int, events: list[Event]) -> None:
+def _on_kv_events(placement: Placement[int], node: int, events: list[Event]) -> None:
     for event in events:
-        tell = placement.stored if isinstance(event, Stored) else placement.removed
-        tell(node, event.medium, event.hashes)
+        update = placement.stored if isinstance(event, Stored) else placement.removed
+        update(node, event.medium, event.hashes)

@@ -11,7 +11,7 @@ class PortQueue:
     busy: float = 0.0  # seconds
 
     def carry(self, now: float, seconds: float, deadline: float) -> float:
-        """When the bytes would be through. What is left at the deadline is not sent."""
+        """Queue a transfer, and return when it would end. What is left at the deadline is not sent."""
         start = max(now, self.free_at)
         if (sent := min(seconds, deadline - start)) > 0:
             self.free_at = start + sent

@@ -24,6 +24,8 @@ from pdmesh.request import Token
 
 
 class Fleet(NamedTuple):
+    """The number of nodes in each role."""
+
     prefill: int = 0
     decode: int = 0
     both: int = 0
@@ -34,24 +36,28 @@ class Fleet(NamedTuple):
 
 
 class Tally:
-    """What has become of the requests."""
+    """Running totals of what has become of the requests."""
 
     def __init__(self) -> None:
         self.errors: Counter[str] = Counter()
         self.outcomes = {"split": 0, "local": 0, "recomputed": 0}
         self.ttfts_ms: Counter[float] = Counter()
         self.gaps_ms: Counter[float] = Counter()
-        self.met_slo = self.cached_tokens = self.output_tokens = self.peer_fetches = self.cache_events = 0
-        self.pairs: set[tuple[VirtualNode, VirtualNode]] = (
-            set()
-        )  # a reader, and an owner that it has read from
+        self.met_slo = 0
+        self.cached_tokens = 0
+        self.output_tokens = 0
+        self.peer_fetches = 0
+        self.cache_events = 0
+        self.pairs: set[tuple[VirtualNode, VirtualNode]] = set()  # a reader, and an owner that it read from
         self.ended = 0.0
 
 
 @dataclass(slots=True)
-class _Flight:
+class _VirtualRequest:
+    """One request on its way through the mesh."""
+
     arrival: Arrival
-    names: list[bytes]
+    hashes: list[bytes]
     task: Task
     stream: Stream
     cached_tokens: int = 0  # on the prefill node
@@ -59,52 +65,56 @@ class _Flight:
 
 
 class VirtualMesh:
+    """A router and its nodes on one virtual clock, with the production placement and schedulers."""
+
     def __init__(self, fleet: Fleet, config: Config, costs: Costs, slo: Slo) -> None:
-        self.clock, self.tally = Clock(), Tally()
+        self.clock = Clock()
+        self.tally = Tally()
         self.nodes = [VirtualNode(role, config, costs, self.clock) for role in fleet.roles()]
         self._config = config
         self._costs = costs
         self._slo = slo
-        self._size = config.cache.block_size
-        self._block_seconds = self._size * costs.token_bytes * 8 / (costs.link_gbit * 1e9)
+        self._block_size = config.cache.block_size
+        self._block_seconds = self._block_size * costs.token_bytes * 8 / (costs.link_gbit * 1e9)
         self._next_heartbeat = 0.0
-        self._placement: Placement[VirtualNode] = Placement(config.routing, self._size, seed=0)
+        self._placement: Placement[VirtualNode] = Placement(config.routing, self._block_size, seed=0)
         for node in self.nodes:
             self._placement.add(node, node.role)
             if config.routing.policy == "cache_aware":
-                node.scheduler.cache.on_event = partial(self._hear, node)
+                node.scheduler.cache.on_event = partial(self._on_kv_events, node)
 
     def arrive(self, arrival: Arrival) -> None:
         self.clock.run(arrival.at)
         if arrival.at >= self._next_heartbeat:  # only a placement reads them, so none is made in between
             self._next_heartbeat = arrival.at + self._config.routing.heartbeat_seconds
             for node in self.nodes:
-                if node.has_news:
-                    stats, node.has_news = node.scheduler.stats(), False
+                if node.stats_changed:
+                    node.stats_changed = False
+                    stats = node.scheduler.stats()
                     load = NodeLoad(
                         stats.running, stats.waiting, stats.pending_tokens, stats.free + stats.cached
                     )
                     self._placement.report(node, load)
         Task(self.clock, partial(self._serve, arrival)).resume()
 
-    def _hear(self, node: VirtualNode, events: list[Event]) -> None:
+    def _on_kv_events(self, node: VirtualNode, events: list[Event]) -> None:
         for event in events:
-            tell = self._placement.stored if isinstance(event, Stored) else self._placement.removed
-            tell(node, event.medium, event.hashes)
+            update = self._placement.stored if isinstance(event, Stored) else self._placement.removed
+            update(node, event.medium, event.hashes)
             self.tally.cache_events += len(event.hashes)
 
     def _serve(self, arrival: Arrival, task: Task) -> Waits[None]:
         """The router's part. A node with a full queue is avoided, and the request placed again."""
-        names = block_names(arrival, self._size) if self._config.cache.prefix_caching else []
-        flight = _Flight(arrival, names, task, Stream(arrival.at, self._slo, self.tally.gaps_ms))
+        hashes = block_names(arrival, self._block_size) if self._config.cache.prefix_caching else []
+        routed = _VirtualRequest(arrival, hashes, task, Stream(arrival.at, self._slo, self.tally.gaps_ms))
         yield from task.sleep(arrival.at + self._costs.request)
         full: list[VirtualNode] = []
         refusal = ""
         while len(full) <= self._config.routing.retries and (
-            choice := self._placement.place(arrival.entry.input_length, names, self.clock.now, full)
+            choice := self._placement.place(arrival.entry.input_length, hashes, self.clock.now, full)
         ):
             try:
-                yield from self._answer(flight, choice)
+                yield from self._decode(routed, choice)
                 return
             except Error as error:
                 refusal = f"{type(error).__name__}: {error}"
@@ -115,43 +125,52 @@ class VirtualMesh:
                 self._placement.finish(choice)
         self.tally.errors[refusal] += 1
 
-    def _answer(self, flight: _Flight, choice: Choice[VirtualNode]) -> Waits[None]:
-        entry, stream, node, tally = flight.arrival.entry, flight.stream, choice.decode, self.tally
-        with self._job(flight, node, prefill_only=False) as job:
-            request, outcome = job.request, "local"
+    def _decode(self, routed: _VirtualRequest, choice: Choice[VirtualNode]) -> Waits[None]:
+        """The decode node's part: take the prompt's KV from wherever is best, then generate."""
+        entry = routed.arrival.entry
+        stream = routed.stream
+        node = choice.decode
+        tally = self.tally
+        with self._job(routed, node, prefill_only=False) as job:
+            request = job.request
+            outcome = "local"
             if choice.prefill:
                 if entry.output_length > 1:
                     yield from self._reserve(node, job)
                 if entry.input_length - request.cached_tokens >= self._config.routing.min_split_tokens:
-                    yield from self._split(flight, choice, job)
-                    outcome = "split" if flight.loaded else "recomputed"
+                    yield from self._split(routed, choice, job)
+                    outcome = "split" if routed.loaded else "recomputed"
             if stream.tokens < entry.output_length:
-                if choice.peer and not flight.loaded:
-                    yield from self._borrow(flight, node, job, choice.peer)
+                if choice.peer and not routed.loaded:
+                    yield from self._fetch_prefix(routed, node, job, choice.peer)
                 job.stream = stream
                 with node.changing() as scheduler:
-                    scheduler.run(request, [Token(TOKEN)] if stream.tokens else None, flight.loaded)
-                yield from flight.task.until(lambda: stream.tokens)
+                    scheduler.run(request, [Token(TOKEN)] if stream.tokens else None, routed.loaded)
+                yield from routed.task.until(lambda: stream.tokens)
                 self._placement.first_token(choice)
-                yield from flight.task.until(lambda: not request.sequences)
+                yield from routed.task.until(lambda: not request.sequences)
         tally.outcomes[outcome] += 1
         tally.ttfts_ms[stream.ttft_ms] += 1
         tally.met_slo += stream.met
-        tally.cached_tokens += max(flight.cached_tokens, request.cached_tokens)
+        tally.cached_tokens += max(routed.cached_tokens, request.cached_tokens)
         tally.output_tokens += stream.tokens
         tally.ended = self.clock.now
 
-    def _split(self, flight: _Flight, choice: Choice[VirtualNode], reader: VirtualJob) -> Waits[None]:
-        """The spare is asked if the first prefill node fails before it has sent a token."""
+    def _split(self, routed: _VirtualRequest, choice: Choice[VirtualNode], reader: VirtualJob) -> Waits[None]:
+        """Hand off from the chosen prefill node, or from the spare if that fails before its first token."""
         for node in (choice.prefill, choice.spare_prefill):
-            if node and not flight.stream.tokens:
+            if node and not routed.stream.tokens:
                 with contextlib.suppress(Error):
-                    yield from self._hand_off(flight, choice, reader, node)
+                    yield from self._hand_off(routed, choice, reader, node)
 
     def _hand_off(
-        self, flight: _Flight, choice: Choice[VirtualNode], reader: VirtualJob, node: VirtualNode
+        self, routed: _VirtualRequest, choice: Choice[VirtualNode], reader: VirtualJob, node: VirtualNode
     ) -> Waits[None]:
-        clock, task, size, entry = self.clock, flight.task, self._size, flight.arrival.entry
+        """The prefill node's part, and the decode node's read of the blocks that it lacks."""
+        clock = self.clock
+        task = routed.task
+        size = self._block_size
+        entry = routed.arrival.entry
         deadline = clock.now + self._config.transfer.timeout_seconds
         manifest_by = min(deadline, clock.now + self._config.routing.prefill_wait_seconds)
         have = read = reader.request.cached_tokens // size
@@ -166,10 +185,13 @@ class VirtualMesh:
                 read_by = max(self._read(choice.decode, node, ready - read, deadline), ends + last_layer)
                 read = ready
 
-        with self._job(flight, node, prefill_only=True) as job:
+        with self._job(routed, node, prefill_only=True) as job:
             yield from self._reserve(node, job, manifest_by if entry.output_length > 1 else deadline)
-            if peer := choice.peer or (choice.decode if have * size > job.request.cached_tokens else None):
-                yield from self._borrow(flight, node, job, peer)
+            peer = choice.peer
+            if not peer and have * size > job.request.cached_tokens:
+                peer = choice.decode
+            if peer:
+                yield from self._fetch_prefix(routed, node, job, peer)
             job.on_chunk = on_chunk if entry.output_length > 1 else None
             with node.changing() as scheduler:
                 scheduler.prefill(job.request)
@@ -177,25 +199,29 @@ class VirtualMesh:
             if read > have:
                 yield from task.sleep(clock.now + self._costs.hold(entry.input_length - have * size))
                 read_by += self._costs.handoff
-            flight.stream.add(clock.now)
+            routed.stream.add(clock.now)
             self._placement.first_token(choice)
             yield from self._sleep(task, read_by, deadline)
-            flight.loaded, flight.cached_tokens = True, job.request.cached_tokens
+            routed.loaded = True
+            routed.cached_tokens = job.request.cached_tokens
 
-    def _borrow(self, flight: _Flight, node: VirtualNode, job: VirtualJob, peer: VirtualNode) -> Waits[None]:
+    def _fetch_prefix(
+        self, routed: _VirtualRequest, node: VirtualNode, job: VirtualJob, peer: VirtualNode
+    ) -> Waits[None]:
         """Extend the job's prefix with what the peer has. A read that takes too long is only a miss."""
         yield from self._reserve(node, job)
         request = job.request
-        have, most = request.cached_tokens // self._size, (request.prompt_length - 1) // self._size
+        have = request.cached_tokens // self._block_size
+        most = (request.prompt_length - 1) // self._block_size
         if have >= most:
             return
         with peer.changing() as scheduler:
-            lent = scheduler.lend(flight.names[:most])
+            lent = scheduler.lend(routed.hashes[:most])
         if len(lent) > have:
             deadline = self.clock.now + self._config.routing.peer_wait_seconds
             read_by = self._read(node, peer, len(lent) - have, deadline) + self._costs.handoff
             with contextlib.suppress(Timeout):
-                yield from self._sleep(flight.task, read_by, deadline)
+                yield from self._sleep(routed.task, read_by, deadline)
                 with node.changing() as scheduler:
                     scheduler.fill(request, have, len(lent))
                 self.tally.peer_fetches += 1
@@ -203,9 +229,9 @@ class VirtualMesh:
             scheduler.release(lent)
 
     @contextlib.contextmanager
-    def _job(self, flight: _Flight, node: VirtualNode, *, prefill_only: bool) -> Iterator[VirtualJob]:
-        request = request_for(flight.arrival.entry, flight.names, prefill_only=prefill_only)
-        job = node.submit(request, flight.task)
+    def _job(self, routed: _VirtualRequest, node: VirtualNode, *, prefill_only: bool) -> Iterator[VirtualJob]:
+        request = request_for(routed.arrival.entry, routed.hashes, prefill_only=prefill_only)
+        job = node.submit(request, routed.task)
         try:
             yield job
         finally:
@@ -219,8 +245,9 @@ class VirtualMesh:
     def _read(self, reader: VirtualNode, owner: VirtualNode, blocks: int, deadline: float) -> float:
         """When the blocks will have passed through both nodes' ports."""
         self.tally.pairs.add((reader, owner))
-        now, seconds = self.clock.now, blocks * self._block_seconds
-        return max(wire.carry(now, seconds, deadline) for wire in (owner.sending, reader.receiving))
+        now = self.clock.now
+        seconds = blocks * self._block_seconds
+        return max(port.carry(now, seconds, deadline) for port in (owner.sending, reader.receiving))
 
     def _sleep(self, task: Task, until: float, deadline: float) -> Waits[None]:
         yield from task.sleep(min(until, deadline))

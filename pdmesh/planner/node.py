@@ -22,44 +22,52 @@ SAMPLE: Sample = (TOKEN, None)
 
 @dataclass(eq=False, slots=True)
 class VirtualJob:
-    """A request on one node, and who hears of it."""
+    """A request on one node, and the task that waits for it."""
 
     request: Request
     task: Task
     number: int  # in order of arrival here
     stream: Stream | None = None  # takes its tokens, once it runs
-    on_chunk: Callable[[int, float], None] | None = None  # as a step starts: its tokens by then, and its end
+    # Called as a step starts, with the tokens that will be computed when it ends, and the time of that.
+    on_chunk: Callable[[int, float], None] | None = None
 
 
 def check_fits(request: Request, config: Config, costs: Costs) -> None:
-    """The engine's refusals, in words that are the same for every request, so that they can be counted."""
+    """Refuse what the engine would, in the same words for every request, so that they can be counted."""
     assert config.cache.blocks
     longest = config.model.max_length or costs.max_length
     if request.prompt_length + request.max_tokens > longest:
         raise InvalidRequest(f"it is longer than the model's {longest:,} tokens (model.max_length)")
-    if request.kv_length > (capacity := config.cache.blocks * config.cache.block_size):
+    capacity = config.cache.blocks * config.cache.block_size
+    if request.kv_length > capacity:
         raise InvalidRequest(f"it can never fit in a pool of {capacity:,} tokens (cache.blocks)")
 
 
 class VirtualNode:
-    """A run of uneventful decode steps is one event. If a caller comes meanwhile, the run is cut short."""
+    """A scheduler, a network port and a cost model on the virtual clock.
+
+    A run of uneventful decode steps is one event. If a caller comes meanwhile, the run is cut short.
+    """
 
     def __init__(self, role: NodeRole, config: Config, costs: Costs, clock: Clock) -> None:
         assert config.cache.blocks
         self.role = role
         self.scheduler = SkippingScheduler(config.scheduler, config.cache.blocks, config.cache.block_size)
-        self.sending, self.receiving = PortQueue(), PortQueue()
+        self.sending = PortQueue()
+        self.receiving = PortQueue()
         self.busy = 0.0  # seconds
-        self.has_news = False  # for the next heartbeat
+        self.stats_changed = False  # for the next heartbeat
         self._config = config
         self._costs = costs
         self._clock = clock
         self._jobs: dict[Request, VirtualJob] = {}
         self._submitted = 0
         self._step: Step | None = None
-        # The run: when it began, its first step's time, what each further one adds, and how many follow.
-        self._began = self._seconds = self._rise = 0.0
-        self._repeats = 0
+        # The current run of steps.
+        self._began = 0.0
+        self._seconds = 0.0  # of its first step
+        self._rise = 0.0  # what each further step adds to that
+        self._repeats = 0  # how many steps follow the first
         self._ends = 0.0
 
     def submit(self, request: Request, task: Task) -> VirtualJob:
@@ -79,20 +87,23 @@ class VirtualNode:
 
     @contextmanager
     def changing(self) -> Iterator[Scheduler]:
+        """The scheduler, brought up to the present so that a caller can change it."""
         if self._repeats:
-            self._skip(bisect_right(range(1, self._repeats + 1), self._clock.now, key=self._after))
+            elapsed_steps = bisect_right(range(1, self._repeats + 1), self._clock.now, key=self._time_after)
+            self._skip(elapsed_steps)
         yield self.scheduler
-        self._go_on()
+        self._advance()
 
-    def _after(self, steps: int) -> float:
+    def _time_after(self, steps: int) -> float:
+        """When so many steps of the run will have ended."""
         return self._began + steps * (self._seconds + self._rise * (steps - 1) / 2)
 
     def _skip(self, times: int) -> None:
-        """So many steps of the run are over, and the next is its last."""
+        """Take so many steps of the run at once, and make the next its last."""
         assert self._step
         if times:
             self.scheduler.skip(self._step, times, TOKEN)
-            first, last = self._after(1), self._after(times)
+            first, last = self._time_after(1), self._time_after(times)
             for sequence in self._step.sequences:
                 stream = self._jobs[sequence.request].stream
                 assert stream
@@ -101,7 +112,7 @@ class VirtualNode:
                 if times > 1:
                     stream.add(last, times - 1)
         if times < self._repeats:
-            self._end_at(self._after(times + 1))
+            self._end_at(self._time_after(times + 1))
         self._repeats = 0
 
     def _end_at(self, when: float) -> None:
@@ -116,16 +127,19 @@ class VirtualNode:
         self.scheduler.finish(step, [SAMPLE] * step.complete)
         self.busy += self._ends - self._began
         self._step = None
-        self._go_on()
+        self._advance()
 
-    def _go_on(self) -> None:
-        """Start a step unless one is running, and tell callers their news."""
-        scheduler, now, woken = self.scheduler, self._clock.now, []
-        self.has_news = True
+    def _advance(self) -> None:
+        """Start a step unless one is running, and wake the callers whose requests have changed."""
+        scheduler = self.scheduler
+        now = self._clock.now
+        woken = []
+        self.stats_changed = True
         if not self._step and (step := scheduler.schedule()):
             self._start(step)
         for request in scheduler.changed:
-            if not (job := self._jobs.get(request)):
+            job = self._jobs.get(request)
+            if not job:
                 continue
             if job.stream and request.output:
                 request.output.clear()
@@ -138,10 +152,12 @@ class VirtualNode:
             job.task.wake()
 
     def _start(self, step: Step) -> None:
-        self._step, self._began = step, self._clock.now
-        self._seconds, self._rise = self._costs.step(step), self._costs.rise(step)
+        self._step = step
+        self._began = self._clock.now
+        self._seconds = self._costs.step(step)
+        self._rise = self._costs.rise(step)
         self._repeats = self.scheduler.uneventful(step)
-        self._end_at(self._after(self._repeats + 1))
+        self._end_at(self._time_after(self._repeats + 1))
         if self.role == "prefill":
             for sequence, count in zip(step.sequences, step.counts, strict=True):
                 if on_chunk := self._jobs[sequence.request].on_chunk:

@@ -1,4 +1,4 @@
-"""What a fleet makes of a workload."""
+"""A plan: the latencies, throughput and load of one fleet under one workload."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -29,9 +29,9 @@ class Use:
 
 @dataclass(frozen=True)
 class Plan:
-    """The names that it shares with a replay's report mean the same.
+    """The result of one simulated run.
 
-    docs/measure/tools.md explains the rest.
+    The names that it shares with a replay's report mean the same. docs/measure/tools.md explains the rest.
     """
 
     prefill: int
@@ -63,7 +63,7 @@ class Plan:
 
 
 def sized(config: Config, costs: Costs, default_tokens: int) -> Config:
-    """With cache.blocks set."""
+    """The config with cache.blocks set: as given, or from the costs, or from `default_tokens`."""
     blocks = config.cache.blocks or max(1, (costs.pool_tokens or default_tokens) // config.cache.block_size)
     return replace(config, cache=replace(config.cache, blocks=blocks))
 
@@ -76,7 +76,7 @@ def plan(
     slo: Slo,
     advance: Callable[[], None] = lambda: None,
 ) -> Plan:
-    """`config` is `sized`. `advance` is called as each request arrives."""
+    """Run the workload. `config` comes from `sized`, and `advance` is called as each request arrives."""
     if not fleet.decode + fleet.both:
         raise ConfigError("a fleet needs at least one node of role decode or both")
     mesh = VirtualMesh(fleet, config, costs, slo)
@@ -85,11 +85,14 @@ def plan(
         advance()
     mesh.clock.run()
     tally, nodes = mesh.tally, mesh.nodes
-    done, seconds = tally.ttfts_ms.total(), tally.ended or math.inf  # every rate is 0 if no time passed
+    done = tally.ttfts_ms.total()
+    seconds = tally.ended or math.inf  # every rate is 0 if no time passed
     assert done + tally.errors.total() == len(workload), "every request ends exactly once"
     roles = {role: [node for node in nodes if node.role == role] for role in dict.fromkeys(fleet.roles())}
     return Plan(
-        *fleet,
+        prefill=fleet.prefill,
+        decode=fleet.decode,
+        both=fleet.both,
         requests=len(workload),
         failed=tally.errors.total(),
         errors=dict(tally.errors.most_common()),

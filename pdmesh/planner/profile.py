@@ -1,4 +1,4 @@
-"""What `pdmesh bench profile` measured, as a file. docs/measure/tools.md describes each field."""
+"""The profile file, which `pdmesh bench profile` writes. docs/measure/tools.md describes each field."""
 
 import os
 from typing import Annotated
@@ -25,6 +25,8 @@ class Point(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Profile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The measured costs of one model on one device."""
+
     version: int
     model: str = ""
     device: str = ""
@@ -42,10 +44,11 @@ class Profile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         """A point to a line, for those who edit it."""
         fields = []
         for name, value in msgspec.structs.asdict(self).items():
-            text = (
-                ",\n    ".join(map(_line, value)).join(["[\n    ", "\n  ]"]) if type(value) is list else None
-            )
-            fields.append(f'  "{name}": {text or _line(value)}')
+            if isinstance(value, list):
+                text = "[\n    " + ",\n    ".join(map(_line, value)) + "\n  ]"
+            else:
+                text = _line(value)
+            fields.append(f'  "{name}": {text}')
         return "{\n" + ",\n".join(fields) + "\n}\n"
 
 

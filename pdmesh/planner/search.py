@@ -11,6 +11,8 @@ GRID = 7  # splits in the first pass
 
 @dataclass(frozen=True)
 class Search:
+    """The plans that a search tried: the unsplit fleet, and some splits of the same devices."""
+
     unsplit: Plan
     splits: list[Plan]  # those that were tried, by their prefill nodes
 
@@ -20,7 +22,7 @@ class Search:
 
     @property
     def best(self) -> Plan:
-        """A split has more to go wrong, so it must do better, and not just as well."""
+        """The plan to advise. A split has more to go wrong, so it must do better, not just as well."""
         split = self.best_split
         return split if split and split.met_slo > self.unsplit.met_slo else self.unsplit
 

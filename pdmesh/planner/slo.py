@@ -9,7 +9,7 @@ from itertools import accumulate
 
 @dataclass(frozen=True)
 class Slo:
-    """A request meets it if its first token, and the 99th percentile of its own gaps, are this quick."""
+    """A service-level objective: limits on a request's first token, and on the p99 of its own gaps."""
 
     ttft_ms: float
     gap_ms: float
@@ -34,7 +34,11 @@ class Spread:
             return None
         values = sorted(counts)
         ranks = list(accumulate(counts[value] for value in values))
-        return cls(*(values[bisect_left(ranks, _rank(ranks[-1], percent))] for percent in (50, 99, 100)))
+
+        def percentile(percent: int) -> float:
+            return values[bisect_left(ranks, _rank(ranks[-1], percent))]
+
+        return cls(p50=percentile(50), p99=percentile(99), max=percentile(100))
 
 
 def _rank(count: int, percent: int) -> int:

@@ -1,4 +1,4 @@
-"""When one answer's tokens come. Gaps are counted, not kept, so memory does not grow with the tokens."""
+"""The timing of an answer's tokens. Gaps are counted, not kept, so memory does not grow with tokens."""
 
 from collections import Counter
 
@@ -11,6 +11,8 @@ def rounded_ms(seconds: float) -> float:
 
 
 class Stream:
+    """One answer as its client sees it: the time to its first token, and the gaps after that."""
+
     def __init__(self, began: float, slo: Slo, gaps_ms: Counter[float]) -> None:
         self.tokens = 0
         self.ttft_ms = 0.0
@@ -24,7 +26,7 @@ class Stream:
         return self._slo.met(self.ttft_ms, self.tokens - 1, self._slow)
 
     def add(self, at: float, count: int = 1) -> None:
-        """So many tokens came evenly since the one before, the last of them at this time."""
+        """Record tokens that came evenly since the one before, the last of them at this time."""
         ms = rounded_ms((at - self._last) / count)
         if not self.tokens:
             self.ttft_ms = ms

@@ -9,6 +9,8 @@ from pdmesh.planner.traces import Entry
 
 
 class Arrival(NamedTuple):
+    """One request of a workload: when it comes, and from which copy of the trace."""
+
     at: float
     copy: int
     entry: Entry
@@ -41,15 +43,19 @@ class Workload:
 
 
 def block_names(arrival: Arrival, size: int) -> list[bytes]:
-    """For each block that the prompt and its answer will fill. Two are equal when a replay's hashes are."""
-    entry, name = arrival.entry, arrival.copy
+    """A stand-in for the hash of each block that the prompt and its answer will fill.
+
+    Two are equal exactly when the real hashes would be, in a replay of the trace.
+    """
+    entry = arrival.entry
     ids, run = entry.hash_ids, entry.run
     shared = min(len(ids) * run, entry.input_length) // size
     blocks = (entry.input_length + entry.output_length - 1) // size
     # Python's hash of a tuple of integers has 64 bits, and is the same in every process.
-    names = [
-        name := hash((name, *ids[start // run : (start + size - 1) // run + 1]))
-        for start in range(0, shared * size, size)
-    ]
+    names = []
+    parent = arrival.copy
+    for start in range(0, shared * size, size):
+        parent = hash((parent, *ids[start // run : (start + size - 1) // run + 1]))
+        names.append(parent)
     names += [hash((entry.line, (arrival.copy, at))) for at in range(shared, blocks)]
     return [each.to_bytes(8, signed=True) for each in names]

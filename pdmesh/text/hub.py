@@ -1,4 +1,4 @@
-"""Loading from a folder or the Hugging Face hub, with errors that name the cause."""
+"""A guard around loads from a folder or the Hugging Face hub, with errors that name the cause."""
 
 import threading
 from collections.abc import Iterator

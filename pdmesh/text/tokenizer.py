@@ -1,4 +1,4 @@
-"""Text to token ids and back. Every method may be called from any thread."""
+"""Tokenizers: text to token ids and back. Every method may be called from any thread."""
 
 import asyncio
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ LONGEST_TOKEN = 256  # characters: a text of more than this for each token that 
 
 
 class TokenizerFiles(Struct, frozen=True):
-    """All that another process needs to tokenise alike."""
+    """The files and settings from which another process can rebuild a tokenizer."""
 
     definition: str = ""  # tokenizer.json; the sim engine has none
     chat_template: str | dict[str, str] | None = None
@@ -24,6 +24,8 @@ class TokenizerFiles(Struct, frozen=True):
 
 
 class Tokenizer(Protocol):
+    """What nodes and routers need of a tokenizer and its chat template."""
+
     def encode(self, text: str, special: bool = True) -> list[int]:
         """A prompt; `special` adds the tokens that the model expects at its start."""
         ...
@@ -41,7 +43,7 @@ class Tokenizer(Protocol):
         ...
 
     def files(self) -> TokenizerFiles | None:
-        """None if it has code of its own, which files cannot carry."""
+        """What `rebuild_tokenizer` needs; None if it has code of its own, which files cannot carry."""
         ...
 
 
@@ -90,7 +92,8 @@ async def tokenize(
         length = sum(len(text) for turn in messages for text in turn.values())
         encode = partial(tokenizer.encode_chat, messages)
     elif isinstance(prompt, str):
-        length, encode = len(prompt), partial(tokenizer.encode, prompt, special)
+        length = len(prompt)
+        encode = partial(tokenizer.encode, prompt, special)
     else:
         return prompt
     if length > LONGEST_TOKEN * max_length:
@@ -108,7 +111,7 @@ def _utf8(text: str) -> bytes:
 
 
 class ByteTokenizer:
-    """The sim engine's: a token is a byte of UTF-8, and one more ends a text."""
+    """The sim engine's tokenizer: a token is a byte of UTF-8, and one more ends a text."""
 
     EOS = 256
 
@@ -134,7 +137,7 @@ class ByteTokenizer:
 
 
 class ModelTokenizer:
-    """A Hugging Face model's own."""
+    """A Hugging Face model's own tokenizer."""
 
     def __init__(self, inner: Any, name: str) -> None:
         self._inner = inner
@@ -146,7 +149,7 @@ class ModelTokenizer:
         self._anchor_length = len(self.decode(self._anchor, special=True))
 
     def encode(self, text: str, special: bool = True) -> list[int]:
-        _utf8(text)
+        _utf8(text)  # refuses a lone surrogate
         return list(self._inner.encode(text, add_special_tokens=special, verbose=False))
 
     def encode_chat(self, messages: list[dict[str, str]]) -> list[int]:
@@ -171,7 +174,8 @@ class ModelTokenizer:
         with LOADING:
             from transformers import PreTrainedTokenizerFast
 
-        inner, used = self._inner, ("encode", "_encode_plus", "apply_chat_template", "decode", "_decode")
+        inner = self._inner
+        used = ("encode", "_encode_plus", "apply_chat_template", "decode", "_decode")
         if any(
             getattr(type(inner), name, None) is not getattr(PreTrainedTokenizerFast, name) for name in used
         ):

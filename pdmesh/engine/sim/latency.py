@@ -1,4 +1,4 @@
-"""How long the sim engine's work takes. It only does sums: the runner sleeps, and the planner skips ahead."""
+"""The sim engine's latency model. It only does sums: the runner sleeps, and the planner skips ahead."""
 
 import random
 from typing import NamedTuple
@@ -23,19 +23,22 @@ class Latency:
         self.sim = config.sim
         self._jitters = jitter
         self._max_running = config.scheduler.max_running
-        self._prefills, self._gaps, self._transfers = (
-            random_stream(config, purpose) for purpose in ("prefill", "gap", "transfer")
-        )
+        self._prefills = random_stream(config, "prefill")
+        self._gaps = random_stream(config, "gap")
+        self._transfers = random_stream(config, "transfer")
         self._rates: WeakKeyDictionary[Sequence, PrefillTime] = WeakKeyDictionary()  # for each token left
 
     def prefill(self, uncached: int) -> PrefillTime:
         """A draw for one prompt, on a node with nothing else to do."""
         sim = self.sim
-        if fixed := sim.time_to_first_token:
-            compute, deviation = 0.0, sim.time_to_first_token_std_dev
+        if sim.time_to_first_token:
+            fixed = sim.time_to_first_token
+            compute = 0.0
+            deviation = sim.time_to_first_token_std_dev
         else:
-            fixed, deviation = sim.prefill_overhead or 0.0, sim.prefill_time_std_dev
+            fixed = sim.prefill_overhead or 0.0
             compute = uncached * (sim.prefill_time_per_token or 0.0)
+            deviation = sim.prefill_time_std_dev
         scale = self._jitter(self._prefills, fixed + compute, deviation) / 1000
         return PrefillTime(fixed * scale, compute * scale)
 
@@ -48,7 +51,8 @@ class Latency:
     def transfer(self, tokens: int) -> float:
         """A draw for moving the KV of this many tokens. Load does not slow it."""
         sim = self.sim
-        if mean := sim.kv_cache_transfer_latency:
+        if sim.kv_cache_transfer_latency:
+            mean = sim.kv_cache_transfer_latency
             deviation = sim.kv_cache_transfer_latency_std_dev
         else:
             mean = tokens * (sim.kv_cache_transfer_time_per_token or 0.0)
@@ -64,23 +68,27 @@ class Latency:
         return 1 + (sim.time_factor_under_load - 1) * (min(running, full) - 1) / (full - 1)
 
     def step(self, step: Step) -> float:
-        """Streams share one gap, and wait for the prompts in their step as well.
+        """A draw for one step. Its streams share one gap, and wait for its prompts as well.
 
         A prompt's time is drawn once and spread over its chunks, so chunking does not change it.
         """
-        fixed, compute, streaming = 0.0, 0.0, False
+        fixed = compute = 0.0
+        streaming = False
         for at, (sequence, count) in enumerate(zip(step.sequences, step.counts, strict=True)):
             if at < step.decodes and sequence.generated:
                 streaming = True
                 continue
             left = len(sequence.tokens) - sequence.computed
-            if not (rate := self._rates.pop(sequence, None)):
+            rate = self._rates.pop(sequence, None)
+            if not rate:
                 if not sequence.generated and sequence.computed > sequence.request.cached_tokens:
                     continue  # its KV was handed over, and the transfer's time stands in for the prompt's
-                rate = PrefillTime(*(part / left for part in self.prefill(left)))
+                whole = self.prefill(left)
+                rate = PrefillTime(whole.fixed / left, whole.compute / left)
             if count < left:
                 self._rates[sequence] = rate
-            fixed, compute = max(fixed, rate.fixed * count), compute + rate.compute * count
+            fixed = max(fixed, rate.fixed * count)
+            compute += rate.compute * count
         return (fixed + compute + (self.gap() if streaming else 0)) * self.load_factor(len(step.sequences))
 
     def _jitter(self, generator: random.Random, mean: float, deviation: float | None) -> float:

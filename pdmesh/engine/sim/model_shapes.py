@@ -32,6 +32,8 @@ DTYPES = ("float32", "float16", "bfloat16")
 
 
 class Shape(NamedTuple):
+    """The sizes of a model that decide its KV layout."""
+
     layers: int
     kv_heads: int
     head_dim: int
@@ -42,7 +44,7 @@ TINY = Shape(layers=4, kv_heads=2, head_dim=16)
 
 
 def layout_of(config: Config, default: Shape = TINY) -> KVLayout:
-    """With `sim.model_config`, this reads a file and may download it."""
+    """The configured layout. With `sim.model_config`, this reads a file and may download it."""
     sim, dtype = config.sim, config.model.dtype
     shape = read_shape(sim.model_config) if sim.model_config else default
     return KVLayout(
@@ -100,7 +102,8 @@ def _shape(table: dict[str, Any]) -> Shape:
     layers = _attention_layers(table)
     if rank := _size(table, ("kv_lora_rank",), 0):
         # MLA keeps one latent vector for a token, where others keep a K and a V: each stands for half of it.
-        return Shape(layers, 1, -(-(rank + _size(table, ("qk_rope_head_dim",), 0)) // 2), _dtype(table))
+        latent = rank + _size(table, ("qk_rope_head_dim",), 0)
+        return Shape(layers, kv_heads=1, head_dim=(latent + 1) // 2, dtype=_dtype(table))
     heads = _size(table, HEADS)
     if table.get("multi_query") and not table.get("new_decoder_architecture"):
         kv_heads = 1
@@ -109,12 +112,13 @@ def _shape(table: dict[str, Any]) -> Shape:
     else:
         kv_heads = _size(table, KV_HEADS, heads)
     head_dim = _size(table, HEAD_DIM, 0) or max(1, _size(table, WIDTH) // heads)
-    head_dim = -(-(head_dim + _size(table, ("v_head_dim",), head_dim)) // 2)
+    value_dim = _size(table, ("v_head_dim",), head_dim)
+    head_dim = (head_dim + value_dim + 1) // 2  # a layout has one size for K and V, so take their mean
     return Shape(layers, kv_heads, head_dim, _dtype(table))
 
 
 def _defaults(table: dict[str, Any]) -> dict[str, Any]:
-    """A nested config leaves out what equals its class's defaults, and only transformers knows those."""
+    """The defaults of the config's class, which a nested config leaves out and only transformers knows."""
     kind = table.get("model_type")
     if "architectures" in table and all(table.keys() & set(names) for names in (LAYERS, HEADS, WIDTH)):
         return {}

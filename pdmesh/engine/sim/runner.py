@@ -34,10 +34,10 @@ POOL_TOKENS = 4 * MAX_LENGTH  # the most that a pool holds unless cache.blocks i
 # reads only what no earlier step has written or read: that is, what was loaded or shared.
 REREAD_BYTES = 4 * 2**20
 PIECE_BYTES = 2**19  # KV is made and read in pieces that stay in the processor's cache
-NAP_SECONDS = 0.05  # how soon a long step notices that nobody wants it
-BETWEEN_SECONDS = 0.005  # up to this much of the engine's own work between decode steps is part of the gap
+ABORT_POLL_SECONDS = 0.05  # how soon a long step notices that nobody wants it
+OVERHEAD_SECONDS = 0.005  # up to this much of the engine's own work between decode steps is part of the gap
 OPEN_ENDED_TOKENS = 64  # an answer with no max_tokens has at least so many, and twice that on average
-SURE = 60.0  # a logit this far from the others decides, unless a logit_bias overrules it
+DECISIVE_LOGIT = 60.0  # a logit this far from the others decides, unless a logit_bias overrules it
 
 
 class Sums(NamedTuple):
@@ -50,6 +50,8 @@ class Sums(NamedTuple):
 
 
 class SimRunner:
+    """The sim engine's `Runner`. It writes and checks real KV, and sleeps as its latency model says."""
+
     vocab_size = ByteTokenizer.EOS + 1
     eos_ids = frozenset([ByteTokenizer.EOS])
 
@@ -68,8 +70,8 @@ class SimRunner:
         self.simulation = Simulation(config)
         self._sums: WeakKeyDictionary[Sequence, Sums] = WeakKeyDictionary()
         self._echoes: WeakKeyDictionary[Request, range] = WeakKeyDictionary()
-        self._ended = -math.inf  # the last step
-        self._prior = _syllables(self.vocab_size)
+        self._last_step_ended = -math.inf
+        self._prior = _syllable_logits(self.vocab_size)
         # A vector is one head's K or V for one token. As a single element, numpy moves it with memcpy.
         vector_bytes = layout.head_dim * ITEM_BYTES[layout.dtype]
         self._vector = np.dtype((np.void, vector_bytes))
@@ -82,19 +84,25 @@ class SimRunner:
         self._token_bytes = 2 * layout.kv_heads * vector_bytes  # in one layer
         count = layout.layers * self._token_bytes // self._word.itemsize
         noise = mix(np.arange(2 * count, dtype=np.uint64)).astype(self._word).reshape(2, layout.layers, -1)
-        self._patterns, self._weights = noise[0], noise[1] | 1
+        self._patterns = noise[0]
+        self._weights = noise[1] | 1  # odd, so that any one wrong word changes a digest
 
     def forward(self, step: Step, on_layer: OnLayer) -> torch.Tensor:
-        began, seconds = time.monotonic(), self.simulation.latency.step(step)
-        sequences, layers = step.sequences, len(self._layers)
-        if began - self._ended < BETWEEN_SECONDS and all(sequence.generated for sequence in sequences):
-            began = self._ended
+        began = time.monotonic()
+        seconds = self.simulation.latency.step(step)
+        sequences = step.sequences
+        layers = len(self._layers)
+        if began - self._last_step_ended < OVERHEAD_SECONDS and all(
+            sequence.generated for sequence in sequences
+        ):
+            began = self._last_step_ended
         computed = np.array([sequence.computed for sequence in sequences])
         ends = computed + step.counts
         reread = computed.sum() * layers * self._token_bytes <= REREAD_BYTES
-        known = [Sums() if reread else self._known(sequence) for sequence in sequences]
+        known = [Sums() if reread else self._cached_sums(sequence) for sequence in sequences]
         starts, text, kv, wrong = np.array(known, np.uint64).T
 
+        # The tokens to visit, of all sequences, lie end to end in the arrays below.
         lengths = ends - starts.astype(np.int64)
         lasts = lengths.cumsum() - 1
         positions = np.arange(lasts[-1] + 1) + np.repeat(ends - 1 - lasts, lengths)
@@ -107,15 +115,18 @@ class SimRunner:
         # The digest is linear in the words, so what is written here need not be read back.
         digests = codes * self._weights.sum(dtype=self._word)
         digests += (self._patterns * self._weights).sum(dtype=self._word)
-        writes, reads = slots[new, None] + self._vectors, slots[~new, None] + self._vectors
-        codes, found = codes[new, None], np.zeros(len(reads), self._word)
+        writes = slots[new, None] + self._vectors
+        reads = slots[~new, None] + self._vectors
+        codes = codes[new, None]
+        found = np.zeros(len(reads), self._word)
         for layer in range(layers):
-            self._visit(layer, writes, codes, reads, found)
-            while (left := began + seconds * (layer + 1) / layers - time.monotonic()) > 0:
+            self._run_layer(layer, writes, codes, reads, found)
+            layer_ends = began + seconds * (layer + 1) / layers
+            while (left := layer_ends - time.monotonic()) > 0:
                 on_layer(layer)
-                time.sleep(min(left, NAP_SECONDS))
+                time.sleep(min(left, ABORT_POLL_SECONDS))
             on_layer(layer + 1)
-        self._ended = time.monotonic()
+        self._last_step_ended = time.monotonic()
         differs = np.zeros(len(digests), np.uint64)
         differs[~new] = digests[~new] != found
         digests[~new] = found
@@ -126,25 +137,27 @@ class SimRunner:
         self._sums.update(zip(sequences, sums, strict=True))
         logits = self._prior[tokens[lasts]] - np.log(exponentials(kv, self.vocab_size))
         if self.simulation.settings.mode == "echo":
-            logits[range(len(sequences)), list(map(self._echo, sequences))] = np.where(wrong, -SURE, SURE)
+            logits[range(len(sequences)), list(map(self._echo, sequences))] = np.where(
+                wrong, -DECISIVE_LOGIT, DECISIVE_LOGIT
+            )
         else:
             for row in np.flatnonzero(kv % OPEN_ENDED_TOKENS == 0):
                 if _may_end(sequences[row]):
-                    logits[row, ByteTokenizer.EOS] = SURE
+                    logits[row, ByteTokenizer.EOS] = DECISIVE_LOGIT
         return torch.from_numpy(logits)
 
     def _echo(self, sequence: Sequence) -> int:
         """The next token of the prompt, and then EOS; or, if that is ignored, the prompt again."""
-        request, at = sequence.request, sequence.generated
+        request = sequence.request
+        generated = sequence.generated
         if (span := self._echoes.get(request)) is None:
-            span = self._echoes[request] = _echoed(sequence)
-        if not span or (
-            at >= max(len(span), request.sampling.min_tokens) and not request.sampling.ignore_eos
-        ):
+            span = self._echoes[request] = _echo_span(sequence)
+        exhausted = generated >= max(len(span), request.sampling.min_tokens)
+        if not span or (exhausted and not request.sampling.ignore_eos):
             return ByteTokenizer.EOS
-        return sequence.tokens[span[at % len(span)]]
+        return sequence.tokens[span[generated % len(span)]]
 
-    def _known(self, sequence: Sequence) -> Sums:
+    def _cached_sums(self, sequence: Sequence) -> Sums:
         sums = self._sums.get(sequence)
         return sums if sums and sums.length == sequence.computed else Sums()
 
@@ -163,11 +176,12 @@ class SimRunner:
         block = np.array(blocks)[positions // size + np.repeat(shifts, np.subtract(ends, starts))]
         return np.frombuffer(tokens, np.uint64), block * len(self._vectors) * size + positions % size
 
-    def _visit(
+    def _run_layer(
         self, layer: int, writes: NDArray[Any], codes: NDArray[Any], reads: NDArray[Any], found: NDArray[Any]
     ) -> None:
         """Write the new tokens' KV in one layer, and add the old tokens' to their digests."""
-        memory, piece = self._layers[layer], max(1, PIECE_BYTES // self._token_bytes)
+        memory = self._layers[layer]
+        piece = max(1, PIECE_BYTES // self._token_bytes)
         for at in range(0, len(writes), piece):
             words = codes[at : at + piece] + self._patterns[layer]
             memory.put(writes[at : at + piece], words.view(self._vector))
@@ -181,7 +195,7 @@ def _may_end(sequence: Sequence) -> bool:
     return not (sampling.max_tokens or sampling.ignore_eos) and sequence.generated >= OPEN_ENDED_TOKENS
 
 
-def _echoed(sequence: Sequence) -> range:
+def _echo_span(sequence: Sequence) -> range:
     """Where the prompt is or, in a chat, the user's last message."""
     length = sequence.request.prompt_length
     text = b"\n" + np.array(sequence.tokens[:length]).astype(np.uint8).tobytes()
@@ -193,17 +207,18 @@ def _echoed(sequence: Sequence) -> range:
 
 def _running_sums(values: Words, lengths: NDArray[np.int64], initial: Words) -> Words:
     """Cumulative sums within each of several runs that lie end to end."""
-    sums, firsts = values.cumsum(), lengths.cumsum() - lengths
+    sums = values.cumsum()
+    firsts = lengths.cumsum() - lengths
     sums += np.repeat(initial + values[firsts] - sums[firsts], lengths)
     return sums
 
 
-def _syllables(vocab_size: int) -> NDArray[np.float32]:
+def _syllable_logits(vocab_size: int) -> NDArray[np.float32]:
     """Logits, by the token before, that make words one can pronounce. Only a logit_bias gets other bytes."""
     vowels, consonants, space = list(b"aeiou"), list(b"bcdfghjklmnprstvwz"), ord(" ")
-    prior = np.full((vocab_size, vocab_size), -SURE, np.float32)
+    prior = np.full((vocab_size, vocab_size), -DECISIVE_LOGIT, np.float32)
     prior[:, consonants] = 0
     prior[vowels, space] = 2.5
-    prior[consonants] = -SURE
+    prior[consonants] = -DECISIVE_LOGIT
     prior[np.ix_(consonants, vowels)] = 0
     return prior

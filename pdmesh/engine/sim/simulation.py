@@ -1,4 +1,4 @@
-"""What a sim node pretends: delays, failures and its kind of answer. All can be changed while it runs."""
+"""A sim node's delays, injected failures and kind of answer. All can be changed while it runs."""
 
 import asyncio
 import typing
@@ -11,7 +11,8 @@ from pdmesh.engine.sim.latency import Latency
 from pdmesh.errors import ConfigError, Error, InvalidRequest, NotFound, Overloaded, Unauthorized, Unavailable
 from pdmesh.seeds import random_stream
 
-FIXED = ("model_config", "layers", "kv_heads", "head_dim", "seed")  # the pool and the generators exist
+# Keys that cannot change, since the pool and the random generators were made from them.
+FIXED = ("model_config", "layers", "kv_heads", "head_dim", "seed")
 FAILURES: Mapping[Failure, tuple[type[Error], str]] = {
     "rate_limit": (Overloaded, "too many requests"),
     "invalid_api_key": (Unauthorized, "the API key is wrong"),
@@ -23,7 +24,10 @@ FAILURES: Mapping[Failure, tuple[type[Error], str]] = {
 
 
 class Simulation:
-    """The model thread times its steps by `latency`. All else is for the event loop."""
+    """The live `sim.*` settings of one node, and the delays and failures that they call for.
+
+    The model thread times its steps by `latency`. All else is for the event loop.
+    """
 
     def __init__(self, config: Config) -> None:
         self.latency = Latency(config)
@@ -57,6 +61,7 @@ class Simulation:
 
     async def transfer(self, tokens: int) -> float:
         """Wait out what a hand-off of so many tokens takes besides its real copy; return the seconds."""
-        if seconds := self.latency.transfer(tokens) if tokens > 0 else 0.0:
+        seconds = self.latency.transfer(tokens) if tokens > 0 else 0.0
+        if seconds:
             await asyncio.sleep(seconds)
         return seconds

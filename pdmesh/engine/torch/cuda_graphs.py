@@ -9,7 +9,7 @@ from pdmesh.engine.torch.inputs import Inputs
 
 
 class DecodeGraphs:
-    """One graph for each pair of buckets, captured when it is first needed.
+    """A CUDA graph for each padded batch size and tile count, captured when it is first needed.
 
     A graph reads the input buffer, the table's mirror and the pool, none of which ever moves. Graphs run
     one at a time and copy out their only result, so they all share one pool of scratch memory.

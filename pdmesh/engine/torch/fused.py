@@ -18,10 +18,11 @@ PLAIN_NORMS = ("LlamaRMSNorm", "MistralRMSNorm", "Phi3RMSNorm", "Qwen2RMSNorm", 
 
 
 def fuse_norms(model: Module) -> None:
-    """One call in place of eight, twice in every layer."""
+    """Replace each plain RMSNorm, two in every layer, with one torch call in place of eight."""
     for layer in model.modules():
         if type(layer).__name__ in PLAIN_NORMS:
-            weight, eps = layer.get_parameter("weight"), cast(float, layer.variance_epsilon)
+            weight = layer.get_parameter("weight")
+            eps = cast(float, layer.variance_epsilon)
             layer.forward = partial(torch.rms_norm, normalized_shape=weight.shape, weight=weight, eps=eps)
 
 

@@ -14,7 +14,7 @@ from pdmesh.layout import KVLayout
 # Decode attention cuts every context into tiles of this many tokens, and works on all tiles at once. Its
 # cost then follows the sum of the contexts, and not the batch times the longest.
 TILE = 64
-NOWHERE = 2**31  # where a padding tile starts: beyond every context
+PADDING_START = 2**31  # where a padding tile starts: beyond every context
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,12 +28,15 @@ class PromptChunk:
 
 
 class Inputs(NamedTuple):
-    """Decodes come first, then chunks. Without chunks, shapes and addresses depend only on the buckets."""
+    """The tensors of one forward pass. Decodes come first, then prompt chunks.
+
+    Without chunks, shapes and addresses depend only on the buckets.
+    """
 
     tokens: Tensor
     positions: Tensor
-    slots: Tensor  # for each token: block * block_size + its place in the block
-    lasts: Tensor  # for each sequence: its last token in the step
+    slot_mapping: Tensor  # for each token: block * block_size + its place in the block
+    logits_indices: Tensor  # for each sequence: its last token in the step
     rows: Tensor  # for each decode: its row of the request table
     tile_owners: Tensor  # for each tile: its decode
     tile_starts: Tensor  # for each tile: its first position
@@ -47,6 +50,8 @@ def bucket(count: int) -> int:
 
 
 class InputBuilder:
+    """The maker of each step's `Inputs`. It owns the request table, and one buffer that it reuses."""
+
     def __init__(
         self, layout: KVLayout, blocks: int, rows: int, max_length: int, budget: int, device: torch.device
     ) -> None:
@@ -65,38 +70,42 @@ class InputBuilder:
         decodes = step.sequences[: step.decodes]
         pad = pad and len(decodes) == len(step.sequences)
         batch = bucket(len(decodes)) if pad else len(decodes)
-        facts = [(each.tokens[each.computed], each.computed, each.row) for each in decodes]
-        facts += [(0, 0, self.table.padding_row)] * (batch - len(decodes))
-        columns = np.array(facts, np.int64).reshape(batch, 3).T
+        entries = [(each.tokens[each.computed], each.computed, each.row) for each in decodes]
+        entries += [(0, 0, self.table.padding_row)] * (batch - len(decodes))
+        columns = np.array(entries, np.int64).reshape(batch, 3).T
 
-        spans = columns[1] // TILE + 1
+        spans = columns[1] // TILE + 1  # each decode's tiles
         used = int(spans.sum())
         tiles = bucket(used) if pad else used
         counts = step.counts[len(decodes) :]
         length = batch + sum(counts)
+        # One size for each tensor of `Inputs`, in its order.
         sizes = [length, length, length, batch + len(counts), batch, tiles, tiles]
         ends = np.cumsum(sizes).tolist()
         parts = [self._upload.host[end - size : end] for size, end in zip(sizes, ends, strict=True)]
-        tokens, positions, slots, lasts, rows, owners, starts = parts
+        tokens, positions, slot_mapping, logits_indices, rows, owners, starts = parts
 
         tokens[:batch], positions[:batch], rows[:] = columns
-        slots[:batch] = rows  # each token's row, until it is looked up below
-        lasts[:batch] = np.arange(batch)
-        owners[:used], owners[used:] = np.repeat(lasts[:batch], spans), 0
+        slot_mapping[:batch] = rows  # each token's row, until it is looked up below
+        logits_indices[:batch] = np.arange(batch)
+        owners[:used] = np.repeat(logits_indices[:batch], spans)
+        owners[used:] = 0
         starts[:used] = (np.arange(used) - np.repeat(spans.cumsum() - spans, spans)) * TILE
-        starts[used:] = NOWHERE
+        starts[used:] = PADDING_START
 
         chunks: list[PromptChunk] = []
         offset = batch
         for sequence, count in zip(step.sequences[len(decodes) :], counts, strict=True):
-            start, here = sequence.computed, slice(offset, offset + count)
+            start = sequence.computed
+            here = slice(offset, offset + count)
             tokens[here] = np.frombuffer(sequence.tokens[start : start + count], np.int64)
             positions[here] = np.arange(start, start + count)
-            slots[here] = sequence.row
-            lasts[batch + len(chunks)] = offset + count - 1
+            slot_mapping[here] = sequence.row
+            logits_indices[batch + len(chunks)] = offset + count - 1
             chunks.append(PromptChunk(offset, count, start, sequence.row))
             offset += count
 
         size = self._block_size
-        slots[:] = self.table.host[slots, positions // size].astype(np.int64) * size + positions % size
+        blocks = self.table.host[slot_mapping, positions // size].astype(np.int64)
+        slot_mapping[:] = blocks * size + positions % size
         return Inputs._make([*self._upload.send(ends[-1]).split_with_sizes(sizes), chunks])

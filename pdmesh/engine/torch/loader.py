@@ -1,4 +1,4 @@
-"""Loading a stock Hugging Face model, and refusing one that the engine would run wrongly."""
+"""The loader of stock Hugging Face models. It refuses one that the engine would run wrongly."""
 
 import hashlib
 import json
@@ -29,6 +29,8 @@ ATTENTION = "pdmesh_paged"
 
 @dataclass(frozen=True, slots=True)
 class LoadedModel:
+    """A model on its device, and what the engine needs to know of it."""
+
     module: Any
     text_config: Any
     id: str
@@ -72,8 +74,9 @@ def load_model(settings: ModelConfig, progress: Callable[[str], None]) -> Loaded
         if getattr(part, "rope_type", None) in DYNAMIC_ROPE:
             part.rope_type = "default"  # no position can change its frequencies, and checking would wait
     eos = module.generation_config.eos_token_id
-    eos_ids = frozenset(eos if isinstance(eos, list) else [] if eos is None else [eos])
-    eos_ids = frozenset(token for token in eos_ids if 0 <= token < text_config.vocab_size)
+    if not isinstance(eos, list):
+        eos = [] if eos is None else [eos]
+    eos_ids = frozenset(token for token in eos if 0 <= token < text_config.vocab_size)
     return LoadedModel(module, text_config, identity, device, dtype, max_length, eos_ids)
 
 
@@ -95,7 +98,9 @@ def _choose_device(name: str) -> torch.device:
         raise ConfigError(f"model.device {name!r} is not auto, cpu, cuda or cuda:N")
     if kind == "cpu":
         return torch.device("cpu")
-    if (index := int(number or 0)) >= (count := torch.cuda.device_count()):
+    index = int(number or 0)
+    count = torch.cuda.device_count()
+    if index >= count:
         raise ConfigError(
             f"model.device is {name!r}, but torch {torch.__version__} sees {count} CUDA devices"
         )

@@ -26,9 +26,10 @@ class Upload:
 
 
 class RequestTable:
-    """The table is in host memory, and has a mirror on the device. One extra row lists only padding.
+    """The block tables of all running sequences, in host memory and mirrored on the device.
 
-    Entries past a sequence's last block are left over from the row's earlier owners, and are never read.
+    One extra row lists only padding. Entries past a sequence's last block are left over from the row's
+    earlier owners, and are never read.
     """
 
     def __init__(self, rows: int, width: int, padding_block: int, device: torch.device) -> None:
@@ -48,8 +49,9 @@ class RequestTable:
                 row = sequence.row * width
                 entries += range(row + sequence.uploaded, row + len(sequence.blocks))
                 blocks += sequence.blocks[sequence.uploaded :]
-        if not (count := len(blocks)):
+        if not blocks:
             return
+        count = len(blocks)
         if 2 * count > len(self._upload.host):
             self._upload = Upload(4 * count, self.mirror.device)
         pending = self._upload.host[: 2 * count].reshape(2, count)

@@ -19,6 +19,8 @@ from pdmesh.layout import KVLayout
 
 
 class TorchRunner:
+    """The `Runner` for a real model. On CUDA, a step of decodes alone is replayed as a graph."""
+
     def __init__(self, config: Config, progress: Callable[[str], None]) -> None:
         model = load_model(config.model, progress)
         text = model.text_config
@@ -63,7 +65,7 @@ class TorchRunner:
         output = self.module(
             input_ids=inputs.tokens[None],
             position_ids=inputs.positions[None],
-            logits_to_keep=inputs.lasts,
+            logits_to_keep=inputs.logits_indices,
             use_cache=False,
             paged=PagedStep(self.pool, self.builder.table.mirror, inputs, on_layer),
         )

@@ -21,7 +21,7 @@ _STAMP = re.compile(
 
 
 class Numbers:
-    """A file's numbers. Once one of them shows which mark groups thousands, that goes for the rest."""
+    """A parser of one file's numbers. Once one shows which mark groups thousands, that holds for all."""
 
     def __init__(self, delimiter: str) -> None:
         self._grouping = "," if delimiter == "," else None
@@ -47,7 +47,10 @@ class Numbers:
 
 
 class Timestamps:
-    """Seconds since a file's first time. 01/02/2024 needs no guess for as long as both readings agree."""
+    """A parser of one file's times, to seconds since the first.
+
+    01/02/2024 needs no guess for as long as both readings give the same differences.
+    """
 
     def __init__(self) -> None:
         self._first: datetime | None = None
@@ -81,7 +84,8 @@ class Timestamps:
 
     def _midnight(self, date: str) -> datetime:
         if date != self._date:
-            words, days = " ".join(re.findall(r"[A-Z]+|\d+", date)), {}
+            words = " ".join(re.findall(r"[A-Z]+|\d+", date))
+            days = {}
             for form in self._origins or DATES:
                 with contextlib.suppress(ValueError):
                     days[form] = datetime.strptime(words, form)
@@ -92,5 +96,7 @@ class Timestamps:
                 raise ValueError(f"{cause}; {ADVICE}")
             # Only differences matter, so days count on from the first reading, right or not.
             self._start = self._start if self._origins else next(iter(days.values()))
-            self._origins, self._date, self._day = origins, date, self._start + elapsed.pop()
+            self._origins = origins
+            self._date = date
+            self._day = self._start + elapsed.pop()
         return self._day

@@ -16,6 +16,8 @@ TOKEN_IDS = range(40, 120)  # ordinary tokens in nearly every vocabulary
 
 
 class Entry(NamedTuple):
+    """One request of a trace: its time, its lengths, and ids for the prefix that it shares."""
+
     at: float  # seconds after the trace's first request
     input_length: int
     output_length: int
@@ -27,7 +29,7 @@ class Entry(NamedTuple):
 def scaled(
     entries: Iterable[Entry], *, speed: float = 1.0, input_scale: float = 1.0, output_scale: float = 1.0
 ) -> Iterator[Entry]:
-    """Faster, shorter or longer. Runs are resized along with prompts, so what was shared still is."""
+    """The trace sped up or resized. Runs are resized along with prompts, so what was shared still is."""
     for entry in entries:
         run = max(1, round(entry.run * input_scale))
         input_length = -(-entry.input_length * run // entry.run)

@@ -38,7 +38,9 @@ def read_trace(path: str | os.PathLike[str]) -> Iterator[Entry]:
             for seconds, input_length, output_length, hash_ids in _rows(lines):
                 if seconds < latest:
                     raise ValueError("it is earlier than the row before it; sort the trace by time")
-                first, latest = seconds if first is None else first, seconds
+                if first is None:
+                    first = seconds
+                latest = seconds
                 yield Entry(seconds - first, input_length, output_length, hash_ids, lines.number)
     except (OSError, EOFError, zlib.error) as error:
         raise ConfigError(
@@ -121,7 +123,8 @@ def _json_rows(lines: Iterable[str]) -> Iterator[Row]:
 def _csv_rows(
     lines: Iterable[str], delimiter: str, header: list[str], names: tuple[str, ...]
 ) -> Iterator[Row]:
-    numbers, clock = Numbers(delimiter), Timestamps() if names is AZURE else None
+    numbers = Numbers(delimiter)
+    clock = Timestamps() if names is AZURE else None
     for name in (*names, "hash_ids"):
         if header.count(_folded(name)) > 1:
             raise ValueError(f"the header has {name} twice")
@@ -149,8 +152,10 @@ def _row(
                 value = numbers.read(cell, whole=True)
                 if not (0 <= value <= MAX_TOKENS and value.is_integer()):
                     raise ValueError(f"it is not a whole number from 0 to {MAX_TOKENS:,}")
-            elif not math.isfinite(value := clock.read(cell) if clock else numbers.read(cell) / 1000):
-                raise ValueError("it is not a number of milliseconds")
+            else:
+                value = clock.read(cell) if clock else numbers.read(cell) / 1000
+                if not math.isfinite(value):
+                    raise ValueError("it is not a number of milliseconds")
         except ValueError as error:
             raise ValueError(f"{name} cannot be {cell[:50]!r}: {error}") from None
         values.append(value)

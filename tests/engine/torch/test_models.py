@@ -51,7 +51,7 @@ def assert_as_reference(reference, prompt, tokens):
 
 @pytest.mark.parametrize("family", FAMILIES)
 async def test_a_family_equals_eager_attention_alone_batched_chunked_and_split(family, tmp_path, monkeypatch):
-    monkeypatch.setattr(attention, "QUERIES", 32)
+    monkeypatch.setattr(attention, "MAX_QUERIES", 32)
     name = tiny_model(tmp_path, family)
     reference, sampling = reference_model(name), greedily(BLOCK + 2, logprobs=0)
     prompts = [prompt_of(length, salt=length) for length in LENGTHS]
