@@ -155,11 +155,11 @@ async def offload(rounds, length=256):
         settings = MODEL | disk | store | {"cache.blocks": blocks, "cache.host_blocks": blocks}
         async with Engine.load(as_config(settings)) as engine:
             cache, draw = engine._scheduler.cache, random.Random(0)
-            offload, times = cache.offload, {True: [], False: []}
+            backend, times = cache.offload, {True: [], False: []}
             for tiered in [True] + [False, True, True, False] * (rounds or 3):
-                cache.offload = offload if tiered else None
+                cache.offload = backend if tiered else None
                 times[tiered].append(await decode_seconds(engine, draw, length))
-                while engine.stats().held or any(writer.backlog for writer in offload.tiers._writers):  # noqa: ASYNC110
+                while engine.stats().held or any(writer.backlog for writer in backend.tiers._writers):  # noqa: ASYNC110
                     await asyncio.sleep(0.01)
             if any(tier.errors or tier.dropped for tier in engine.tier_stats().values()):
                 sys.exit(f"not every block was written: {engine.tier_stats()}")
