@@ -152,7 +152,7 @@ def percentiles(seconds, digits=2):
 
 async def placement(_):
     """Each node caches a system prompt that all share, and four chats of which a request continues one."""
-    rng, members = random.Random(0), Registry(RoutingConfig())
+    rng, registry = random.Random(0), Registry(RoutingConfig())
     layout, model = pdmesh.KVLayout(layers=1, kv_heads=1, head_dim=8), Model("sim", 2**20, True)
     system, chats = [rng.randbytes(32) for _ in range(32)], []
     for number in range(NODES):
@@ -160,11 +160,11 @@ async def placement(_):
         node = NodeStatus(str(number), role, "ready", 0, "", f"127.0.0.1:{number + 1}")
         load = NodeLoad(rng.randrange(32), 0, rng.randrange(8192), 4096)
         hello = Hello(epoch=str(number), layout_message=LayoutMessage.of(layout), transports={"tcp": ""})
-        member = members.add(hello, Heartbeat(NodeReport(node, model, load), 1))
-        members.reached(member, peer=object())
+        member = registry.add(hello, Heartbeat(NodeReport(node, model, load), 1))
+        registry.mark_reached(member, peer=object())
         for _ in range(4):
             chats.append(system + [rng.randbytes(32) for _ in range(96)])
-            member.cohort.placement.stored(member, POOL, chats[-1])
+            member.group.placement.stored(member, POOL, chats[-1])
     met = True
     for tokens in (1024, 8192, 131072):
         seconds, running = [], deque()
@@ -172,9 +172,9 @@ async def placement(_):
             hashes = rng.choice(chats)[: tokens // BLOCK * 3 // 4]
             hashes += [rng.randbytes(32)] * (tokens // BLOCK - len(hashes))
             began = time.perf_counter()
-            members.models()
-            table = members.choose(members.cohorts()).placement
-            running.append(choice := table.place(tokens, hashes, members.now))
+            registry.models()
+            table = registry.choose(registry.groups()).placement
+            running.append(choice := table.place(tokens, hashes, registry.now))
             table.first_token(choice)
             if len(running) > 500:
                 table.finish(running.popleft())

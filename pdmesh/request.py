@@ -1,6 +1,7 @@
 """What a request asks of a model, and what a model answers. These cross the wire."""
 
-from typing import Annotated, Literal
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Literal, TypedDict
 
 from msgspec import Meta, Struct
 
@@ -29,6 +30,28 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     ignore_eos: bool = False
     logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None  # how many of the likeliest tokens to report
     cache_salt: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None  # only equal salts share KV
+
+
+class SamplingOptions(TypedDict, total=False):
+    """The keywords of `generate`: the fields of Sampling, as a user gives them. None keeps the default."""
+
+    max_tokens: int | None
+    min_tokens: int | None
+    n: int | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    min_p: float | None
+    seed: int | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    repetition_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    ignore_eos: bool | None
+    logprobs: int | None
+    cache_salt: str | None
 
 
 class Sent(Struct, frozen=True):

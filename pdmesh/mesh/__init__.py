@@ -1,1 +1,1 @@
-"""Routers and nodes: `router`, `node` and `client` are three programs that share only `protocol`."""
+"""The mesh: `router`, `node` and `client`, which do not import each other, over their `protocol`."""

@@ -1,4 +1,4 @@
-"""What a daemon measures of the requests that it answers. http/exposition.py writes it out for Prometheus.
+"""A daemon's measurements of its requests. http/exposition.py writes them out for Prometheus.
 
 Everything happens on the daemon's loop, so a token costs a few additions and no lock.
 """
@@ -19,6 +19,8 @@ TRANSPORTS = ("rdma", "shm", "tcp")
 
 
 class Histogram:
+    """A distribution of durations, in the buckets of BOUNDS."""
+
     def __init__(self) -> None:
         self.counts = [0] * (len(BOUNDS) + 1)  # not cumulative; the last has no bound
         self.total = 0.0
@@ -29,7 +31,10 @@ class Histogram:
 
 
 class Metrics:
-    """Every count is there from the start, or Prometheus would miss its first increase."""
+    """The counters and histograms of one daemon.
+
+    Every count is there from the start, or Prometheus would miss its first increase.
+    """
 
     def __init__(self) -> None:
         self.in_flight = 0
@@ -37,7 +42,9 @@ class Metrics:
         self.prompt_tokens = 0
         self.generation_tokens = 0
         self.finished = dict.fromkeys((*typing.get_args(FinishReason), "abort"), 0)
-        self.errors = dict.fromkeys(("Error", *(kind.__name__ for kind in Error.__subclasses__())), 0)
+        self.errors = dict.fromkeys(
+            ("Error", *(error_type.__name__ for error_type in Error.__subclasses__())), 0
+        )
         self.first_token = Histogram()
         self.inter_token = Histogram()
         self.end_to_end = Histogram()
@@ -46,52 +53,56 @@ class Metrics:
         self.handoff_wait = {transport: Histogram() for transport in TRANSPORTS}
 
     async def measured(self, batches: AsyncGenerator[list[Chunk], None]) -> AsyncGenerator[list[Chunk], None]:
-        began, ended = time.monotonic(), False
-        heard: dict[int, float] = {}  # when each choice last had a token
+        """Pass on one request's batches, and measure them."""
+        began = time.monotonic()
+        ended = False
+        last_token_at: dict[int, float] = {}  # by choice
         self.in_flight += 1
         try:
             async with aclosing(batches):
                 async for batch in batches:
                     now = time.monotonic()
-                    if not heard:
+                    if not last_token_at:
                         self.first_token.observe(now - began)
                     for chunk in batch:
-                        if chunk.index in heard:
-                            self.inter_token.observe(now - heard[chunk.index])
-                        heard[chunk.index] = now
+                        if chunk.index in last_token_at:
+                            self.inter_token.observe(now - last_token_at[chunk.index])
+                        last_token_at[chunk.index] = now
                         self.generation_tokens += len(chunk.token_ids)
                         if chunk.finish_reason:
                             self.finished[chunk.finish_reason] += 1
                     if batch[-1].usage:
                         ended = True
-                        self._sum_up(batch[-1], now - began)
+                        self._record_end(batch[-1], now - began)
                     yield batch
         except Exception as error:
             ended = True
-            self._failed(error)
+            self._record_error(error)
             raise
         finally:
             self.in_flight -= 1
-            self.finished["abort"] += not ended
+            if not ended:
+                self.finished["abort"] += 1
 
     @contextmanager
     def counting_errors(self) -> Iterator[None]:
-        """For the reading of a request, which comes before it is `measured`."""
+        """Count an error in the parsing of a request, which comes before it is `measured`."""
         try:
             yield
         except Error as error:
-            self._failed(error)
+            self._record_error(error)
             raise
 
-    def _failed(self, error: Exception) -> None:
-        names = (kind.__name__ for kind in type(error).__mro__)
+    def _record_error(self, error: Exception) -> None:
+        names = (error_type.__name__ for error_type in type(error).__mro__)
         self.errors[next((name for name in names if name in self.errors), "Error")] += 1
 
-    def _sum_up(self, last: Chunk, seconds: float) -> None:
+    def _record_end(self, last: Chunk, seconds: float) -> None:
         assert last.usage
         self.end_to_end.observe(seconds)
         self.prompt_tokens += last.usage.prompt_tokens
-        if (handoff := last.handoff) and handoff.transport in self.handoff_bytes:
+        handoff = last.handoff
+        if handoff and handoff.transport in self.handoff_bytes:
             self.handoff_bytes[handoff.transport] += handoff.nbytes
             self.handoff_seconds[handoff.transport].observe(handoff.seconds)
             self.handoff_wait[handoff.transport].observe(handoff.wait_seconds)

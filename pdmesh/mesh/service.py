@@ -1,4 +1,4 @@
-"""What a node and a router have in common: the calls that they serve, over HTTP and the control plane."""
+"""The base of a node and a router: the calls that both serve, over HTTP and the control plane."""
 
 import secrets
 from abc import ABC, abstractmethod
@@ -34,6 +34,8 @@ if TYPE_CHECKING:
 
 
 class Ports(NamedTuple):
+    """A daemon's three ports. A router does not open `data`."""
+
     http: int
     control: int
     data: int
@@ -60,7 +62,10 @@ def new_request_id() -> str:
 
 
 class Service(ABC):
-    """It can be asked from the moment it is made, and serves requests while `running`."""
+    """A node or a router, as its HTTP port, its control port and an embedding program call it.
+
+    It can be called from the moment it is made, and serves requests while `running`.
+    """
 
     address: Address | None = None  # the control address that peers dial, while it runs
 
@@ -78,7 +83,7 @@ class Service(ABC):
 
     @abstractmethod
     def admitted(self) -> AbstractAsyncContextManager[None]:
-        """For a request in parts. A drain waits for the block, and serves the parts that it starts."""
+        """Admit a request in parts. A drain waits for the block, and serves the parts that it starts."""
 
     @abstractmethod
     def stream(self, request: Generate) -> AsyncGenerator[list[Chunk], None]:
@@ -118,7 +123,7 @@ class Service(ABC):
             request = replace(request, request_id=new_request_id())
         return self.metrics.measured(self.stream(request))
 
-    def answer_on(self, server: Server) -> None:
+    def register_methods(self, server: Server) -> None:
         async def status(session: Session, request: Nothing) -> AsyncGenerator[list[NodeStatus], None]:
             yield await self.nodes()
 

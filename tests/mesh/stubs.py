@@ -52,7 +52,7 @@ class Stub:
             server.listen(Address("127.0.0.1", node.control_port or 0)).advertised(node.advertise)
         )
         self.status = replace(self.status, address=self.address)
-        self.presence = await enter(
+        self.heartbeats = await enter(
             HeartbeatSender(self.endpoint, self.config, self._tokenizer, self._describe)
         )
         return self
@@ -62,7 +62,7 @@ class Stub:
 
     def change(self, **fields):
         self.status = replace(self.status, **fields)
-        self.presence.announce()
+        self.heartbeats.announce()
 
     def cache(self, prompt, salt=None):
         hello = self.endpoint.hello
@@ -93,19 +93,19 @@ class Stub:
                 yield [Chunk([token], "", finish_reason="length", usage=usage, handoff=Summary())]
 
 
-def members_of(router):
-    return router._service._members
+def registry_of(router):
+    return router._service._registry
 
 
 def member_of(router, stub):
-    return members_of(router).get(stub.endpoint.hello.epoch)
+    return registry_of(router).get(stub.endpoint.hello.epoch)
 
 
 async def joined(router, *stubs):
     """Wait until the router has reached these, and holds their tokenizers."""
     for stub in stubs:
         await until(lambda stub=stub: getattr(member_of(router, stub), "peer", None))
-        await router._service._roster.tokenizer(member_of(router, stub).cohort)
+        await router._service._watcher.tokenizer(member_of(router, stub).group)
 
 
 @asynccontextmanager

@@ -77,7 +77,7 @@ async def test_a_decode_node_fails(stage, fault):
     ):
         reference = await ask(standby, PROMPT)
         await standby.drain()
-        await until(lambda: any(member.node.state == "drained" for member in router._service._members))
+        await until(lambda: any(member.node.state == "drained" for member in router._service._registry))
         await splits(router)
         if stage == "before":
             await fault(decode)

@@ -1,9 +1,9 @@
-"""`generate` and `status`: the calls that a Client, a Node, a Router and a loopback mesh all have."""
+"""The calls that a Client, a Node, a Router and a loopback mesh all have."""
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
-from typing import Any
+from typing import Any, Unpack
 
 import msgspec
 from msgspec.structs import replace
@@ -13,10 +13,13 @@ from pdmesh.mesh.protocol.validation import (
     checked_peer,
     make_request,
 )
+from pdmesh.request import SamplingOptions
 from pdmesh.tracing import current_traceparent
 
 
 class Caller(ABC):
+    """The base of everything that has `generate` and `status`. A subclass says how they reach a daemon."""
+
     @abstractmethod
     def _stream(self, request: Generate) -> AsyncGenerator[list[Chunk], None]: ...
 
@@ -29,7 +32,7 @@ class Caller(ABC):
         *,
         messages: Sequence[Mapping[str, str]] | None = None,
         peer: str | None = None,
-        **sampling: Any,
+        **sampling: Unpack[SamplingOptions],
     ) -> AsyncGenerator[Chunk, None]:
         """Stream the answer to a text, to token ids, or to a chat. Closing the generator aborts the request.
 

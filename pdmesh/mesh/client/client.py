@@ -1,14 +1,12 @@
-"""Calling a daemon, over its HTTP port or the control plane."""
+"""The Python client of a daemon, over its HTTP port or the control plane."""
 
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from typing import Self
 
-from pdmesh.address import Address
 from pdmesh.control.endpoint import Endpoint
 from pdmesh.control.keys import Keys, Secrets
 from pdmesh.control.peer import Peer
-from pdmesh.errors import ProtocolError, Unavailable
 from pdmesh.mesh.client.base import Caller
 from pdmesh.mesh.client.http import HttpPort
 from pdmesh.mesh.protocol.discovery import REPLY_SECONDS, DaemonAddress
@@ -39,7 +37,7 @@ class Client(Caller):
     """
 
     def __init__(self, address: str, *, api_key: str | None = None, secret: Secrets = None) -> None:
-        self._target = DaemonAddress(address)
+        self._address = DaemonAddress(address)
         self._api_key = None if api_key is None else checked_key(api_key)
         self._secret = secret
         self._shared: _Connections | None = None
@@ -55,10 +53,13 @@ class Client(Caller):
             await shared.aclose()
 
     async def models(self) -> list[Model]:
+        """The models that the daemon serves."""
         async with self._connections() as connections:
-            if port := await connections.http():
+            port = await connections.http()
+            if port:
                 return await port.models()
-            return await (await connections.control()).call(MODELS, Nothing(), REPLY_SECONDS)
+            peer = await connections.control()
+            return await peer.call(MODELS, Nothing(), REPLY_SECONDS)
 
     async def drain(self, *, timeout: float | None = None) -> int:
         """Have the daemon take no new work, and wait for its requests and leases to end.
@@ -67,28 +68,34 @@ class Client(Caller):
         """
         request = Drain(checked("timeout", timeout, Drain.__annotations__["seconds"]))
         async with self._connections() as connections:
-            return (await (await connections.control()).call(DRAIN, request)).cut
+            peer = await connections.control()
+            return (await peer.call(DRAIN, request)).cut
 
     async def set_role(self, role: NodeRole | None = None) -> None:
         """Give a node another role, or by default the one that it has. Either ends a drain."""
         request = SetRole(checked("role", role, NodeRole | None))
         async with self._connections() as connections:
-            await (await connections.control()).call(SET_ROLE, request, REPLY_SECONDS)
+            peer = await connections.control()
+            await peer.call(SET_ROLE, request, REPLY_SECONDS)
 
     async def _nodes(self) -> list[NodeStatus]:
         async with self._connections() as connections:
-            if port := await connections.http():
+            port = await connections.http()
+            if port:
                 return await port.nodes()
-            return await (await connections.control()).call(STATUS, Nothing(), REPLY_SECONDS)
+            peer = await connections.control()
+            return await peer.call(STATUS, Nothing(), REPLY_SECONDS)
 
     async def _stream(self, request: Generate) -> AsyncGenerator[list[Chunk], None]:
         async with self._connections() as connections:
-            if not request.peer and (port := await connections.http()):
+            port = None if request.peer else await connections.http()  # HTTP does not carry `peer`
+            if port:
                 async with aclosing(port.stream(request)) as batches:
                     async for batch in batches:
                         yield batch
             else:
-                with (await connections.control()).open(GENERATE, request) as replies:
+                peer = await connections.control()
+                with peer.open(GENERATE, request) as replies:
                     async for batch in replies:
                         yield batch
 
@@ -101,17 +108,16 @@ class Client(Caller):
                 yield own
 
     def _new_connections(self) -> "_Connections":
-        return _Connections(self._target, self._api_key, self._secret)
+        return _Connections(self._address, self._api_key, self._secret)
 
 
 class _Connections:
     """The two ways to one daemon. Each is opened when it is first needed."""
 
-    def __init__(self, target: DaemonAddress, api_key: str | None, secret: Secrets) -> None:
-        self._target = target
+    def __init__(self, address: DaemonAddress, api_key: str | None, secret: Secrets) -> None:
+        self._address = address
         self._api_key = api_key
         self._secret = secret
-        self._is_http = str(target).startswith("http://")
         self._port: HttpPort | None = None
         self._endpoint: Endpoint | None = None
         self._peer: Peer | None = None
@@ -121,29 +127,29 @@ class _Connections:
         await self._stack.aclose()
 
     async def http(self) -> HttpPort | None:
-        """The HTTP port, if that is what the address names. A bare `host:port` may name either."""
-        if not self._is_http:
-            if self._peer and not self._peer.failure:
-                return None
-            try:
-                self._peer = await self._opened_endpoint().connect(Address.parse(str(self._target)))
-                return None
-            except (Unavailable, ProtocolError):
-                if not await self._opened_port().is_there():
-                    raise
-                self._is_http = True
-        return self._opened_port()
-
-    async def control(self) -> Peer:
-        if not self._peer or self._peer.failure:
-            self._peer = await self._target.connect(self._opened_endpoint())
-        return self._peer
-
-    def _opened_port(self) -> HttpPort:
+        """The HTTP port, if that is what the address names."""
+        await self._identify_port()
+        if not self._address.is_url:
+            return None
         if not self._port:
-            self._port = HttpPort(f"http://{str(self._target).removeprefix('http://')}", self._api_key)
+            self._port = HttpPort(str(self._address), self._api_key)
             self._stack.push_async_exit(self._port)
         return self._port
+
+    async def control(self) -> Peer:
+        """A connection to the control port, whichever port the address names."""
+        await self._identify_port()
+        if not self._peer or self._peer.failure:
+            self._peer = await self._address.connect(self._opened_endpoint())
+        return self._peer
+
+    async def _identify_port(self) -> None:
+        """Settle what a bare `host:port` is: it ends up either connected to, or replaced by a URL."""
+        if self._address.is_url or (self._peer and not self._peer.failure):
+            return
+        self._peer = await self._address.connect_if_control(self._opened_endpoint())
+        if not self._peer:
+            self._address = self._address.as_url()
 
     def _opened_endpoint(self) -> Endpoint:
         if not self._endpoint:

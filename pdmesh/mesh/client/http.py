@@ -1,4 +1,4 @@
-"""A Client's calls over the HTTP port, which needs no secret, and the route that only it uses."""
+"""The HTTP half of a Client, which needs no secret."""
 
 import io
 import os
@@ -19,7 +19,7 @@ from pdmesh.errors import (
     Unavailable,
     with_context,
 )
-from pdmesh.mesh.protocol.discovery import REPLY_SECONDS, Live
+from pdmesh.mesh.protocol.discovery import REPLY_SECONDS
 from pdmesh.mesh.protocol.http import (
     FRAME_LENGTH,
     FRAMES_TYPE,
@@ -35,24 +35,24 @@ T = TypeVar("T")
 SILENCE_SECONDS = 30.0
 
 
-class _Cards(Struct):
+class _ModelsBody(Struct):
     data: list[ModelCard]
 
 
-class _Nodes(Struct):
+class _StatusBody(Struct):
     nodes: list[NodeStatus]
 
 
-class _Cause(Struct):
+class _ErrorDetail(Struct):
     message: str
 
 
-class _Refusal(Struct):
-    error: _Cause
+class _ErrorBody(Struct):
+    error: _ErrorDetail
 
 
 class HttpPort:
-    """Its calls share connections, until its block ends."""
+    """A client of one daemon's HTTP port. Its calls share connections, until its block ends."""
 
     def __init__(self, url: str, api_key: str | None) -> None:
         self._url = url
@@ -69,64 +69,60 @@ class HttpPort:
     async def __aexit__(self, *exc_info: object) -> None:
         await self._session.close()
 
-    async def is_there(self) -> bool:
-        try:
-            await self._get("/live", Live)
-        except Error:
-            return False
-        return True
-
     async def models(self) -> list[Model]:
-        cards = (await self._get("/v1/models", _Cards)).data
+        cards = (await self._get("/v1/models", _ModelsBody)).data
         return [Model(card.id, card.max_model_len, card.has_chat_template) for card in cards]
 
     async def nodes(self) -> list[NodeStatus]:
-        return (await self._get("/status", _Nodes)).nodes
+        return (await self._get("/status", _StatusBody)).nodes
 
     async def stream(self, request: Generate) -> AsyncGenerator[list[Chunk], None]:
-        asked = {"messages": request.messages} if request.messages else {"prompt": request.prompt}
-        body = msgspec.json.encode({**asked, "sampling": request.sampling})
+        fields = {"messages": request.messages} if request.messages else {"prompt": request.prompt}
+        body = msgspec.json.encode({**fields, "sampling": request.sampling})
         headers = {"traceparent": request.traceparent} if request.traceparent else {}
-        async with self._asking(GENERATE_PATH, data=io.BytesIO(body), headers=headers) as response:
+        async with self._request(GENERATE_PATH, data=io.BytesIO(body), headers=headers) as response:
             if response.content_type != FRAMES_TYPE:
-                raise self._stranger()
+                raise self._not_a_daemon()
             while True:
                 (length,) = FRAME_LENGTH.unpack(await response.content.readexactly(FRAME_LENGTH.size))
                 if length > MAX_FRAME_BYTES:
-                    raise self._stranger()
+                    raise self._not_a_daemon()
                 frame = decode(self._frames, await response.content.readexactly(length))
                 if frame.failure:
                     raise with_context(frame.failure.error(), self._url, "generate")
                 if frame.chunks:
                     yield frame.chunks
                     if frame.chunks[-1].usage:
-                        await self._rest(response)  # which frees the connection for the next call
+                        await self._read_to_end(response)  # which frees the connection for the next call
                         return
 
-    async def _get(self, path: str, kind: type[T]) -> T:
-        async with self._asking(path) as response:
-            return await self._parsed(response, kind)
+    async def _get(self, path: str, body_type: type[T]) -> T:
+        async with self._request(path) as response:
+            return await self._read_json(response, body_type)
 
     @asynccontextmanager
-    async def _asking(self, path: str, **posted: Any) -> AsyncIterator[aiohttp.ClientResponse]:
+    async def _request(self, path: str, **posted: Any) -> AsyncIterator[aiohttp.ClientResponse]:
         """A response of status 200. Whatever goes wrong, also while it is read, becomes a pdmesh.Error."""
-        stage, begun = path.rpartition("/")[2], False
+        stage = path.rpartition("/")[2]
+        responded = False
         try:
             async with self._session.request(
                 "POST" if posted else "GET", self._url + path, allow_redirects=False, **posted
             ) as response:
-                begun = True
+                responded = True
                 if response.status != 200:
-                    kinds = {status: kind for kind, status in STATUSES.items()} | {413: InvalidRequest}
-                    message = (await self._parsed(response, _Refusal)).error.message
-                    raise with_context(kinds.get(response.status, Error)(message), self._url, stage)
+                    error_types = {status: error for error, status in STATUSES.items()} | {
+                        413: InvalidRequest
+                    }
+                    message = (await self._read_json(response, _ErrorBody)).error.message
+                    raise with_context(error_types.get(response.status, Error)(message), self._url, stage)
                 yield response
         except aiohttp.SocketTimeoutError:
             raise with_context(
                 Timeout(f"it was silent for {SILENCE_SECONDS:g} s"), self._url, stage
             ) from None
         except (aiohttp.ClientError, IncompleteReadError) as error:
-            if begun:
+            if responded:
                 raise with_context(
                     Unavailable("the connection broke in mid-answer"), self._url, stage
                 ) from None
@@ -134,19 +130,19 @@ class HttpPort:
             cause = os.strerror(number) if number and number > 0 else str(error) or "no answer"
             raise Unavailable(f"cannot reach {self._url}: {cause}") from None
 
-    async def _parsed(self, response: aiohttp.ClientResponse, kind: type[T]) -> T:
+    async def _read_json(self, response: aiohttp.ClientResponse, body_type: type[T]) -> T:
         try:
-            return msgspec.json.decode(await self._rest(response), type=kind)
+            return msgspec.json.decode(await self._read_to_end(response), type=body_type)
         except (msgspec.DecodeError, RecursionError, UnicodeError):
-            raise self._stranger(f": it answered {response.status}") from None
+            raise self._not_a_daemon(f": it answered {response.status}") from None
 
-    async def _rest(self, response: aiohttp.ClientResponse) -> bytearray:
+    async def _read_to_end(self, response: aiohttp.ClientResponse) -> bytearray:
         data = bytearray()
         async for piece in response.content.iter_any():
             data += piece
             if len(data) > MAX_FRAME_BYTES:
-                raise self._stranger()
+                raise self._not_a_daemon()
         return data
 
-    def _stranger(self, detail: str = "") -> Unavailable:
+    def _not_a_daemon(self, detail: str = "") -> Unavailable:
         return Unavailable(f"{self._url} is not a pdmesh daemon{detail}")

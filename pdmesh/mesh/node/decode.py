@@ -114,7 +114,7 @@ class DecodeRole:
 
     async def _serve(self, request: Generate, prefills: list[Address], work: RequestState) -> None:
         try:
-            async with self._gate.work():
+            async with self._gate.task():
                 async with work.job:
                     work.trace.stage("queue")
                     if request.remote_decode:

@@ -37,7 +37,7 @@ class PrefillRole:
         with Trace("remote_prefill", request.traceparent, request.request_id) as trace:
             trace.set(prompt_tokens=len(request.prompt))
             async with (
-                self._gate.work(),
+                self._gate.task(),
                 self._engine.submit(request.prompt, request.sampling, prefill_only=True) as job,
             ):
                 trace.stage("queue")

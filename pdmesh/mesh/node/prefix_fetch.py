@@ -50,7 +50,7 @@ class PrefixFetcher:
     async def lend(self, session: Session, request: Lend) -> AsyncGenerator[ManifestMessage | None, None]:
         """The call lasts as long as its lease."""
         with Trace("lend", request.traceparent, request.request_id) as trace:
-            async with self._gate.work():
+            async with self._gate.task():
                 with self._engine.lend(request.prompt, request.cache_salt) as blocks:
                     trace.set(blocks=max(0, len(blocks) - request.have))
                     trace.end()  # what is left is the reader's work

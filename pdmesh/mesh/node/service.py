@@ -74,7 +74,7 @@ class NodeService(Service):
         self._secrets = secrets_of(config.security)
         self._subscriber = subscriber_address(config.events.endpoint) if config.events.endpoint else None
         self._identity = NodeStatus(node.id or "", node.role, "loading", os.getpid(), "", version=_version())
-        self._gate = Lifecycle(self._announce)
+        self._gate = Lifecycle("node", self._announce)
         self._presence: HeartbeatSender | None = None
 
     @asynccontextmanager
@@ -129,7 +129,7 @@ class NodeService(Service):
         self._tickets = TwoLeg(config, endpoint, connector, engine.simulation)
         self._decoder = DecodeRole(config, engine, endpoint, connector, gate, self._peers, self._tickets)
         server = endpoint.server
-        self.answer_on(server)
+        self.register_methods(server)
         server.answer(SET_ROLE, lambda session, request: self.set_role(request.role))
         server.stream(PREFILL, PrefillRole(engine, endpoint, connector, gate, self._peers).serve)
         server.stream(LEND, self._peers.lend)
@@ -161,7 +161,7 @@ class NodeService(Service):
         self._gate.check()
 
     def admitted(self) -> AbstractAsyncContextManager[None]:
-        return self._gate.work()
+        return self._gate.task()
 
     async def stream(self, request: Generate) -> AsyncGenerator[list[Chunk], None]:
         self._check_running()

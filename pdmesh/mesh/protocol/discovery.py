@@ -1,4 +1,4 @@
-"""Finding a daemon's control port, from what a person would write."""
+"""A daemon's address as a person writes it, and the way from that to its control port."""
 
 import asyncio
 import socket
@@ -29,31 +29,50 @@ class DaemonAddress:
         scheme, is_url, rest = text.strip().rpartition("://")
         if is_url and scheme.lower() != "http":
             raise ConfigError(f"{text!r} is neither a control address host:port nor an http:// URL")
-        self._is_url = bool(is_url)
+        self.is_url = bool(is_url)
         self._address = Address.parse(rest.partition("/")[0], 80) if is_url else Address.parse(rest)
 
     def __str__(self) -> str:
-        return f"http://{self._address}" if self._is_url else str(self._address)
+        return f"http://{self._address}" if self.is_url else str(self._address)
 
     async def each(self) -> list["DaemonAddress"]:
-        """A target for every address that the name has now. As in `Address.resolve`, IPv4 hides IPv6."""
+        """One for every address that the name has now. As in `Address.resolve`, IPv4 hides IPv6."""
         hosts = await _hosts_of(self._address.host)
         hosts = {host for host in hosts if ":" not in host} or hosts
-        scheme = "http://" if self._is_url else ""
+        scheme = "http://" if self.is_url else ""
         return [DaemonAddress(f"{scheme}{Address(host, self._address.port)}") for host in sorted(hosts)]
 
-    async def connect(self, endpoint: Endpoint) -> Peer:
-        if self._is_url:
-            return await endpoint.connect(await self.look_up())
+    def as_url(self) -> "DaemonAddress":
+        """The same host and port, known to be the HTTP port."""
+        return DaemonAddress(f"http://{self._address}")
+
+    async def connect_if_control(self, endpoint: Endpoint) -> Peer | None:
+        """Find out which port this is. Return a connection if it is the control port, and None if HTTP.
+
+        A bare `host:port` is tried as the control port first, but may be a URL that lacks its http://.
+        """
+        if self.is_url:
+            return None
         try:
             return await endpoint.connect(self._address)
         except (Unavailable, ProtocolError):
-            with suppress(Unavailable):  # it may be a URL that lacks its http://
-                return await endpoint.connect(await self.look_up())
+            with suppress(Unavailable):
+                await self._live()
+                return None
             raise
+
+    async def connect(self, endpoint: Endpoint) -> Peer:
+        """Connect to the daemon's control port, whichever of its ports this is."""
+        return await self.connect_if_control(endpoint) or await endpoint.connect(await self.look_up())
 
     async def look_up(self) -> Address:
         """The control address of the daemon that serves HTTP here."""
+        port = (await self._live()).control_port
+        if port is None:
+            raise Unavailable(f"{self} is still starting")
+        return self._address._replace(port=port)
+
+    async def _live(self) -> Live:
         try:
             async with (
                 aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=REPLY_SECONDS)) as session,
@@ -61,14 +80,11 @@ class DaemonAddress:
             ):
                 is_small = response.status == 200 and (response.content_length or 0) in range(1, 4096)
                 body = await response.read() if is_small else b""
-            port = msgspec.json.decode(body, type=Live).control_port
+            return msgspec.json.decode(body, type=Live)
         except (aiohttp.ClientError, TimeoutError) as error:
             raise Unavailable(f"cannot reach {self}: {str(error) or 'no answer'}") from None
         except (msgspec.DecodeError, RecursionError, UnicodeError):
             raise Unavailable(f"{self} is not a pdmesh daemon") from None
-        if port is None:
-            raise Unavailable(f"{self} is still starting")
-        return self._address._replace(port=port)
 
 
 async def _hosts_of(name: str) -> set[str]:

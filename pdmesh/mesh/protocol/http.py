@@ -56,8 +56,9 @@ class ModelCard(Struct, frozen=True, kw_only=True):
 
 
 def checked_key(api_key: str) -> str:
-    """An empty key is refused, lest a variable that was left unset open the port to all."""
-    if not re.fullmatch(r"[!-~]{1,4096}", api_key := api_key.strip()):
+    """A valid API key. An empty one is refused, lest a variable that was left unset open the port to all."""
+    api_key = api_key.strip()
+    if not re.fullmatch(r"[!-~]{1,4096}", api_key):
         raise ConfigError(
             "an API key is 1 to 4,096 printable ASCII characters, with no spaces, and not 'none'"
         )

@@ -18,13 +18,18 @@ from pdmesh.mesh.protocol.messages import Name
 
 
 class Change(Struct, frozen=True):
+    """Blocks that one medium of a node's cache has stored or removed."""
+
     kind: Literal["stored", "removed"]
     medium: Name
     hashes: list[Annotated[bytes, Meta(min_length=32, max_length=32)]]
 
 
 class Changes(Struct, frozen=True):
-    """Changes are numbered one by one from `sequence`. The parts of a snapshot use up no numbers."""
+    """One reply of the stream: a part of the snapshot, or the next changes.
+
+    Changes are numbered one by one from `sequence`. The parts of a snapshot use up no numbers.
+    """
 
     sequence: int
     changes: list[Change]
@@ -32,6 +37,8 @@ class Changes(Struct, frozen=True):
 
 
 class Subscription(Struct, frozen=True):
+    """The name of one stream of changes, by which its subscriber acknowledges each reply."""
+
     id: Name  # chosen by the subscriber
 
 
@@ -41,7 +48,8 @@ APPLIED: Method[Subscription, None] = Method("applied", Subscription, None)
 
 async def follow(peer: Peer) -> AsyncGenerator[Changes, None]:
     """A node's snapshot, and then its changes. After any Error, forget what it said and follow again."""
-    subscription, expected = Subscription(secrets.token_hex(8)), None
+    subscription = Subscription(secrets.token_hex(8))
+    expected = None
     with peer.open(EVENTS, subscription) as replies:
         async for reply in replies:
             if expected not in (None, reply.sequence):

@@ -9,6 +9,8 @@ from pdmesh.request import Sampling, Token, TokenId
 
 
 class PrefillRequest(Struct, frozen=True, omit_defaults=True):
+    """A decode node's request that a prefill node compute a prompt."""
+
     prompt: list[TokenId]
     sampling: Sampling
     peer: Name | None = None  # a node that may have a prefix
@@ -23,10 +25,14 @@ class PrefillRequest(Struct, frozen=True, omit_defaults=True):
 
 
 class PrefillOffer(Struct, frozen=True, tag="offer"):
+    """The first reply to a prefill, if it `needs_kv`: the lease on blocks that are still being computed."""
+
     manifest: ManifestMessage
 
 
 class FirstTokens(Struct, frozen=True, tag="first"):
+    """The last reply to a prefill: the tokens that were sampled at the prompt's end."""
+
     tokens: list[Token]  # one for each choice
     cached_tokens: Count = 0
 
@@ -37,7 +43,10 @@ PREFILL: Method[PrefillRequest, PrefillOffer | FirstTokens] = Method(
 
 
 class Lend(Struct, frozen=True):
-    """It names tokens and a salt, never hashes: those are public in events, and would be keys to the KV."""
+    """A request for a lease on the longest cached prefix of a prompt.
+
+    It names tokens and a salt, never hashes: those are public in events, and would be keys to the KV.
+    """
 
     prompt: list[TokenId]
     cache_salt: Name | None
@@ -51,11 +60,15 @@ PROBE: Method[Nothing, ManifestMessage] = Method("probe", Nothing, ManifestMessa
 
 
 class Claim(Struct, frozen=True):
+    """A request for the manifest of the lease that a ticket names."""
+
     lease: Name
     prompt_hash: Name  # of the prompt that the claimant is about to answer
 
 
 class Claimed(Struct, frozen=True):
+    """The reply to a Claim."""
+
     manifest: ManifestMessage
     cached_tokens: Count
 

@@ -18,7 +18,7 @@ LONGEST_RETRY_SECONDS = 1.0
 
 
 class NodeLoad(Struct, frozen=True):
-    """What a node says of its work."""
+    """A node's own count of its work."""
 
     running: Count = 0
     waiting: Count = 0
@@ -27,6 +27,8 @@ class NodeLoad(Struct, frozen=True):
 
 
 class NodeReport(Struct, frozen=True):
+    """A node's description of itself, in each heartbeat."""
+
     node: NodeStatus  # with its `address`; only the state "ready" gets work
     model: Model
     load: NodeLoad
@@ -34,7 +36,10 @@ class NodeReport(Struct, frozen=True):
 
 
 class Heartbeat(Struct, frozen=True):
-    """The first one on a connection joins the node to a router, and the connection's end takes it off."""
+    """A node's periodic message to a router.
+
+    The first one on a connection joins the node to the router, and the connection's end takes it off.
+    """
 
     report: NodeReport
     seconds: Annotated[float, Meta(gt=0, le=1e9)]  # until the next one
@@ -44,6 +49,8 @@ class Heartbeat(Struct, frozen=True):
 
 
 class LentTokenizer(Struct, frozen=True):
+    """A node's tokenizer, in a form from which a router can rebuild it."""
+
     files: TokenizerFiles
     fingerprint: bytes  # a copy that has another is not used
 

@@ -1,4 +1,4 @@
-"""What clients, routers and nodes say to each other. None of it needs torch."""
+"""The messages by which anyone calls a router or a node: requests, answers, status and drains."""
 
 from typing import Annotated, Literal
 
@@ -20,7 +20,10 @@ Messages = Annotated[list[dict[str, str]], Meta(min_length=1, max_length=MAX_MES
 
 
 class Ticket(Struct, frozen=True):
-    """Names a lease on a prompt's KV, on its way through someone else's router. Only `signature` vouches."""
+    """The name of a lease on a prompt's KV, on its way through someone else's router.
+
+    Nothing in it is trusted until `signature` has been checked.
+    """
 
     host: Name
     port: Annotated[int, Meta(ge=0, le=65535)]
@@ -50,6 +53,11 @@ class Generate(Struct, frozen=True, omit_defaults=True):
 
 
 class Logprob(Struct, frozen=True, omit_defaults=True):
+    """A token, and the natural logarithm of its probability before penalties and temperature.
+
+    With `logprobs=N`, `top` has the N likeliest tokens in its place, likeliest first.
+    """
+
     id: TokenId
     text: str
     logprob: float
@@ -57,13 +65,23 @@ class Logprob(Struct, frozen=True, omit_defaults=True):
 
 
 class Usage(Struct, frozen=True):
+    """The token counts of a whole request.
+
+    `completion_tokens` is summed over all choices. `cached_tokens` counts the prompt tokens that some node's
+    cache already had; a hand-off from prefill to decode is not a hit.
+    """
+
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int = 0  # of the prompt, those that some cache had; a hand-off is not a hit
 
 
 class Summary(Struct, frozen=True):
-    """Where the prompt's KV came from."""
+    """An account of where the prompt's KV came from, as a request's last chunk gives it in `handoff`.
+
+    `outcome` is "split" if a prefill node computed the prompt, "local" if the node that answered did, and
+    "recomputed" if that node did so because a hand-off failed, for the `reason` given.
+    """
 
     outcome: Outcome = "local"
     transport: str | None = None  # None: no read was completed
@@ -78,7 +96,11 @@ class Summary(Struct, frozen=True):
 
 
 class Chunk(Struct, frozen=True, omit_defaults=True):
-    """A piece of choice number `index`. Only a request's very last chunk has `usage` and `handoff`."""
+    """A piece of an answer, as `generate` yields it: the next `token_ids` and `text` of choice `index`.
+
+    Text may lag behind its tokens, while a character or a stop string is incomplete. Each choice's last chunk
+    has a `finish_reason`. Only the request's very last chunk has `usage` and `handoff`.
+    """
 
     token_ids: list[TokenId]
     text: str
@@ -91,12 +113,16 @@ class Chunk(Struct, frozen=True, omit_defaults=True):
 
 
 class Model(Struct, frozen=True):
+    """A model that a daemon serves. `max_length` is the most tokens of prompt and answer together."""
+
     name: Name
     max_length: int
     chat: bool  # whether it has a chat template
 
 
 class Blocks(Struct, frozen=True):
+    """The counts of a node's KV blocks. `free`, `cached` and `held` add up to `total`."""
+
     total: int
     free: int
     cached: int
@@ -104,14 +130,17 @@ class Blocks(Struct, frozen=True):
 
 
 class LinkStatus(Struct, frozen=True):
-    """How a node reads from one peer."""
+    """The transport by which a node reads from one peer."""
 
     transport: Name
     reason: str = ""  # why no better transport is in use
 
 
 class NodeStatus(Struct, frozen=True, omit_defaults=True):
-    """A node that is loading, or cannot be reached, has no `blocks`, nor any field after it."""
+    """One node's entry in `/status`.
+
+    A node that is loading, or cannot be reached, has no `blocks`, nor any field after it.
+    """
 
     id: Name
     role: NodeRole
@@ -139,15 +168,19 @@ class NodeStatus(Struct, frozen=True, omit_defaults=True):
 
 
 class Drain(Struct, frozen=True):
+    """A request to take no new work, and to cut what is still open after `seconds`."""
+
     seconds: Annotated[float, Meta(ge=0, le=86400)] | None = None  # None: the daemon's node.drain_seconds
 
 
 class Drained(Struct, frozen=True):
+    """The reply to a Drain, once it has ended."""
+
     cut: int  # requests and leases that were still open at the time-out
 
 
 class SetRole(Struct, frozen=True):
-    """It also ends a drain."""
+    """A request to serve in a role. It also ends a drain."""
 
     role: NodeRole | None = None  # None: the one that it has
 

@@ -22,8 +22,10 @@ class InvalidParameter(InvalidRequest):
 
 
 def invalid(param: str, message: str, code: str = InvalidParameter.code) -> InvalidParameter:
+    """The error for a wrong value of `param`."""
     error = InvalidParameter(message)
-    error.param, error.code = param, code
+    error.param = param
+    error.code = code
     return error
 
 
@@ -41,25 +43,26 @@ def make_request(prompt: object, messages: object, options: Mapping[str, object]
             sampling[name] = checked(name, value, OPTIONS[name])
     if messages is None:
         return Generate(prompt=checked("prompt", prompt, Prompt), sampling=Sampling(**sampling))
-    turns = checked("messages", messages, Messages)
-    for number, turn in enumerate(turns):
+    chat = checked("messages", messages, Messages)
+    for number, message in enumerate(chat):
         for key in ("role", "content"):
-            if key not in turn:
+            if key not in message:
                 raise invalid("messages", f"messages[{number}] has no {key!r}")
-    return Generate(messages=turns, sampling=Sampling(**sampling))
+    return Generate(messages=chat, sampling=Sampling(**sampling))
 
 
 def checked_peer(peer: object) -> str:
+    """The `peer` of a request, as a control address."""
     try:
         return str(Address.parse(checked("peer", peer, Name)))
     except ConfigError as error:
         raise InvalidRequest(f"peer must be a node's control address, and {error}") from None
 
 
-def checked(name: str, value: object, kind: Any) -> Any:
-    """`value` as a `kind`. Keys may be strings, which is how JSON writes the ids of a logit_bias."""
+def checked(name: str, value: object, expected: Any) -> Any:
+    """`value` as the `expected` type. Keys may be strings, as in JSON's form of a logit_bias."""
     try:
-        converted = msgspec.convert(value, kind, str_keys=True)
+        converted = msgspec.convert(value, expected, str_keys=True)
         msgspec.msgpack.encode(converted)  # refuses a lone surrogate
     except (msgspec.ValidationError, UnicodeError, OverflowError) as error:
         raise invalid(name, f"{name} is not valid: {str(error).replace('`$', f'`{name}')}") from None

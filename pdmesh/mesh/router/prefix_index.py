@@ -1,4 +1,4 @@
-"""Which nodes hold which blocks. It does no I/O, and needs no torch.
+"""A router's index of which nodes hold which blocks. It does no I/O, and needs no torch.
 
 Nodes are numbered, and a set of them is the bits of one integer, so a lookup costs the same for a thousand
 nodes as for one. Caches evict a prompt's tail before its head, so prefixes are found by bisection: a node
@@ -20,6 +20,8 @@ Flags = NDArray[np.bool_]
 
 
 class PrefixIndex:
+    """A map from block hashes to the nodes that hold them, in their pool or in a tier below it."""
+
     def __init__(self) -> None:
         self._media: defaultdict[int, dict[str, set[Hashable]]] = defaultdict(dict)
         self._holders: dict[Hashable, int] = {}  # in any medium
@@ -29,7 +31,8 @@ class PrefixIndex:
         return len(self._holders)
 
     def store(self, node: int, medium: str, hashes: Iterable[Hashable]) -> None:
-        held, bit = self._media[node].setdefault(medium, set()), 1 << node
+        held = self._media[node].setdefault(medium, set())
+        bit = 1 << node
         new = set(hashes) - held
         held |= new
         for table in (self._holders, self._lenders) if medium == POOL else (self._holders,):
@@ -57,14 +60,16 @@ class PrefixIndex:
         return _depth(self._holders, 1 << node, hashes)
 
     def depths(self, nodes: int, hashes: Sequence[Hashable]) -> NDArray[np.int64]:
-        """The same for nodes 0 to `nodes`, rounded down by at most the longest one's 1/PROBES."""
+        """`depth` for nodes 0 to `nodes`, rounded down by at most the longest one's 1/PROBES."""
         longest = _depth(self._holders, -1, hashes)
         if not longest:
             return np.zeros(nodes, np.int64)
         probes = min(PROBES, longest)
-        left, sets = -1, []
+        holders = -1  # every node, to begin with
+        sets = []
         for probe in range(1, probes + 1):
-            sets.append(left := left & self._holders.get(hashes[probe * longest // probes - 1], 0))
+            holders &= self._holders.get(hashes[probe * longest // probes - 1], 0)
+            sets.append(holders)
         passed: NDArray[np.int64] = _unpack(sets, nodes).sum(axis=0, dtype=np.int64)
         return passed * longest // probes
 
@@ -72,7 +77,8 @@ class PrefixIndex:
         """The longest prefix that any of these nodes has in its pool, and those that have it."""
         wanted = int.from_bytes(np.packbits(among, bitorder="little").tobytes(), "little")
         depth = _depth(self._lenders, wanted, hashes)
-        return depth, _unpack([self._lenders[hashes[depth - 1]] & wanted if depth else 0], len(among))[0]
+        holders = self._lenders[hashes[depth - 1]] & wanted if depth else 0
+        return depth, _unpack([holders], len(among))[0]
 
 
 def _depth(table: dict[Hashable, int], nodes: int, hashes: Sequence[Hashable]) -> int:

@@ -23,26 +23,30 @@ MAX_REFUSED = 8  # listed for one node
 
 
 class Identity(NamedTuple):
-    """What decides a prompt's tokens and hashes."""
+    """A model's identity: all that decides a prompt's tokens and hashes."""
 
     model_id: str
     layout: KVLayout
     tokenizer: str
 
-    def continues(self, other: "Identity") -> bool:
+    def can_resume(self, other: "Identity") -> bool:
         """Whether a stream that began there can go on here."""
-        ours, theirs = ((each.model_id, each.layout.dtype, each.tokenizer) for each in (self, other))
-        return ours == theirs
+        return (
+            self.model_id == other.model_id
+            and self.layout.dtype == other.layout.dtype
+            and self.tokenizer == other.tokenizer
+        )
 
 
 class Capabilities(NamedTuple):
-    """What else decides whether two nodes can exchange KV."""
+    """A node's protocol versions and transports. Within a group, they decide who can exchange KV."""
 
     versions: tuple[int, int]
     transports: tuple[str, ...]
 
-    def meets(self, other: "Capabilities") -> bool:
-        (oldest, newest), (their_oldest, their_newest) = self.versions, other.versions
+    def can_pair(self, other: "Capabilities") -> bool:
+        oldest, newest = self.versions
+        their_oldest, their_newest = other.versions
         shared = set(self.transports) & set(other.transports)
         return bool(shared) and max(oldest, their_oldest) <= min(newest, their_newest)
 
@@ -61,14 +65,16 @@ class ModelGroup:
 
 @dataclass(eq=False)
 class Member:
+    """A node that has joined this router."""
+
     address: Address
     hello: Hello
-    kind: Capabilities
-    cohort: ModelGroup
+    capabilities: Capabilities
+    group: ModelGroup
     model: Model
     heartbeat: Heartbeat  # the latest
     peer: Peer | None = None  # the router's own connection to it
-    trouble: str | None = None  # why there is none, once that has been tried
+    dial_error: str | None = None  # why there is none, once that has been tried
 
     @property
     def node(self) -> NodeStatus:
@@ -76,14 +82,17 @@ class Member:
 
 
 class Registry:
-    """Nodes are known by their epoch, so one that restarted is never taken for its former self."""
+    """The nodes that have joined a router, in groups by their model's identity.
+
+    Nodes are known by their epoch, so one that restarted is never taken for its former self.
+    """
 
     def __init__(self, routing: RoutingConfig) -> None:
-        self.now = 0.0  # its owner advances it
-        self.hope = JOIN_SECONDS  # until when a node that can answer is worth waiting for
+        self.now = 0.0  # the router's clock, which the NodeWatcher advances
+        self.wait_until = JOIN_SECONDS  # until when a node that can answer is worth waiting for
         self._routing = routing
         self._members: dict[str, Member] = {}
-        self._cohorts: dict[Identity, ModelGroup] = {}
+        self._groups: dict[Identity, ModelGroup] = {}
         self._turns = itertools.count(1)
         self._models: list[Model] | None = None  # kept, since every HTTP request asks
 
@@ -93,105 +102,113 @@ class Registry:
     def get(self, epoch: str) -> Member | None:
         return self._members.get(epoch)
 
-    def cohorts(self) -> list[ModelGroup]:
-        return list(self._cohorts.values())
+    def rejoin_deadline(self) -> float:
+        """When a node that has lost the router just now should have found it again."""
+        return self.now + JOIN_SECONDS
+
+    def groups(self) -> list[ModelGroup]:
+        return list(self._groups.values())
 
     def models(self) -> list[Model]:
-        """Of the nodes that answer. Of those with one name, the longest."""
+        """The models of the nodes that can decode. Of those with one name, the longest."""
         if self._models is None:
-            answering = (member.model for member in self if member.node.role != "prefill")
-            by_length = sorted(answering, key=lambda model: model.max_length)
+            decoding = (member.model for member in self if member.node.role != "prefill")
+            by_length = sorted(decoding, key=lambda model: model.max_length)
             self._models = list({model.name: model for model in by_length}.values())
         return self._models
 
     def add(self, hello: Hello, heartbeat: Heartbeat) -> Member:
-        """It gets no work until it has been `reached`."""
-        node, model = heartbeat.report.node, heartbeat.report.model
+        """Register a node. It gets no work until `mark_reached`."""
+        node = heartbeat.report.node
+        model = heartbeat.report.model
         if hello.layout is None or node.address is None:
             raise ProtocolError("only a node that holds KV and has an address can join")
         address = Address.parse(node.address)
         identity = Identity(hello.model_id, hello.layout, heartbeat.tokenizer)
-        if identity not in self._cohorts:
+        if identity not in self._groups:
             size = hello.layout.block_size
-            self._cohorts[identity] = ModelGroup(
-                identity, Placement(self._routing, size, can_pair=Capabilities.meets)
+            self._groups[identity] = ModelGroup(
+                identity, Placement(self._routing, size, can_pair=Capabilities.can_pair)
             )
-        cohort = self._cohorts[identity]
-        cohort.names[model.name] += 1
-        cohort.max_length = max(cohort.max_length, model.max_length)
-        kind = Capabilities(
-            hello.versions, tuple(sorted(name for name, why in hello.transports.items() if not why))
-        )
-        member = self._members[hello.epoch] = Member(address, hello, kind, cohort, model, heartbeat)
+        group = self._groups[identity]
+        group.names[model.name] += 1
+        group.max_length = max(group.max_length, model.max_length)
+        transports = sorted(name for name, why_not in hello.transports.items() if not why_not)
+        capabilities = Capabilities(hello.versions, tuple(transports))
+        member = Member(address, hello, capabilities, group, model, heartbeat)
+        self._members[hello.epoch] = member
         # The last token needs no KV.
         longest = min(model.max_length, (heartbeat.report.pool_tokens or model.max_length) + 1)
-        cohort.placement.add(member, node.role, kind=kind, max_length=longest)
+        group.placement.add(member, node.role, capabilities=capabilities, max_length=longest)
         self._models = None
-        self.heard(member, heartbeat)
+        self.record_heartbeat(member, heartbeat)
         return member
 
     def remove(self, member: Member) -> None:
-        cohort = self._members.pop(member.hello.epoch).cohort
-        cohort.placement.remove(member)
+        group = self._members.pop(member.hello.epoch).group
+        group.placement.remove(member)
         self._models = None
-        cohort.names -= Counter([member.model.name])
-        if not cohort.placement:
-            del self._cohorts[cohort.identity]
+        group.names -= Counter([member.model.name])
+        if not group.placement:
+            del self._groups[group.identity]
 
-    def heard(self, member: Member, heartbeat: Heartbeat) -> None:
+    def record_heartbeat(self, member: Member, heartbeat: Heartbeat) -> None:
         if heartbeat.report.node.role != member.node.role:
             self._models = None
         member.heartbeat = heartbeat
         until = self.now + MISSED_BEATS * heartbeat.seconds
-        member.cohort.placement.report(member, heartbeat.report.load, routers=heartbeat.routers, until=until)
-        self._admit(member)
+        member.group.placement.report(member, heartbeat.report.load, routers=heartbeat.routers, until=until)
+        self._update_availability(member)
 
-    def reached(self, member: Member, peer: Peer) -> None:
-        member.peer, member.trouble = peer, None
-        self._admit(member)
+    def mark_reached(self, member: Member, peer: Peer) -> None:
+        member.peer = peer
+        member.dial_error = None
+        self._update_availability(member)
 
-    def lost(self, member: Member, trouble: str) -> None:
-        member.peer, member.trouble = None, trouble
-        self._admit(member)
+    def mark_lost(self, member: Member, dial_error: str) -> None:
+        member.peer = None
+        member.dial_error = dial_error
+        self._update_availability(member)
 
-    def _admit(self, member: Member) -> None:
+    def _update_availability(self, member: Member) -> None:
         ready = member.node.state == "ready"
-        member.cohort.placement.set_role(member, member.node.role if ready and member.peer else None)
-        if ready and not member.trouble and member.node.role != "prefill":
-            self.hope = max(self.hope, self.now + JOIN_SECONDS)
+        member.group.placement.set_role(member, member.node.role if ready and member.peer else None)
+        if ready and not member.dial_error and member.node.role != "prefill":
+            self.wait_until = max(self.wait_until, self.rejoin_deadline())
 
-    def choose(self, cohorts: list[ModelGroup], avoid: Collection[Member] = ()) -> ModelGroup | None:
-        """The least loaded of those that have a node to answer."""
-        loads = {cohort: cohort.placement.mean_load(self.now, avoid) for cohort in cohorts}
-        able = {cohort: (load, cohort.turn) for cohort, load in loads.items() if load is not None}
-        if cohort := min(able, key=able.__getitem__, default=None):
-            cohort.turn = next(self._turns)
-        return cohort
+    def choose(self, groups: list[ModelGroup], avoid: Collection[Member] = ()) -> ModelGroup | None:
+        """The least loaded of these groups that has a node to decode."""
+        loads = {group: group.placement.mean_load(self.now, avoid) for group in groups}
+        ranks = {group: (load, group.turn) for group, load in loads.items() if load is not None}
+        group = min(ranks, key=ranks.__getitem__, default=None)
+        if group:
+            group.turn = next(self._turns)
+        return group
 
-    def can_answer(self) -> bool:
-        return any(cohort.placement.mean_load(self.now) is not None for cohort in self._cohorts.values())
+    def can_decode(self) -> bool:
+        return any(group.placement.mean_load(self.now) is not None for group in self._groups.values())
 
-    def shortage(self) -> Unavailable:
+    def no_node_error(self) -> Unavailable:
         """The error for a request that no node can take."""
         member = next((member for member in self if member.node.role != "prefill"), None)
         if not member:
             return Unavailable("no node of role decode or both has joined this router")
         state = member.node.state
-        why = f"cannot be reached: {member.trouble}" if member.trouble else f"is {state}"
-        example = "" if state == "ready" and not member.trouble else f"; {member.node.id!r} {why}"
+        why = f"cannot be reached: {member.dial_error}" if member.dial_error else f"is {state}"
+        example = "" if state == "ready" and not member.dial_error else f"; {member.node.id!r} {why}"
         return Unavailable(f"no node of role decode or both is ready for this model{example}")
 
     def refusals(self) -> dict[Member, dict[str, str]]:
         """For each prefill or decode node, some of the other role that it is not paired with, and why."""
-        groups: defaultdict[str, defaultdict[object, list[Member]]] = defaultdict(lambda: defaultdict(list))
+        by_role: defaultdict[str, defaultdict[object, list[Member]]] = defaultdict(lambda: defaultdict(list))
         for member in self:
-            groups[member.node.role][member.cohort, member.kind].append(member)
+            by_role[member.node.role][member.group, member.capabilities].append(member)
         refusals: dict[Member, dict[str, str]] = {}
         for role, other_role in (("prefill", "decode"), ("decode", "prefill")):
-            for alike in groups[role].values():
+            for alike in by_role[role].values():
                 refused = (
                     (other.node.id, why)
-                    for others in groups[other_role].values()
+                    for others in by_role[other_role].values()
                     if (why := _refusal(alike[0], others[0]))
                     for other in others
                 )
@@ -201,14 +218,14 @@ class Registry:
 
 
 def _refusal(ours: Member, theirs: Member) -> str | None:
-    if ours.cohort is theirs.cohort and ours.kind.meets(theirs.kind):
+    if ours.group is theirs.group and ours.capabilities.can_pair(theirs.capabilities):
         return None
     try:
         ours.hello.version_with(theirs.hello)
         ours.hello.check_kv(theirs.hello)
         check_equal("layout", ours.hello.layout, theirs.hello.layout)
-        check_equal("tokenizer", ours.cohort.identity.tokenizer, theirs.cohort.identity.tokenizer)
+        check_equal("tokenizer", ours.group.identity.tokenizer, theirs.group.identity.tokenizer)
     except Mismatch as error:
         return error.message
-    here, there = (", ".join(member.kind.transports) or "none" for member in (ours, theirs))
+    here, there = (", ".join(member.capabilities.transports) or "none" for member in (ours, theirs))
     return f"transports differ: {here} here, {there} at the peer"

@@ -1,8 +1,9 @@
-"""The router: it chooses nodes for each request, and passes the answer on. It needs no torch and no model."""
+"""The router's service: it chooses nodes for each request, and relays the answer. It needs no torch."""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager, suppress
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -12,7 +13,7 @@ from pdmesh.config.secrets import secrets_of
 from pdmesh.control.endpoint import Endpoint
 from pdmesh.control.server import Session
 from pdmesh.errors import Error, InvalidRequest, Unavailable
-from pdmesh.mesh.drain import PARENT_WORK
+from pdmesh.mesh.drain import Lifecycle
 from pdmesh.mesh.protocol.messages import (
     SET_ROLE,
     STATUS,
@@ -35,147 +36,141 @@ STATUS_SECONDS = 2.0
 
 
 class RouterService(Service):
-    """It serves nothing until `expected` nodes have joined; after that, any node that can decode will do."""
+    """A router: the registry of its nodes, and the requests that it is relaying.
+
+    It serves nothing until `expected` nodes have joined; after that, any node that can decode will do.
+    """
 
     bound: Address
     _endpoint: Endpoint
-    _roster: NodeWatcher
+    _watcher: NodeWatcher
 
     def __init__(self, config: Config, expected: int = 0) -> None:
         self.complete = asyncio.Event()
         self._config = config
         self._expected = expected
-        self._members = Registry(config.routing)
+        self._registry = Registry(config.routing)
         self._seeds = DefaultSeeds(config)
-        self._journeys: set[RoutedRequest] = set()
-        self._admitted: set[object] = set()
-        self._idle = asyncio.Event()
-        self._draining = False
+        self._lifecycle = Lifecycle("router")
         self._counts = dict.fromkeys(("placed", "retried", "resumed", "failed", "resyncs", "rejected"), 0)
 
     @asynccontextmanager
     async def running(self, http: Address) -> AsyncIterator[None]:
-        config, node, secrets = self._config, self._config.node, secrets_of(self._config.security)
+        config = self._config
+        node = config.node
+        secrets = secrets_of(config.security)
         listen = Address.parse(node.host, 0)._replace(port=Ports.of(node).control)
         listen = await listen.for_listening(insecure=node.insecure or bool(secrets))
         async with (
             Endpoint(secret=secrets, silence_seconds=config.transfer.silence_seconds) as self._endpoint,
             NodeWatcher(
-                self._endpoint, config.routing, self._members, self._expected, self.complete
-            ) as self._roster,
+                self._endpoint, config.routing, self._registry, self._expected, self.complete
+            ) as self._watcher,
         ):
-            self.answer_on(self._endpoint.server)
+            self.register_methods(self._endpoint.server)
             self._endpoint.server.answer(SET_ROLE, self._end_drain)
             self.bound = self._endpoint.server.listen(listen)
-            self.address, self._draining = self.bound.advertised(node.advertise), False
+            self.address = self.bound.advertised(node.advertise)
+            self._lifecycle.set("ready")
             try:
                 yield
             finally:
                 self.address = None
-                self._cut("the router is shutting down")
+                self._lifecycle.set("stopped")
+                self._lifecycle.cut_open_work()
 
     def check_ready(self) -> None:
         self._check_open()
-        if not self._members.can_answer():
-            raise self._members.shortage()
+        if not self._registry.can_decode():
+            raise self._registry.no_node_error()
 
     async def wait_ready(self) -> None:
-        """Waits only while a node is likely to come: after the router's start, or when all were just lost."""
+        """Wait only while a node is likely to come: after the router's start, or when all were just lost."""
         self._check_open()
-        deadline = self._members.hope
-        while not self._members.can_answer():
-            if self._members.now >= deadline:
-                raise self._members.shortage()
+        deadline = self._registry.wait_until
+        while not self._registry.can_decode():
+            if self._registry.now >= deadline:
+                raise self._registry.no_node_error()
             await asyncio.sleep(POLL_SECONDS)
             self._check_open()
 
     @asynccontextmanager
     async def admitted(self) -> AsyncIterator[None]:
         self._check_open()
-        PARENT_WORK.set(whole := object())
-        self._admitted.add(whole)
-        self._idle.clear()
-        try:
+        with self._lifecycle.parent():
             yield
-        finally:
-            self._admitted.discard(whole)
-            self._settle()
 
     async def stream(self, request: Generate) -> AsyncGenerator[list[Chunk], None]:
         self._check_open()
         request = replace(request, sampling=self._seeds.fill(request.sampling))
         trace = Trace("route", request.traceparent, request.request_id)
-        journey = RoutedRequest(request, trace, self._members, self._config.routing, self._counts)
-        self._journeys.add(journey)
-        self._idle.clear()
+        routed = RoutedRequest(request, trace, self._registry, self._config.routing, self._counts)
         try:
-            with trace:
-                async with aclosing(journey.batches()) as batches:
+            with self._lifecycle.stream(partial(self._cut, routed)), trace:
+                async with aclosing(routed.batches()) as batches:
                     async for batch in batches:
                         yield batch
         except Error as error:
-            self._counts["failed"] += not isinstance(error, CLIENT_ERRORS)
+            if not isinstance(error, CLIENT_ERRORS):
+                self._counts["failed"] += 1
             raise
-        finally:
-            self._journeys.discard(journey)
-            self._settle()
 
     async def drain(self, seconds: float | None) -> int:
-        self._draining = True
-        if self._journeys or self._admitted:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(self._config.node.drain_seconds if seconds is None else seconds):
-                    await self._idle.wait()
-        return self._cut("the router was drained before the answer ended") if self._draining else 0
+        try:
+            return await self._lifecycle.drain(
+                self._config.node.drain_seconds if seconds is None else seconds
+            )
+        except Unavailable:  # it was called off, which a router reports as nothing cut
+            return 0
 
     async def nodes(self) -> list[NodeStatus]:
-        members, refusals = sorted(self._members, key=lambda member: member.node.id), self._members.refusals()
+        members = sorted(self._registry, key=lambda member: member.node.id)
+        refusals = self._registry.refusals()
         statuses = await asyncio.gather(*map(_status_of, members))
-        return [replace(status, refused=refusals.get(m)) for m, status in zip(members, statuses, strict=True)]
+        return [
+            replace(status, refused=refusals.get(member))
+            for member, status in zip(members, statuses, strict=True)
+        ]
 
     def models(self) -> list[Model]:
-        return self._members.models()
+        return self._registry.models()
 
     async def tokenizer(self) -> Tokenizer:
-        if len({cohort.identity.tokenizer for cohort in self._members.cohorts()}) > 1:
+        if len({group.identity.tokenizer for group in self._registry.groups()}) > 1:
             raise Unavailable("the nodes have unlike tokenizers, so ask one of them for token ids")
-        member = next((member for member in self._members if member.node.role != "prefill"), None)
+        member = next((member for member in self._registry if member.node.role != "prefill"), None)
         if not member:
-            raise self._members.shortage()
-        if not (tokenizer := await self._roster.tokenizer(member.cohort)):
+            raise self._registry.no_node_error()
+        tokenizer = await self._watcher.tokenizer(member.group)
+        if not tokenizer:
             raise Unavailable(f"the router has no copy of the tokenizer: ask the node at {member.node.http}")
         return tokenizer
 
     def counts(self) -> dict[str, int]:
         if self.address:
-            self._counts.update(resyncs=self._roster.resyncs, rejected=self._endpoint.server.rejected)
+            self._counts.update(resyncs=self._watcher.resyncs, rejected=self._endpoint.server.rejected)
         return dict(self._counts)
 
     def _end_drain(self, session: Session, request: SetRole) -> None:
         if request.role:
             raise InvalidRequest("a router cannot take a node's role")
-        self._draining = False
+        if self.address:
+            self._lifecycle.set("ready")
 
     def _check_open(self) -> None:
         if not self.address:
             raise Unavailable("the router is not running")
-        if self._draining and PARENT_WORK.get() not in self._admitted:
+        if not self._lifecycle.admits():
             raise Unavailable("the router is draining")
         if self._expected and not self.complete.is_set():
-            joined = sum(bool(member.peer) for member in self._members)
+            joined = sum(bool(member.peer) for member in self._registry)
             raise Unavailable(f"{joined} of {self._expected} nodes are ready")
 
-    def _settle(self) -> None:
-        if not (self._journeys or self._admitted):
-            self._idle.set()
-
-    def _cut(self, reason: str) -> int:
-        self._admitted.clear()
-        journeys, self._journeys = self._journeys, set()
-        for journey in journeys:
-            journey.cut(Unavailable(reason))
-        self._idle.set()
-        return len(journeys)
+    def _cut(self, routed: RoutedRequest) -> None:
+        if self._lifecycle.state == "stopped":
+            routed.cut(Unavailable("the router is shutting down"))
+        else:
+            routed.cut(Unavailable("the router was drained before the answer ended"))
 
 
 async def _status_of(member: Member) -> NodeStatus:

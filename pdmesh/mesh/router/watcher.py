@@ -1,4 +1,4 @@
-"""Keeps a router's list of nodes true: it hears heartbeats, dials each node back and follows its cache."""
+"""The I/O behind a router's registry: heartbeats, a connection back to each node, and its KV events."""
 
 import asyncio
 import logging
@@ -24,6 +24,7 @@ from pdmesh.mesh.protocol.membership import (
     retry_backoff,
 )
 from pdmesh.mesh.protocol.messages import Nothing
+from pdmesh.mesh.router.placement import POLICIES
 from pdmesh.mesh.router.registry import Member, ModelGroup, Registry
 from pdmesh.tasks import Tasks
 from pdmesh.text.tokenizer import Tokenizer, rebuild_tokenizer
@@ -37,65 +38,71 @@ TOKENIZER_SECONDS = 60.0
 
 @dataclass
 class _Watch:
+    """The task that keeps a connection to one node, and the sessions on which that node sends heartbeats."""
+
     task: asyncio.Task[None]
     sessions: set[Session] = field(default_factory=set)  # a node may be back before its old one has ended
 
 
 class NodeWatcher:
-    """It sets `complete` once `expected` nodes, or else one, have joined and been dialled."""
+    """The tasks that keep a Registry up to date. They run inside `async with`.
+
+    It sets `complete` once `expected` nodes, or else one, have joined and been dialled.
+    """
 
     def __init__(
         self,
         endpoint: Endpoint,
         routing: RoutingConfig,
-        members: Registry,
+        registry: Registry,
         expected: int,
         complete: asyncio.Event,
     ) -> None:
         self.resyncs = 0
         self._endpoint = endpoint
-        self._uses_caches = routing.policy == "cache_aware"
-        self._members = members
+        self._uses_caches = POLICIES[routing.policy].uses_caches
+        self._registry = registry
         self._expected = expected
         self._complete = complete
         self._watches: dict[Member, _Watch] = {}
-        self._owners: dict[Address, Member] = {}  # who last answered there
-        self._fetches: WeakKeyDictionary[ModelGroup, asyncio.Task[None]] = WeakKeyDictionary()
+        self._by_address: dict[Address, Member] = {}  # who last answered there
+        self._tokenizer_fetches: WeakKeyDictionary[ModelGroup, asyncio.Task[None]] = WeakKeyDictionary()
         self._tasks = Tasks()
         self._closed = False
-        endpoint.server.answer(HEARTBEAT, self._hear)
+        endpoint.server.answer(HEARTBEAT, self._on_heartbeat)
 
     async def __aenter__(self) -> Self:
-        self._tasks.spawn(self._keep_time())
+        self._tasks.spawn(self._advance_clock())
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
         self._closed = True
         await self._tasks.close()
 
-    async def tokenizer(self, cohort: ModelGroup) -> Tokenizer | None:
-        """Waits for one that is on its way."""
-        if fetch := self._fetches.get(cohort):
+    async def tokenizer(self, group: ModelGroup) -> Tokenizer | None:
+        """The group's tokenizer, after waiting for one that is being fetched."""
+        if fetch := self._tokenizer_fetches.get(group):
             await asyncio.wait([fetch])
-        return cohort.tokenizer
+        return group.tokenizer
 
-    async def _keep_time(self) -> None:
+    async def _advance_clock(self) -> None:
         """Time is counted, not read from a clock, so a router that was paused does not blame its nodes."""
         while True:
             await asyncio.sleep(TICK_SECONDS)
-            self._members.now += TICK_SECONDS
+            self._registry.now += TICK_SECONDS
 
-    def _hear(self, session: Session, heartbeat: Heartbeat) -> None:
+    def _on_heartbeat(self, session: Session, heartbeat: Heartbeat) -> None:
         if self._closed:
             raise Unavailable("the router is shutting down")
-        if member := self._members.get(session.hello.epoch):
-            self._members.heard(member, heartbeat)
-            self._want_tokenizer(member)
+        if member := self._registry.get(session.hello.epoch):
+            self._registry.record_heartbeat(member, heartbeat)
+            self._ensure_tokenizer(member)
         else:
-            member = self._members.add(session.hello, heartbeat)
+            member = self._registry.add(session.hello, heartbeat)
             self._watches[member] = _Watch(self._tasks.spawn(self._watch(member)))
             log.info("the %s node %r joined from %s", member.node.role, member.node.id, member.address)
-        if session not in (sessions := self._watches[member].sessions):
+        sessions = self._watches[member].sessions
+        if session not in sessions:
             sessions.add(session)
             session.on_end.callback(self._on_session_end, member, session)
 
@@ -107,9 +114,9 @@ class NodeWatcher:
 
     def _remove(self, member: Member) -> None:
         self._watches.pop(member).task.cancel()
-        self._members.remove(member)
-        if self._owners.get(member.address) is member:
-            del self._owners[member.address]
+        self._registry.remove(member)
+        if self._by_address.get(member.address) is member:
+            del self._by_address[member.address]
         log.info("the node %r left", member.node.id)
 
     async def _watch(self, member: Member) -> None:
@@ -122,36 +129,39 @@ class NodeWatcher:
                     raise Unavailable(f"another process answers at {member.address}")
                 self._on_reached(member, peer)
                 backoff.reset()
-                await self._follow(member, peer)
-                trouble = str(peer.failure)
+                await self._index_cache(member, peer)
+                dial_error = str(peer.failure)
             except Error as error:
-                trouble = str(error)
-            if trouble != member.trouble:
+                dial_error = str(error)
+            if dial_error != member.dial_error:
                 level = logging.INFO if member.peer else logging.WARNING  # most likely it has stopped
-                log.log(level, "cannot reach the node %r, and will keep trying: %r", member.node.id, trouble)
-            self._members.lost(member, trouble)
-            self._count_joined()
+                log.log(
+                    level, "cannot reach the node %r, and will keep trying: %r", member.node.id, dial_error
+                )
+            self._registry.mark_lost(member, dial_error)
+            self._check_complete()
             await asyncio.sleep(backoff.next())
 
     def _on_reached(self, member: Member, peer: Peer) -> None:
-        if (former := self._owners.get(member.address)) and former is not member:
+        former = self._by_address.get(member.address)
+        if former and former is not member:
             self._remove(former)
-        self._owners[member.address] = member
-        self._members.reached(member, peer)
-        self._want_tokenizer(member)
-        self._count_joined()
+        self._by_address[member.address] = member
+        self._registry.mark_reached(member, peer)
+        self._ensure_tokenizer(member)
+        self._check_complete()
 
-    def _count_joined(self) -> None:
+    def _check_complete(self) -> None:
         if self._complete.is_set() or len(self._watches) < self._expected:
             return
-        if sum(bool(member.peer or member.trouble) for member in self._members) >= self._expected:
+        if sum(bool(member.peer or member.dial_error) for member in self._registry) >= self._expected:
             self._complete.set()
 
-    async def _follow(self, member: Member, peer: Peer) -> None:
+    async def _index_cache(self, member: Member, peer: Peer) -> None:
         """Index the node's cache until the connection ends."""
         if not (self._uses_caches and member.heartbeat.prefix_caching):
             await asyncio.wait([peer.ended])
-        placement = member.cohort.placement
+        placement = member.group.placement
         backoff = retry_backoff()
         while not peer.failure:
             try:
@@ -168,16 +178,18 @@ class NodeWatcher:
             if not peer.failure:
                 await asyncio.wait([peer.ended], timeout=backoff.next())
 
-    def _want_tokenizer(self, member: Member) -> None:
-        if member.peer and member.heartbeat.tokenizer and member.cohort not in self._fetches:
-            self._fetches[member.cohort] = self._tasks.spawn(self._fetch_tokenizer(member, member.peer))
+    def _ensure_tokenizer(self, member: Member) -> None:
+        if member.peer and member.heartbeat.tokenizer and member.group not in self._tokenizer_fetches:
+            self._tokenizer_fetches[member.group] = self._tasks.spawn(
+                self._fetch_tokenizer(member, member.peer)
+            )
 
     async def _fetch_tokenizer(self, member: Member, peer: Peer) -> None:
         try:
             lent = await peer.call(TOKENIZER, Nothing(), TOKENIZER_SECONDS)
-            member.cohort.tokenizer = await in_thread(partial(_rebuild, lent, member.model.name))
+            member.group.tokenizer = await in_thread(partial(_rebuild, lent, member.model.name))
         except (Unavailable, Timeout):
-            del self._fetches[member.cohort]  # the next heartbeat tries again
+            del self._tokenizer_fetches[member.group]  # the next heartbeat tries again
         except Error as error:
             log.warning("nodes of %r are sent text, and placed by load: %r", member.model.name, str(error))
 

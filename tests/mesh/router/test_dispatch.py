@@ -12,7 +12,7 @@ from pdmesh.mesh.protocol import membership
 from pdmesh.mesh.protocol.messages import SET_ROLE, Sent, SetRole, Ticket
 from pdmesh.mesh.router import registry
 from tests.mesh.meshes import ask, chunks_of
-from tests.mesh.stubs import Stub, joined, members_of, stub_mesh
+from tests.mesh.stubs import Stub, joined, registry_of, stub_mesh
 from tests.waiting import until
 
 WHOLE = list(range(8))
@@ -39,7 +39,7 @@ async def test_another_node_takes_over(fault, after):
         assert first.sampling.seed == second.sampling.seed is not None
         assert first.request_id == second.request_id != ""
         assert counts_of(router) == {"placed": 1, "resumed" if after else "retried": 1}
-        assert [cohort.placement.mean_load(0) for cohort in members_of(router).cohorts()] == [0]
+        assert [group.placement.mean_load(0) for group in registry_of(router).groups()] == [0]
 
 
 @pytest.mark.parametrize("fault", [pdmesh.InvalidRequest, pdmesh.NotFound, pdmesh.Unauthorized])
@@ -95,7 +95,7 @@ async def test_a_stream_resumes_only_on_its_own_model(monkeypatch):
         new.change(state="draining")
         async with Stub("old", routers=[router.address]) as old:
             await joined(router, old)
-            await until(lambda: any(member.node.state == "draining" for member in members_of(router)))
+            await until(lambda: any(member.node.state == "draining" for member in registry_of(router)))
             old.faults = [(1, asyncio.Event())] * 2
             streams = [router.generate("Hello", max_tokens=2) for _ in range(2)]
             for stream in streams:
@@ -105,7 +105,7 @@ async def test_a_stream_resumes_only_on_its_own_model(monkeypatch):
         resumed = asyncio.ensure_future(anext(streams[0]))
         async with Stub("old again", routers=[router.address]):
             assert (await resumed).token_ids == [1]
-        await until(lambda: len(members_of(router).cohorts()) == 1)
+        await until(lambda: len(registry_of(router).groups()) == 1)
         monkeypatch.setattr(registry, "JOIN_SECONDS", 0.1)
         with pytest.raises(pdmesh.Unavailable, match=old.address):
             await anext(streams[1])
@@ -164,3 +164,49 @@ async def test_a_drain_cuts_the_streams_that_outlast_it():
             await anext(stream)
         assert len(stub.requests) == 1
         await until(lambda: not any(session.streams for session in stub.endpoint.server.sessions.values()))
+
+
+async def test_a_drain_that_was_called_off_does_not_cut_during_the_next():
+    async with stub_mesh(node="both") as (router, stub):
+        stub.faults = [(1, go := asyncio.Event())]
+        stream = router.generate("Hello", max_tokens=2)
+        await anext(stream)
+        first = asyncio.ensure_future(router.drain(timeout=0.05))
+        await asyncio.sleep(0)
+        router._service._end_drain(None, SetRole())
+        second = asyncio.ensure_future(router.drain(timeout=600))
+        assert await first == 0
+        await asyncio.sleep(0.1)  # past the first one's timeout
+        assert not second.done()
+        go.set()
+        assert [chunk.token_ids async for chunk in stream] == [[1]]
+        assert await second == 0
+
+
+async def test_a_drain_counts_only_streams_and_cancels_no_task_of_their_callers():
+    async with stub_mesh(node="both") as (router, stub):
+        stub.faults = [(1, asyncio.Event())]
+        async with router._service.admitted():
+            stream = router.generate("Hello", max_tokens=2)
+            await anext(stream)
+            assert await router.drain(timeout=0) == 1
+            assert not asyncio.current_task().cancelling()
+            with pytest.raises(pdmesh.Unavailable, match="the router is draining"):
+                await ask(router, "Hello")
+        with pytest.raises(pdmesh.Unavailable, match="the router was drained before the answer ended"):
+            await anext(stream)
+
+
+async def test_an_open_stream_does_not_let_its_caller_start_another_during_a_drain():
+    async with stub_mesh(node="both") as (router, stub):
+        stub.faults = [(1, asyncio.Event())]
+        stream = router.generate("Hello", max_tokens=2)
+        await anext(stream)
+        drain = asyncio.ensure_future(router.drain(timeout=600))
+        await asyncio.sleep(0)
+        with pytest.raises(pdmesh.Unavailable, match="the router is draining"):
+            await ask(router, "Hello")
+        await router.__aexit__()
+        assert await drain == 0
+        with pytest.raises(pdmesh.Unavailable, match="the router is shutting down"):
+            await anext(stream)

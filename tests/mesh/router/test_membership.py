@@ -17,7 +17,7 @@ from pdmesh.mesh.protocol.messages import Model, NodeStatus
 from pdmesh.mesh.router import registry
 from pdmesh.mesh.router.registry import MAX_REFUSED, Registry
 from tests.mesh.meshes import ask, batches_of, chunks_of, nodes_of, warm
-from tests.mesh.stubs import LAYOUT, TCP, Stub, joined, member_of, members_of, stub_mesh
+from tests.mesh.stubs import LAYOUT, TCP, Stub, joined, member_of, registry_of, stub_mesh
 from tests.relay import RELAY_HOST, Relay, free_port
 from tests.waiting import until
 
@@ -57,16 +57,16 @@ async def test_a_name_leads_to_all_its_routers_as_they_come_and_go(monkeypatch):
         assert set(look_ups) == {"routers.test"}
         hosts.update(["127.0.0.1", "::1"])
         await joined(one, stub)
-        tasks = len(stub.presence._tasks)
+        tasks = len(stub.heartbeats._tasks)
         async with router_at("127.0.0.2") as two:
             hosts.add("127.0.0.2")
             await joined(two, stub)
-            stub.presence.announce()
+            stub.heartbeats.announce()
             await until(lambda: member_of(one, stub).heartbeat.routers == 2)
             hosts.remove("127.0.0.2")
             await looked_up()
             assert await ask(two, "Hello") == await ask(one, "Hello")
-        await until(lambda: len(stub.presence._tasks) == tasks == 2)
+        await until(lambda: len(stub.heartbeats._tasks) == tasks == 2)
 
 
 async def test_one_router_under_two_names_counts_once():
@@ -100,10 +100,10 @@ async def test_a_silent_node_gets_no_work_until_it_is_heard_again():
             ) as silent,
         ):
             await joined(router, steady, silent)
-            placement = member_of(router, silent).cohort.placement
+            placement = member_of(router, silent).group.placement
 
             def is_ready():
-                return placement.mean_load(members_of(router).now, {member_of(router, steady)}) is not None
+                return placement.mean_load(registry_of(router).now, {member_of(router, steady)}) is not None
 
             relay.hold()  # a heartbeat waits for the reply to the one before
             await until(lambda: not is_ready())
@@ -132,7 +132,7 @@ async def test_a_node_that_the_router_cannot_dial_gets_no_work():
         stub_mesh(good="both") as (router, good),
         Stub("bad", routers=[router.address], settings=nowhere) as bad,
     ):
-        await until(lambda: getattr(member_of(router, bad), "trouble", None))
+        await until(lambda: getattr(member_of(router, bad), "dial_error", None))
         assert await answering(router, good, bad) == {"good"}
         assert router._service.counts()["retried"] == 0
         status = (await nodes_of(router))["bad"]
@@ -144,7 +144,7 @@ async def test_a_node_that_advertises_anothers_address_does_not_displace_it():
         stub_mesh(owner="both") as (router, owner),
         Stub("other", routers=[router.address], settings={"node.advertise": owner.address}) as other,
     ):
-        trouble = await until(lambda: getattr(member_of(router, other), "trouble", None))
+        trouble = await until(lambda: getattr(member_of(router, other), "dial_error", None))
         assert "another process answers" in trouble
         assert {name: node["state"] for name, node in (await nodes_of(router)).items()} == {
             "owner": "ready",
@@ -201,7 +201,7 @@ async def test_a_senseless_heartbeat_is_refused(layout, address):
         peer = await endpoint.connect(Address.parse(router.address))
         with pytest.raises((pdmesh.ProtocolError, pdmesh.ConfigError)):
             await peer.call(HEARTBEAT, heartbeat_of("node", "both", address))
-        assert not members_of(router).cohorts()
+        assert not registry_of(router).groups()
 
 
 @pytest.mark.parametrize(
@@ -278,7 +278,7 @@ async def test_the_models_are_those_of_the_nodes_that_answer():
 
 
 def indexed(router, stub):
-    return len(member_of(router, stub).cohort.placement._index)
+    return len(member_of(router, stub).group.placement._index)
 
 
 @pytest.mark.parametrize("length", [400, 8000])
@@ -292,7 +292,7 @@ async def test_a_request_goes_where_its_prefix_is_cached_under_its_salt(length):
             await ask(router, prompt)
         assert [request.peer for request in cold.requests] == [None]
         holder.load = NodeLoad(prompt_tokens=10**6)
-        holder.presence.announce()
+        holder.heartbeats.announce()
         await until(lambda: member_of(router, holder).heartbeat.report.load == holder.load)
         assert await answering(router, cold, holder, prompt=prompt) == {"cold"}
         assert cold.requests[-1].peer == holder.address
@@ -316,15 +316,15 @@ async def test_a_request_waits_for_a_node_only_while_one_is_likely(monkeypatch):
             early = asyncio.gather(
                 router._service.wait_ready(), anext(batches := batches_of(router, "Hello"))
             )
-            await until(lambda: router._service._journeys)
+            await until(lambda: router._service._lifecycle._open)
             with pytest.raises(pdmesh.Unavailable, match="no node of role decode or both has joined"):
                 router._service.check_ready()
-            members_of(router).now += 599
+            registry_of(router).now += 599
             async with Stub("late", routers=[router.address]):
                 await early
                 await batches.aclose()
-            await until(lambda: not members_of(router).cohorts())
-        members_of(router).now += 600
+            await until(lambda: not registry_of(router).groups())
+        registry_of(router).now += 600
         for waiting in (router._service.wait_ready(), ask(router, "Hello")):
             with pytest.raises(pdmesh.Unavailable, match="no node of role decode or both has joined"):
                 await asyncio.wait_for(waiting, 60)

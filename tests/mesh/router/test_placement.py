@@ -2,6 +2,7 @@
 
 import random
 import sys
+import typing
 from collections import Counter
 
 import numpy as np
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 
 from pdmesh.config.schema import RoutingConfig
 from pdmesh.mesh.protocol.membership import NodeLoad
-from pdmesh.mesh.router.placement import Placement
+from pdmesh.mesh.router.placement import POLICIES, Placement
 from pdmesh.mesh.router.prefix_index import PROBES, PrefixIndex
 
 B = 16
@@ -67,7 +68,7 @@ def test_a_queue_outweighs_a_prefix_which_the_busy_node_then_lends():
 
 
 @pytest.mark.parametrize(
-    ("medium", "blocks", "role", "kind", "peer"),
+    ("medium", "blocks", "role", "capabilities", "peer"),
     [
         ("device", 18, "both", None, "lender"),
         ("device", 17, "both", None, None),
@@ -76,10 +77,10 @@ def test_a_queue_outweighs_a_prefix_which_the_busy_node_then_lends():
         ("device", 100, "both", "other", None),
     ],
 )
-def test_a_peer_lends_a_usefully_longer_prefix_from_its_pool(medium, blocks, role, kind, peer):
+def test_a_peer_lends_a_usefully_longer_prefix_from_its_pool(medium, blocks, role, capabilities, peer):
     placement = placement_of(node="both")
     placement.stored("node", "host", HASHES[:10])
-    placement.add("lender", "both", kind=kind)
+    placement.add("lender", "both", capabilities=capabilities)
     placement.set_role("lender", role)
     placement.stored("lender", medium, HASHES[:blocks])
     placement.report("lender", NodeLoad(prompt_tokens=10**6))
@@ -103,8 +104,8 @@ def test_few_missing_tokens_are_computed_locally(least, prefill):
 
 def test_only_a_decode_node_is_paired_and_only_with_its_kind():
     placement = placement_of("round_robin", both="both", old="decode", old_prefill="prefill")
-    placement.add("new", "decode", kind=2)
-    placement.add("newer_prefill", "prefill", kind=3)
+    placement.add("new", "decode", capabilities=2)
+    placement.add("newer_prefill", "prefill", capabilities=3)
     choices = [peek(placement) for _ in range(6)]
     assert {(choice.decode, choice.prefill, choice.spare_prefill) for choice in choices} == {
         ("both", None, None),
@@ -259,3 +260,7 @@ def test_the_index_agrees_with_a_plain_count(changes):
     assert depth == pool[among].max()
     assert list(lenders) == list(among & (pool == depth) & (depth > 0))
     assert len(index) == depths.max()
+
+
+def test_the_config_allows_exactly_the_policies_that_exist():
+    assert set(typing.get_args(typing.get_type_hints(RoutingConfig)["policy"])) == set(POLICIES)
