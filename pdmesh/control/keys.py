@@ -3,6 +3,7 @@
 import hmac
 from collections.abc import Sequence
 
+from pdmesh.address import Address
 from pdmesh.errors import ConfigError
 
 MIN_SECRET = 8  # characters
@@ -51,3 +52,10 @@ class Keys:
         """Whether either secret made `signature`. The time taken does not depend on how wrong it is."""
         given = signature.encode(errors="replace")
         return True in [hmac.compare_digest(ours.encode(), given) for ours in self.signatures(purpose, data)]
+
+    def may_dial(self, address: Address) -> bool:
+        """Whether to trust the address in a verified ticket.
+
+        Without a secret anyone can sign one, and could aim this process at any host: so only loopback.
+        """
+        return bool(self) or address.is_loopback

@@ -41,7 +41,6 @@ class Engine:
         self.model_id = runner.model_id
         self.max_length = runner.max_length
         self.tokenizer = tokenizer
-        self.simulation = runner.simulation if isinstance(runner, SimRunner) else None
         self.runner = runner
         blocks = self.pool.blocks - 1  # the last is the runner's, for padding
         block_size = self.pool.layout.block_size

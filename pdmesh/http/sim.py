@@ -12,9 +12,9 @@ PATH = "/admin/config"
 
 def routes(service: NodeService) -> list[web.RouteDef]:
     def simulation() -> Simulation:
-        if not (service.address and service.engine.simulation):
+        if not (service.address and isinstance(service.injector, Simulation)):
             raise Unavailable("the node is not running yet")
-        return service.engine.simulation
+        return service.injector
 
     async def show(request: web.Request) -> web.Response:
         return json_response(simulation().settings)

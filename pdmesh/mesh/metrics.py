@@ -6,7 +6,7 @@ Everything happens on the daemon's loop, so a token costs a few additions and no
 import time
 import typing
 from bisect import bisect_left
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing, contextmanager
 
 from pdmesh.errors import Error
@@ -52,14 +52,16 @@ class Metrics:
         self.handoff_seconds = {transport: Histogram() for transport in TRANSPORTS}
         self.handoff_wait = {transport: Histogram() for transport in TRANSPORTS}
 
-    async def measured(self, batches: AsyncGenerator[list[Chunk], None]) -> AsyncGenerator[list[Chunk], None]:
-        """Pass on one request's batches, and measure them."""
+    async def measured(
+        self, start: Callable[[], AsyncGenerator[list[Chunk], None]]
+    ) -> AsyncGenerator[list[Chunk], None]:
+        """Start one request, pass on its batches, and measure them."""
         began = time.monotonic()
         ended = False
         last_token_at: dict[int, float] = {}  # by choice
         self.in_flight += 1
         try:
-            async with aclosing(batches):
+            async with aclosing(start()) as batches:
                 async for batch in batches:
                     now = time.monotonic()
                     if not last_token_at:

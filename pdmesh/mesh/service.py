@@ -4,7 +4,7 @@ import secrets
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
 from contextlib import AbstractAsyncContextManager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
@@ -87,7 +87,10 @@ class Service(ABC):
 
     @abstractmethod
     def stream(self, request: Generate) -> AsyncGenerator[list[Chunk], None]:
-        """The answer, in batches that are never empty. Closing the generator aborts the request."""
+        """The answer, in batches that are never empty. Closing the generator aborts the request.
+
+        A daemon that is not running may refuse at the call, and not only at the first batch.
+        """
 
     @abstractmethod
     async def nodes(self) -> list[NodeStatus]: ...
@@ -121,7 +124,7 @@ class Service(ABC):
         """`stream`, measured. Every request comes in here: over HTTP, the control plane or a direct call."""
         if not request.request_id:
             request = replace(request, request_id=new_request_id())
-        return self.metrics.measured(self.stream(request))
+        return self.metrics.measured(partial(self.stream, request))
 
     def register_methods(self, server: Server) -> None:
         async def status(session: Session, request: Nothing) -> AsyncGenerator[list[NodeStatus], None]:

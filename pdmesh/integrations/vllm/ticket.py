@@ -54,7 +54,7 @@ class SealedTicket(Struct, frozen=True, kw_only=True):
             addresses = [Address.parse(address) for address in ticket.addresses]
         except (ValueError, msgspec.DecodeError, RecursionError):
             raise ProtocolError("the ticket is malformed, or of a later version") from None
-        if not keys and not all(address.is_loopback for address in addresses):
+        if not all(keys.may_dial(address) for address in addresses):
             raise Unauthorized("the ticket names another host, and this server has no secret")
         return ticket
 

@@ -17,6 +17,7 @@ from pdmesh.engine.engine import Engine
 from pdmesh.errors import ConfigError, Error, InvalidRequest, Timeout, Unavailable, with_context
 from pdmesh.mesh.drain import Lifecycle
 from pdmesh.mesh.node.handoff import HandOff
+from pdmesh.mesh.node.injection import Injector
 from pdmesh.mesh.node.output import OutputStream
 from pdmesh.mesh.node.prefix_fetch import PrefixFetcher
 from pdmesh.mesh.node.request import RequestState
@@ -35,7 +36,10 @@ REDIALS = 30  # of a silent prefill node. After so many it may be gone for good,
 
 
 class DecodeRole:
-    """Each request is a task of its own, which may outlast its answer until nothing touches its blocks."""
+    """The server of `generate` on a node.
+
+    Each request is a task of its own, which may outlast its answer until nothing touches its blocks.
+    """
 
     def __init__(
         self,
@@ -43,9 +47,10 @@ class DecodeRole:
         engine: Engine,
         endpoint: Endpoint,
         connector: ConnectorCore,
-        gate: Lifecycle,
-        peers: PrefixFetcher,
-        tickets: TwoLeg,
+        lifecycle: Lifecycle,
+        fetcher: PrefixFetcher,
+        two_leg: TwoLeg,
+        injector: Injector,
     ) -> None:
         self.outcomes = dict.fromkeys(typing.get_args(Outcome), 0)
         self.spare_prefills = 0
@@ -53,18 +58,19 @@ class DecodeRole:
         self._engine = engine
         self._endpoint = endpoint
         self._connector = connector
-        self._gate = gate
-        self._peers = peers
-        self._tickets = tickets
+        self._lifecycle = lifecycle
+        self._fetcher = fetcher
+        self._two_leg = two_leg
+        self._injector = injector
         self._seeds = DefaultSeeds(config)
-        self._answers: set[OutputStream] = set()
-        self._silent: set[Address] = set()  # prefill nodes that are passed over
+        self._outputs: set[OutputStream] = set()
+        self._silent_prefills: set[Address] = set()  # prefill nodes that are passed over
         self._tasks = Tasks()
 
-    def give_up(self, error: Error) -> None:
+    def fail_all(self, error: Error) -> None:
         """End every open answer now, though its blocks stay held for as long as a step touches them."""
-        for answer in self._answers:
-            answer.fail(with_context(error, self._connector.address, "decode"))
+        for output in self._outputs:
+            output.fail(with_context(error, self._connector.address, "decode"))
 
     async def close(self) -> None:
         await self._tasks.close()
@@ -72,37 +78,38 @@ class DecodeRole:
     async def stream(self, request: Generate) -> AsyncGenerator[list[Chunk], None]:
         with Trace("generate", request.traceparent, request.request_id) as trace:
             try:
-                prefills, work = _prefills(request), await self._accept(request, trace)
+                prefills = _prefill_addresses(request)
+                state = await self._accept(request, trace)
             except BaseException:
                 if request.ticket:
-                    self._tickets.decline(request.ticket)
+                    self._two_leg.decline(request.ticket)
                 raise
-            answer, task = work.answer, self._tasks.spawn(self._serve(request, prefills, work))
-            self._answers.add(answer)
-            task.add_done_callback(lambda _: self._after(request, work))
+            output = state.output
+            task = self._tasks.spawn(self._serve(request, prefills, state))
+            self._outputs.add(output)
+            task.add_done_callback(lambda _: self._on_task_done(request, state))
             try:
-                async with aclosing(answer.batches()) as batches:
+                async with aclosing(output.batches()) as batches:
                     async for batch in batches:
-                        _note(batch[-1], trace)
+                        _trace_chunk(batch[-1], trace)
                         yield batch
             finally:
-                if not answer.taken.is_set():
+                if not output.taken.is_set():
                     task.cancel()
 
     async def _accept(self, request: Generate, trace: Trace) -> RequestState:
         engine = self._engine
-        self._gate.check()
-        if engine.simulation:
-            engine.simulation.admit()
+        self._lifecycle.check()
+        self._injector.admit()
         prompt = await tokenize(engine.tokenizer, request.prompt, request.messages, engine.max_length)
         sampling = self._sampling(request)
         trace.set(prompt_tokens=len(prompt), resumed=bool(request.sent) or None)
         job = engine.submit(prompt, sampling, prefill_only=request.remote_decode, sent=request.sent)
-        answer = OutputStream(engine.tokenizer, prompt, sampling)
+        output = OutputStream(engine.tokenizer, prompt, sampling)
         if request.sent:
-            await asyncio.to_thread(answer.resume, request.sent)
-        self._gate.check()
-        return RequestState(prompt, sampling, job, answer, trace)
+            await asyncio.to_thread(output.resume, request.sent)
+        self._lifecycle.check()
+        return RequestState(prompt, sampling, job, output, trace)
 
     def _sampling(self, request: Generate) -> Sampling:
         sampling = request.sampling
@@ -112,85 +119,94 @@ class DecodeRole:
             sampling = replace(sampling, max_tokens=1, min_tokens=min(sampling.min_tokens, 1))
         return self._seeds.fill(sampling)
 
-    async def _serve(self, request: Generate, prefills: list[Address], work: RequestState) -> None:
+    async def _serve(self, request: Generate, prefills: list[Address], state: RequestState) -> None:
         try:
-            async with self._gate.task():
-                async with work.job:
-                    work.trace.stage("queue")
+            async with self._lifecycle.task():
+                async with state.job:
+                    state.trace.stage("queue")
                     if request.remote_decode:
-                        await self._tickets.issue(work)
+                        await self._two_leg.issue(state)
                     else:
-                        await self._obtain(request, prefills, work)
-                        await self._decode(request, work)
-                work.close()
-                await work.answer.taken.wait()  # a drain also waits for a slow client
+                        await self._obtain_kv(request, prefills, state)
+                        await self._decode(request, state)
+                state.close()
+                await state.output.taken.wait()  # a drain also waits for a slow client
         except Error as error:
-            work.answer.fail(error)
+            state.output.fail(error)
         except Exception as error:
-            work.answer.fail(Error(f"internal error ({type(error).__name__}): see the node's log"))
+            state.output.fail(Error(f"internal error ({type(error).__name__}): see the node's log"))
             raise
 
-    def _after(self, request: Generate, work: RequestState) -> None:
-        """The task has ended, perhaps before it began."""
-        self._answers.remove(work.answer)
-        work.answer.fail(Unavailable("the node is shutting down"))
-        if request.ticket and work.summary.outcome == "local":
-            self._tickets.decline(request.ticket)
+    def _on_task_done(self, request: Generate, state: RequestState) -> None:
+        """Clean up when a request's task has ended, perhaps before it began."""
+        self._outputs.remove(state.output)
+        state.output.fail(Unavailable("the node is shutting down"))
+        if request.ticket and state.summary.outcome == "local":
+            self._two_leg.decline(request.ticket)
 
-    async def _obtain(self, request: Generate, prefills: list[Address], work: RequestState) -> None:
+    async def _obtain_kv(self, request: Generate, prefills: list[Address], state: RequestState) -> None:
         """Get the prompt's KV from another node, if the request names one and that is worth it."""
         if request.ticket:
-            await self._tickets.redeem(request.ticket, work)
+            await self._two_leg.redeem(request.ticket, state)
         elif prefills:
-            await self._split(request, prefills, work)
-        self.outcomes[work.summary.outcome] += 1
-        if reason := work.summary.reason:
+            await self._split(request, prefills, state)
+        self.outcomes[state.summary.outcome] += 1
+        if reason := state.summary.reason:
             log.warning(
-                "a hand-off failed, so this node computes the prompt: %r", reason, extra=work.trace.extra
+                "a hand-off failed, so this node computes the prompt: %r", reason, extra=state.trace.extra
             )
 
-    async def _split(self, request: Generate, prefills: list[Address], work: RequestState) -> None:
-        job, trace = work.job, work.trace
-        least = max(request.min_split_tokens, self._config.routing.min_split_tokens)
-        if len(work.prompt) < least:
+    async def _split(self, request: Generate, prefills: list[Address], state: RequestState) -> None:
+        """Have the prefill node, or else the spare one, compute the prompt if enough of it is uncached."""
+        job = state.job
+        trace = state.trace
+        min_tokens = max(request.min_split_tokens, self._config.routing.min_split_tokens)
+        if len(state.prompt) < min_tokens:
             return
-        ask = PrefillRequest(
-            work.prompt, work.sampling, request.peer, 0, None, trace.request_id, trace.traceparent
+        prefill_request = PrefillRequest(
+            state.prompt,
+            state.sampling,
+            request.peer,
+            request_id=trace.request_id,
+            traceparent=trace.traceparent,
         )
-        blocks = await job.reserve() if ask.needs_kv or least else []
-        if len(work.prompt) - job.cached * self._engine.pool.layout.block_size < least:
+        blocks = await job.reserve() if prefill_request.needs_kv or min_tokens else []
+        if len(state.prompt) - job.cached * self._engine.pool.layout.block_size < min_tokens:
             return
         if job.cached:
-            ask = replace(ask, have=job.cached, caller=self._connector.address)
+            prefill_request = replace(prefill_request, have=job.cached, caller=self._connector.address)
         trace.stage("handoff")
         for prefill in prefills:
-            if prefill in self._silent:
+            if prefill in self._silent_prefills:
                 continue
-            if reason := work.summary.reason:
+            if reason := state.summary.reason:
                 self.spare_prefills += 1
                 log.warning("a hand-off failed, so %s is asked: %r", prefill, reason, extra=trace.extra)
-            pull = HandOff(
+            handoff = HandOff(
                 self._config,
                 self._endpoint,
                 self._connector,
-                self._engine.simulation,
+                self._injector,
                 prefill,
-                ask,
+                prefill_request,
                 blocks,
-                work,
+                state,
             )
             try:
-                await pull.settle()
+                await handoff.run()
             finally:
-                await pull.close()
-            if not work.summary.reason:
+                await handoff.close()
+            if not state.summary.reason:
                 return
-            if pull.timed_out and prefill not in self._silent:
-                self._silent.add(prefill)
-                self._tasks.spawn(self._listen_for(prefill))
+            if handoff.timed_out and prefill not in self._silent_prefills:
+                self._silent_prefills.add(prefill)
+                self._tasks.spawn(self._redial(prefill))
 
-    async def _listen_for(self, prefill: Address) -> None:
-        """A router that reaches both nodes keeps pairing them, so requests must not each wait it out."""
+    async def _redial(self, prefill: Address) -> None:
+        """Dial a silent prefill node until it answers. Meanwhile requests pass it over.
+
+        A router that reaches both nodes keeps pairing them, so requests must not each wait it out.
+        """
         try:
             with suppress(Error):
                 for _ in range(REDIALS):
@@ -198,30 +214,32 @@ class DecodeRole:
                         await self._endpoint.connect(prefill)
                         return
         finally:
-            self._silent.remove(prefill)
+            self._silent_prefills.remove(prefill)
 
-    async def _decode(self, request: Generate, work: RequestState) -> None:
-        job, answer, trace = work.job, work.answer, work.trace
-        if answer.finished:
+    async def _decode(self, request: Generate, state: RequestState) -> None:
+        job = state.job
+        output = state.output
+        trace = state.trace
+        if output.finished:
             return
-        if request.peer and not work.loaded:
-            await self._peers.fetch(request.peer, job, work.prompt, work.sampling.cache_salt, trace)
-        begin = partial(trace.stage, "decode" if work.loaded else "prefill")
-        async for token in job.run(work.first, work.loaded, begin):
+        if request.peer and not state.loaded:
+            await self._fetcher.fetch(request.peer, job, state.prompt, state.sampling.cache_salt, trace)
+        begin = partial(trace.stage, "decode" if state.loaded else "prefill")
+        async for token in job.run(state.first, state.loaded, begin):
             trace.stage("decode")
-            if answer.add(token).finish_reason and not token.finish_reason:
+            if output.add(token).finish_reason and not token.finish_reason:  # a stop string ended it
                 job.stop(token.index)
 
 
-def _note(chunk: Chunk, trace: Trace) -> None:
-    """The last chunk ends the trace, since a client need not ask for another."""
-    if (usage := chunk.usage) and (summary := chunk.handoff):
-        trace.set(completion_tokens=usage.completion_tokens, cached_tokens=usage.cached_tokens)
-        trace.set(outcome=summary.outcome, transport=summary.transport)
+def _trace_chunk(chunk: Chunk, trace: Trace) -> None:
+    """End the trace at the last chunk, since a client need not ask for another."""
+    if chunk.usage and chunk.handoff:
+        trace.set(completion_tokens=chunk.usage.completion_tokens, cached_tokens=chunk.usage.cached_tokens)
+        trace.set(outcome=chunk.handoff.outcome, transport=chunk.handoff.transport)
         trace.end()
 
 
-def _prefills(request: Generate) -> list[Address]:
+def _prefill_addresses(request: Generate) -> list[Address]:
     try:
         named = [Address.parse(each) for each in (request.prefill, request.spare_prefill) if each]
     except ConfigError as error:

@@ -12,77 +12,86 @@ from pdmesh.connector.core import ConnectorCore
 from pdmesh.connector.manifest import Manifest
 from pdmesh.connector.reader.load import Loaded
 from pdmesh.control.endpoint import Endpoint
-from pdmesh.engine.sim.simulation import Simulation
 from pdmesh.errors import Error, ProtocolError, Timeout, with_context
 from pdmesh.mesh.node.handoff_state import HandOffState
+from pdmesh.mesh.node.injection import Injector
 from pdmesh.mesh.node.request import RequestState
 from pdmesh.mesh.protocol.kv_transfer import PREFILL, FirstTokens, PrefillOffer, PrefillRequest
 from pdmesh.tasks import Tasks
 
 
 class HandOff:
-    """One attempt. Its two tasks, the call and the load, report events to a HandOff through one queue."""
+    """One attempt to get a prompt's KV and first tokens from a prefill node.
+
+    Its two tasks, the call and the load, report events to a HandOffState through one queue.
+    """
 
     def __init__(
         self,
         config: Config,
         endpoint: Endpoint,
         connector: ConnectorCore,
-        simulation: Simulation | None,
+        injector: Injector,
         prefill: Address,
-        ask: PrefillRequest,
+        request: PrefillRequest,
         blocks: list[int],
-        work: RequestState,
+        state: RequestState,
     ) -> None:
         self._now = asyncio.get_running_loop().time
-        wait, budget = config.routing.prefill_wait_seconds, config.transfer.timeout_seconds
-        self._handoff = HandOffState(self._now(), needs_kv=ask.needs_kv, wait=wait, budget=budget)
+        self._progress = HandOffState(
+            self._now(),
+            needs_kv=request.needs_kv,
+            wait=config.routing.prefill_wait_seconds,
+            budget=config.transfer.timeout_seconds,
+        )
         self._endpoint = endpoint
         self._connector = connector
-        self._simulation = simulation
-        self._delay = 0.0  # what the simulation adds to the transfer
+        self._injector = injector
+        self._injected_delay = 0.0  # seconds that the injector added to the transfer
         self._prefill = prefill
-        self._ask = ask
+        self._request = request
         self._blocks = blocks
-        self._work = work
+        self._state = state
         self._events: asyncio.Queue[PrefillOffer | FirstTokens | Loaded | Error] = asyncio.Queue()
         self._tasks = Tasks()
 
     @property
     def timed_out(self) -> bool:
-        return isinstance(self._handoff.error, Timeout)
+        return isinstance(self._progress.error, Timeout)
 
-    async def settle(self) -> None:
-        """Run the hand-off, and leave what came of it in the Work. A finished answer is closed at once."""
-        handoff, work = self._handoff, self._work
+    async def run(self) -> None:
+        """Run the hand-off, and leave what came of it in the request's state. A finished answer is closed."""
+        progress = self._progress
+        state = self._state
         self._start(self._call)
-        while not handoff.settled:
+        while not progress.settled:
             try:
-                async with asyncio.timeout_at(handoff.deadline):
+                async with asyncio.timeout_at(progress.deadline):
                     event = await self._events.get()
             except TimeoutError:
-                handoff.on_time(str(self._prefill))
+                progress.on_timeout(str(self._prefill))
                 break
             match event:
-                case PrefillOffer() if handoff.on_manifest():
+                case PrefillOffer() if progress.on_manifest():
                     self._start(partial(self._load, event.manifest.to_manifest()))
-                case FirstTokens() if handoff.on_first_token(self._now(), event.cached_tokens):
-                    work.first = work.first or work.answer.add_first(event.tokens)
-                    if work.answer.finished:
-                        handoff.on_answer_ended()
+                case FirstTokens() if progress.on_first_token(self._now(), event.cached_tokens):
+                    state.first = state.first or state.output.add_first(event.tokens)
+                    if state.output.finished:
+                        progress.on_answer_ended()
                 case Loaded():
-                    handoff.on_load(self._now(), event.transport, event.nbytes, event.seconds)
+                    progress.on_load(self._now(), event.transport, event.nbytes, event.seconds)
                 case Error():
-                    handoff.on_failure(with_context(event, self._prefill, "prefill"))
-        work.summary, work.loaded, work.cached_there = (
-            handoff.summary(),
-            handoff.loaded,
-            handoff.cached_tokens,
-        )
-        if work.loaded and self._delay:
-            seconds, waited = work.summary.seconds + self._delay, work.summary.wait_seconds + self._delay
-            work.summary = replace(work.summary, seconds=seconds, wait_seconds=waited)
-        work.close()
+                    progress.on_failure(with_context(event, self._prefill, "prefill"))
+        state.summary = progress.summary()
+        state.loaded = progress.loaded
+        state.remote_cached_tokens = progress.cached_tokens
+        if state.loaded and self._injected_delay:
+            state.summary = replace(
+                state.summary,
+                seconds=state.summary.seconds + self._injected_delay,
+                wait_seconds=state.summary.wait_seconds + self._injected_delay,
+            )
+        state.close()
 
     async def close(self) -> None:
         """End the call, which revokes a lease that is still open. Return once nothing writes the blocks."""
@@ -101,27 +110,27 @@ class HandOff:
         self._tasks.spawn(report())
 
     async def _call(self) -> None:
-        endpoint, ask = self._endpoint, self._ask
-        peer = await endpoint.connect(self._prefill)
-        with peer.open(PREFILL, ask, self._handoff.ends_at - self._now()) as replies:
-            for _ in range(2 if ask.needs_kv else 1):
+        request = self._request
+        peer = await self._endpoint.connect(self._prefill)
+        with peer.open(PREFILL, request, self._progress.ends_at - self._now()) as replies:
+            for _ in range(2 if request.needs_kv else 1):
                 reply = await replies.one()
                 if isinstance(reply, FirstTokens):
-                    await self._receive(reply)
+                    await self._on_first_tokens(reply)
                 self._events.put_nowait(reply)
             await anext(replies, None)  # the lease lasts only as long as the call
 
-    async def _receive(self, first: FirstTokens) -> None:
-        ask = self._ask
-        if [token.index for token in first.tokens] != list(range(ask.sampling.n)):
-            raise ProtocolError(f"expected one first token for each of {ask.sampling.n} choices")
-        if self._simulation and ask.needs_kv:
-            lacking = len(ask.prompt) - ask.have * self._connector.pool.layout.block_size
-            self._delay = await self._simulation.transfer(lacking)
+    async def _on_first_tokens(self, first: FirstTokens) -> None:
+        request = self._request
+        if [token.index for token in first.tokens] != list(range(request.sampling.n)):
+            raise ProtocolError(f"expected one first token for each of {request.sampling.n} choices")
+        if request.needs_kv:
+            lacking = len(request.prompt) - request.have * self._connector.pool.layout.block_size
+            self._injected_delay = await self._injector.transfer(lacking)
 
     async def _load(self, manifest: Manifest) -> None:
-        timeout = max(self._handoff.ends_at - self._now(), 1e-3)
-        have = self._ask.have  # those may be shared with other requests, and are never written
-        with self._work.trace.beside("transfer"):
+        timeout = max(self._progress.ends_at - self._now(), 1e-3)
+        have = self._request.have  # those may be shared with other requests, and are never written
+        with self._state.trace.beside("transfer"):
             done = await self._connector.load(manifest, self._blocks[have:], skip=have, timeout=timeout)
         self._events.put_nowait(done)

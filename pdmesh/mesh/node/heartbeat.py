@@ -37,7 +37,10 @@ def routers_of(config: Config) -> list[DaemonAddress]:
 
 
 class HeartbeatSender:
-    """Inside `async with`, the node is a member of every router of `node.routers` that it can reach."""
+    """The tasks that keep a node joined to its routers.
+
+    Inside `async with`, the node is a member of every router of `node.routers` that it can reach.
+    """
 
     def __init__(
         self, endpoint: Endpoint, config: Config, tokenizer: Tokenizer, describe: Callable[[], NodeReport]
@@ -52,11 +55,12 @@ class HeartbeatSender:
         endpoint.server.stream(TOKENIZER, self._lend_tokenizer)
 
     async def __aenter__(self) -> Self:
-        if routers := routers_of(self._config):
+        routers = routers_of(self._config)
+        if routers:
             files = await in_thread(self._tokenizer.files)
             self._tokenizer_digest = digest_of(files).hex() if files else ""
         for router in routers:
-            self._tasks.spawn(self._find(router))
+            self._tasks.spawn(self._resolve_forever(router))
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
@@ -64,72 +68,80 @@ class HeartbeatSender:
 
     def announce(self) -> None:
         """Send a heartbeat now, since the node's state or role has changed."""
-        for _, news in self._joined.values():
-            news.set()
+        for _, changed in self._joined.values():
+            changed.set()
 
-    async def _find(self, name: DaemonAddress) -> None:
+    async def _resolve_forever(self, name: DaemonAddress) -> None:
         """Keep a task for each of the name's addresses. A failed look-up leaves the last one in force."""
         listed: set[str] = set()
-        staying: dict[str, asyncio.Task[None]] = {}
-        complaint = None
+        tasks: dict[str, asyncio.Task[None]] = {}
+        last_error = None
         while True:
             try:
                 routers = await name.each()
             except Unavailable as error:
-                if complaint != (complaint := str(error)):
-                    log.warning("cannot find the routers at %s, and will keep trying: %r", name, complaint)
+                if last_error != str(error):
+                    last_error = str(error)
+                    log.warning("cannot find the routers at %s, and will keep trying: %r", name, last_error)
             else:
-                complaint = None
+                last_error = None
                 listed.clear()
                 listed.update(map(str, routers))
-                staying = {address: task for address, task in staying.items() if not task.done()}
+                tasks = {address: task for address, task in tasks.items() if not task.done()}
                 for router in routers:
-                    if str(router) not in staying:
-                        staying[str(router)] = self._tasks.spawn(self._stay(router, listed))
+                    if str(router) not in tasks:
+                        tasks[str(router)] = self._tasks.spawn(self._stay_joined(router, listed))
             await asyncio.sleep(RESOLVE_SECONDS)
 
-    async def _stay(self, router: DaemonAddress, listed: set[str]) -> None:
-        """A router that is no longer listed may be finishing its streams, so it is kept until it hangs up."""
+    async def _stay_joined(self, router: DaemonAddress, listed: set[str]) -> None:
+        """Join one router, and join it again after each failure, for as long as it is `listed`.
+
+        One that is no longer listed may be finishing its streams, so it is kept until it hangs up.
+        """
         backoff = retry_backoff()
-        complaint = None
+        last_error = None
         while str(router) in listed:
             try:
                 peer = await router.connect(self._endpoint)
-                if other := self._joined.get(peer.hello.epoch):  # one router under two names
-                    await asyncio.wait([other[0].ended])
+                if peer.hello.epoch in self._joined:  # one router under two names
+                    other, _ = self._joined[peer.hello.epoch]
+                    await asyncio.wait([other.ended])
                 else:
                     await peer.call(HEARTBEAT, self._heartbeat())
                     log.info("joined the router at %s", router)
                     backoff.reset()
-                    complaint = None
-                    await self._beat(peer)
+                    last_error = None
+                    await self._send_heartbeats(peer)
             except Error as error:
-                if complaint != (complaint := str(error)):
-                    log.warning("cannot join the router at %s, and will keep trying: %r", router, complaint)
+                if last_error != str(error):
+                    last_error = str(error)
+                    log.warning("cannot join the router at %s, and will keep trying: %r", router, last_error)
             await asyncio.sleep(backoff.next())
 
-    async def _beat(self, peer: Peer) -> None:
-        """Until the connection ends."""
+    async def _send_heartbeats(self, peer: Peer) -> None:
+        """Send heartbeats until the connection ends."""
         if peer.hello.epoch in self._joined:
             return
-        news = asyncio.Event()
-        self._joined[peer.hello.epoch] = peer, news
-        peer.ended.add_done_callback(lambda _: news.set())
+        changed = asyncio.Event()
+        self._joined[peer.hello.epoch] = peer, changed
+        peer.ended.add_done_callback(lambda _: changed.set())
         try:
             while not peer.failure:
-                news.clear()
+                changed.clear()
                 await peer.call(HEARTBEAT, self._heartbeat())
                 with suppress(TimeoutError):
                     async with asyncio.timeout(self._config.routing.heartbeat_seconds):
-                        await news.wait()
+                        await changed.wait()
         finally:
             del self._joined[peer.hello.epoch]
 
     def _heartbeat(self) -> Heartbeat:
-        seconds, caching = self._config.routing.heartbeat_seconds, self._config.cache.prefix_caching
+        seconds = self._config.routing.heartbeat_seconds
+        caching = self._config.cache.prefix_caching
         return Heartbeat(self._describe(), seconds, len(self._joined), caching, self._tokenizer_digest)
 
     async def _lend_tokenizer(self, session: Session, _: Nothing) -> AsyncGenerator[LentTokenizer, None]:
-        if not (files := await asyncio.to_thread(self._tokenizer.files)):
+        files = await asyncio.to_thread(self._tokenizer.files)
+        if not files:
             raise InvalidRequest("the model's tokenizer has code of its own, and cannot be lent")
         yield LentTokenizer(files, await asyncio.to_thread(fingerprint, self._tokenizer))

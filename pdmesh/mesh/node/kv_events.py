@@ -23,7 +23,7 @@ class _Backlog:
     def __init__(self, sequence: int, limit: int) -> None:
         self.sequence = sequence
         self.applied = True  # whether the subscriber is done with the last reply
-        self.news = asyncio.Event()
+        self.changed = asyncio.Event()
         self._limit = limit
         self._changes: deque[Change] = deque()
         self._hashes = 0
@@ -33,20 +33,21 @@ class _Backlog:
         self._changes.append(change)
         if self._hashes > self._limit:
             self._changes.clear()
-        self.news.set()
+        self.changed.set()
 
-    async def turn(self, *, with_changes: bool) -> None:
+    async def wait_for_turn(self, *, with_changes: bool) -> None:
         """Wait until a reply may be sent. Only one is ever in flight, so no queue on the way can grow."""
         while self._hashes <= self._limit:
             if self.applied and (self._changes or not with_changes):
                 self.applied = False
                 return
-            self.news.clear()
-            await self.news.wait()
+            self.changed.clear()
+            await self.changed.wait()
         raise Overloaded(f"the subscriber is over {self._limit} hashes behind (events.backlog): start again")
 
     def take(self) -> Changes:
-        reply, left = Changes(self.sequence, []), self._hashes - BATCH_HASHES
+        reply = Changes(self.sequence, [])
+        left = self._hashes - BATCH_HASHES
         while self._changes and self._hashes > left:
             reply.changes.append(self._changes.popleft())
             self._hashes -= len(reply.changes[-1].hashes)
@@ -55,7 +56,10 @@ class _Backlog:
 
 
 class EventFeed:
-    """The node's side, on its event loop. `snapshot` gives the hashes in each medium, on another thread."""
+    """The server of a node's KV events, on its event loop.
+
+    `snapshot` gives the hashes in each medium, and is called on another thread.
+    """
 
     def __init__(self, server: Server, snapshot: Snapshot, limit: int) -> None:
         self._snapshot = snapshot
@@ -67,7 +71,9 @@ class EventFeed:
 
     def publish(self, events: Sequence[Event]) -> None:
         self._sequence += len(events)
-        for event in events if self._backlogs else ():
+        if not self._backlogs:
+            return
+        for event in events:
             kind: Literal["stored", "removed"] = "stored" if isinstance(event, Stored) else "removed"
             change = Change(kind, event.medium, list(event.hashes))
             for backlog in self._backlogs.values():
@@ -83,19 +89,21 @@ class EventFeed:
         backlog = self._backlogs[key] = _Backlog(self._sequence, self._limit)
         try:
             for part in _parts(await asyncio.to_thread(self._snapshot)):
-                await backlog.turn(with_changes=False)
+                await backlog.wait_for_turn(with_changes=False)
                 yield Changes(backlog.sequence, [part], snapshot=True)
-            await backlog.turn(with_changes=False)  # even an empty reply says that the snapshot is whole
+            await backlog.wait_for_turn(
+                with_changes=False
+            )  # even an empty reply says that the snapshot is whole
             while True:
                 yield backlog.take()
-                await backlog.turn(with_changes=True)
+                await backlog.wait_for_turn(with_changes=True)
         finally:
             del self._backlogs[key]
 
     def _applied(self, session: Session, subscription: Subscription) -> None:
         if backlog := self._backlogs.get((session, subscription.id)):
             backlog.applied = True
-            backlog.news.set()
+            backlog.changed.set()
 
 
 def _parts(snapshot: Mapping[str, Iterable[bytes]]) -> Iterator[Change]:

@@ -15,9 +15,10 @@ MAX_BACKLOG = 65536  # chunks
 
 
 class OutputStream:
-    """Adding never waits for the client, so one that stops reading keeps no blocks from the others.
+    """The queue of one request's chunks, between the engine and the client.
 
-    It ends exactly once: the first `close` or `fail` counts.
+    Adding never waits for the client, so one that stops reading keeps no blocks from the others. It ends
+    exactly once: the first `close` or `fail` counts.
     """
 
     def __init__(self, tokenizer: Tokenizer, prompt: list[int], sampling: Sampling) -> None:
@@ -26,18 +27,18 @@ class OutputStream:
         self._tokenizer = tokenizer
         self._prompt_tokens = len(prompt)
         self._completion_tokens = 0
-        self._open = {index: Detokenizer(tokenizer, prompt, sampling) for index in range(sampling.n)}
+        self._unfinished = {index: Detokenizer(tokenizer, prompt, sampling) for index in range(sampling.n)}
         self._resumed: set[int] = set()
         self._unread: list[Chunk] = []
         self._last: Chunk | None = None  # kept back for `close`
         self._ended = False
         self._error: Error | None = None
-        self._news = asyncio.Event()
+        self._changed = asyncio.Event()
 
     @property
     def finished(self) -> bool:
         """Whether every choice has had its last token."""
-        return not self._open
+        return not self._unfinished
 
     def resume(self, sent: tuple[Sent, ...]) -> None:
         """Catch up with what the client has, so that text that was held back still comes. This is slow."""
@@ -46,8 +47,8 @@ class OutputStream:
             if choice.token_ids:
                 self._resumed.add(index)
             if choice.finished:
-                del self._open[index]
-            elif any(self._open[index].push(Token(each))[1] for each in choice.token_ids):
+                del self._unfinished[index]
+            elif any(self._unfinished[index].push(Token(each))[1] for each in choice.token_ids):
                 raise InvalidRequest(f"sent[{index}] is not finished, but has a stop string")
 
     def add_first(self, tokens: list[Token]) -> list[Token]:
@@ -58,18 +59,18 @@ class OutputStream:
         """Queue a token's chunk. The token comes back, ended if it completed a stop string."""
         if len(self._unread) >= MAX_BACKLOG:
             raise Overloaded(f"the client left {MAX_BACKLOG} tokens unread")
-        text, stopped = self._open[token.index].push(token)
+        text, stopped = self._unfinished[token.index].push(token)
         if stopped:
             token = replace(token, finish_reason="stop")
         if token.finish_reason:
-            del self._open[token.index]
+            del self._unfinished[token.index]
         self._completion_tokens += 1
         chunk = Chunk([token.id], text, token.index, token.finish_reason, self._logprobs(token))
         if self.finished:
             self._last = chunk
         else:
             self._unread.append(chunk)
-            self._news.set()
+            self._changed.set()
         return token
 
     def close(self, handoff: Summary, cached_tokens: int) -> None:
@@ -79,12 +80,13 @@ class OutputStream:
             usage = Usage(self._prompt_tokens, self._completion_tokens, cached_tokens)
             self._unread.append(replace(self._last, usage=usage, handoff=handoff, ticket=self.ticket))
             self._ended = True
-            self._news.set()
+            self._changed.set()
 
     def fail(self, error: Error) -> None:
         if not self._ended:
-            self._ended, self._error = True, error
-            self._news.set()
+            self._ended = True
+            self._error = error
+            self._changed.set()
 
     async def batches(self) -> AsyncGenerator[list[Chunk], None]:
         while self._unread or not self._ended:
@@ -94,8 +96,8 @@ class OutputStream:
                     self.taken.set()
                 yield batch
             else:
-                self._news.clear()
-                await self._news.wait()
+                self._changed.clear()
+                await self._changed.wait()
         if self._error:
             raise self._error
 

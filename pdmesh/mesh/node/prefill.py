@@ -4,7 +4,6 @@ from collections.abc import AsyncGenerator
 
 from pdmesh.connector.core import ConnectorCore
 from pdmesh.connector.manifest import ManifestMessage
-from pdmesh.control.endpoint import Endpoint
 from pdmesh.control.server import Session
 from pdmesh.engine.engine import Engine
 from pdmesh.engine.job import Job
@@ -16,28 +15,31 @@ from pdmesh.tracing import Trace
 
 
 class PrefillRole:
+    """The server of `prefill` on a node."""
+
     def __init__(
         self,
         engine: Engine,
-        endpoint: Endpoint,
         connector: ConnectorCore,
-        gate: Lifecycle,
-        peers: PrefixFetcher,
+        lifecycle: Lifecycle,
+        fetcher: PrefixFetcher,
     ) -> None:
         self._engine = engine
-        self._endpoint = endpoint
         self._connector = connector
-        self._gate = gate
-        self._peers = peers
+        self._lifecycle = lifecycle
+        self._fetcher = fetcher
 
     async def serve(
         self, session: Session, request: PrefillRequest
     ) -> AsyncGenerator[PrefillOffer | FirstTokens, None]:
-        """The call lasts as long as its lease, and a caller that cancels, leaves or times out revokes it."""
+        """Offer the prompt's blocks, compute it, and send the first tokens.
+
+        The call lasts as long as its lease, and a caller that cancels, leaves or times out revokes it.
+        """
         with Trace("remote_prefill", request.traceparent, request.request_id) as trace:
             trace.set(prompt_tokens=len(request.prompt))
             async with (
-                self._gate.task(),
+                self._lifecycle.task(),
                 self._engine.submit(request.prompt, request.sampling, prefill_only=True) as job,
             ):
                 trace.stage("queue")
@@ -54,8 +56,9 @@ class PrefillRole:
         self, job: Job, request: PrefillRequest, trace: Trace, on_ready: OnReady | None = None
     ) -> FirstTokens:
         # A named peer that fails is not followed by the caller, so that there is one bounded wait.
-        if peer := request.peer or (request.caller if request.have > job.cached else None):
-            await self._peers.fetch(peer, job, request.prompt, request.sampling.cache_salt, trace)
+        peer = request.peer or (request.caller if request.have > job.cached else None)
+        if peer:
+            await self._fetcher.fetch(peer, job, request.prompt, request.sampling.cache_salt, trace)
         trace.stage("prefill")
         first = FirstTokens(await job.prefill(on_ready), job.cached_tokens)
         trace.set(cached_tokens=job.cached_tokens)

@@ -35,22 +35,30 @@ async def leased(connector: ConnectorCore, blocks: list[int], *, ready: bool) ->
 
 
 class PrefixFetcher:
-    """Lending needs no free block and no place in the queue, so full nodes never wait for each other."""
+    """Both ends of a prefix fetch: `lend` serves one, and `fetch` makes one.
+
+    Lending needs no free block and no place in the queue, so full nodes never wait for each other.
+    """
 
     def __init__(
-        self, engine: Engine, endpoint: Endpoint, connector: ConnectorCore, gate: Lifecycle, seconds: float
+        self,
+        engine: Engine,
+        endpoint: Endpoint,
+        connector: ConnectorCore,
+        lifecycle: Lifecycle,
+        timeout: float,
     ) -> None:
         self.fetches = dict.fromkeys(("hits", "misses", "errors", "blocks"), 0)
         self._engine = engine
         self._endpoint = endpoint
         self._connector = connector
-        self._gate = gate
-        self._seconds = seconds
+        self._lifecycle = lifecycle
+        self._timeout = timeout
 
     async def lend(self, session: Session, request: Lend) -> AsyncGenerator[ManifestMessage | None, None]:
-        """The call lasts as long as its lease."""
+        """Lease the prompt's longest cached prefix. The call lasts as long as the lease."""
         with Trace("lend", request.traceparent, request.request_id) as trace:
-            async with self._gate.task():
+            async with self._lifecycle.task():
                 with self._engine.lend(request.prompt, request.cache_salt) as blocks:
                     trace.set(blocks=max(0, len(blocks) - request.have))
                     trace.end()  # what is left is the reader's work
@@ -79,11 +87,11 @@ class PrefixFetcher:
         trace.stage("fetch")
         request = Lend(prompt, cache_salt, have, trace.request_id, trace.traceparent)
         try:
-            async with asyncio.timeout(self._seconds):
+            async with asyncio.timeout(self._timeout):
                 count = await self._read(Address.parse(peer), request, blocks)
         except (Error, TimeoutError) as error:
             self.fetches["errors"] += 1
-            reason = str(error) or f"not done in {self._seconds:g} s"
+            reason = str(error) or f"not done in {self._timeout:g} s"
             log.warning(
                 "cannot fetch a prefix from %r, so this node computes it: %r", peer, reason, extra=trace.extra
             )
@@ -96,10 +104,11 @@ class PrefixFetcher:
     async def _read(self, address: Address, request: Lend, blocks: list[int]) -> int:
         """How many of `blocks` then hold confirmed KV. However it ends, nothing writes to them afterwards."""
         peer = await self._endpoint.connect(address)
-        with peer.open(LEND, request, self._seconds) as replies:
-            if not (offer := await replies.one()):
+        with peer.open(LEND, request, self._timeout) as replies:
+            offer = await replies.one()
+            if not offer:
                 return request.have
             manifest = offer.to_manifest()
             into = blocks[request.have : len(manifest.blocks)]
-            await self._connector.load(manifest, into, skip=request.have, timeout=self._seconds)
+            await self._connector.load(manifest, into, skip=request.have, timeout=self._timeout)
             return request.have + len(into)

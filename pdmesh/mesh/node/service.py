@@ -8,7 +8,7 @@ import logging
 import os
 import typing
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from importlib import import_module, metadata
 from typing import TYPE_CHECKING
 
@@ -23,6 +23,7 @@ from pdmesh.control.server import Server
 from pdmesh.errors import ConfigError, InvalidRequest, Unavailable
 from pdmesh.mesh.drain import Lifecycle
 from pdmesh.mesh.node.heartbeat import HeartbeatSender, routers_of
+from pdmesh.mesh.node.injection import Injector, NoInjection
 from pdmesh.mesh.node.kv_events import EventFeed
 from pdmesh.mesh.node.vllm_events import VllmEventPublisher, subscriber_address
 from pdmesh.mesh.protocol.kv_transfer import CLAIM, LEND, PREFILL, PROBE
@@ -56,12 +57,18 @@ Progress = Callable[[str], None]
 
 
 class NodeService(Service):
+    """A node: it loads the engine, assembles the roles around it, and reports to its routers.
+
+    The attributes below exist only once it is running.
+    """
+
     engine: "Engine"
     endpoint: Endpoint  # the control port, which the connector and the roles borrow
     connector: "ConnectorCore"
-    _decoder: "DecodeRole"
-    _peers: "PrefixFetcher"
-    _tickets: "TwoLeg"
+    injector: Injector
+    _decode_role: "DecodeRole"
+    _fetcher: "PrefixFetcher"
+    _two_leg: "TwoLeg"
     _model: Model
 
     def __init__(self, config: Config, progress: Progress) -> None:
@@ -73,44 +80,52 @@ class NodeService(Service):
         self._progress = progress
         self._secrets = secrets_of(config.security)
         self._subscriber = subscriber_address(config.events.endpoint) if config.events.endpoint else None
-        self._identity = NodeStatus(node.id or "", node.role, "loading", os.getpid(), "", version=_version())
-        self._gate = Lifecycle("node", self._announce)
-        self._presence: HeartbeatSender | None = None
+        self._status = NodeStatus(node.id or "", node.role, "loading", os.getpid(), "", version=_version())
+        self._lifecycle = Lifecycle("node", self._announce)
+        self._heartbeats: HeartbeatSender | None = None
 
     @asynccontextmanager
     async def running(self, http: Address) -> AsyncIterator[None]:
-        config, node = self._config, self._config.node
-        self._identity = replace(self._identity, id=node.id or f"{node.role}@{http}", http=str(http))
-        self._gate.set("loading")
+        config = self._config
+        node = config.node
+        self._status = replace(self._status, id=node.id or f"{node.role}@{http}", http=str(http))
+        self._lifecycle.set("loading")
         await in_thread(self._load)
         self._assemble()
         endpoint = self.endpoint
-        presence = HeartbeatSender(endpoint, config, self.engine.tokenizer, self._report)
-        async with self._publishing(endpoint.server), self.engine, endpoint, self.connector, presence:
-            self._presence, self.address = presence, Address.parse(self.connector.address)
-            self._identity = replace(self._identity, address=self.connector.address)
-            self._gate.set("ready")
+        heartbeats = HeartbeatSender(endpoint, config, self.engine.tokenizer, self._report)
+        async with self._publishing(endpoint.server), self.engine, endpoint, self.connector, heartbeats:
+            self._heartbeats = heartbeats
+            self.address = Address.parse(self.connector.address)
+            self._status = replace(self._status, address=self.connector.address)
+            self._lifecycle.set("ready")
             watchdog = Tasks()
             watchdog.spawn(self._watch_model())
             try:
                 yield
             finally:
                 self.address = None
-                self._gate.set("stopped")
+                self._lifecycle.set("stopped")
                 try:
                     await watchdog.close()
-                    await self._decoder.close()
+                    await self._decode_role.close()
                 finally:
-                    await self._tickets.close()
+                    await self._two_leg.close()
 
     def _assemble(self) -> None:
+        """Build the connector and the roles around the loaded engine, and register their methods."""
         from pdmesh.connector.core import ConnectorCore, endpoint_for
+        from pdmesh.engine.sim.runner import SimRunner
         from pdmesh.mesh.node.decode import DecodeRole
         from pdmesh.mesh.node.prefill import PrefillRole
         from pdmesh.mesh.node.prefix_fetch import PrefixFetcher
         from pdmesh.mesh.node.two_leg import TwoLeg
 
-        config, node, engine, gate = self._config, self._config.node, self.engine, self._gate
+        config = self._config
+        node = config.node
+        engine = self.engine
+        lifecycle = self._lifecycle
+        self.injector = engine.runner.simulation if isinstance(engine.runner, SimRunner) else NoInjection()
         ports = Ports.of(node)
         endpoint = endpoint_for(engine.pool, config.transfer, secret=self._secrets, model_id=engine.model_id)
         connector = ConnectorCore(
@@ -125,21 +140,26 @@ class NodeService(Service):
         self.endpoint = endpoint
         self.connector = connector
         engine.after_step = connector.flush
-        self._peers = PrefixFetcher(engine, endpoint, connector, gate, config.routing.peer_wait_seconds)
-        self._tickets = TwoLeg(config, endpoint, connector, engine.simulation)
-        self._decoder = DecodeRole(config, engine, endpoint, connector, gate, self._peers, self._tickets)
+        self._fetcher = PrefixFetcher(
+            engine, endpoint, connector, lifecycle, config.routing.peer_wait_seconds
+        )
+        self._two_leg = TwoLeg(config, endpoint, connector, self.injector)
+        self._decode_role = DecodeRole(
+            config, engine, endpoint, connector, lifecycle, self._fetcher, self._two_leg, self.injector
+        )
         server = endpoint.server
         self.register_methods(server)
         server.answer(SET_ROLE, lambda session, request: self.set_role(request.role))
-        server.stream(PREFILL, PrefillRole(engine, endpoint, connector, gate, self._peers).serve)
-        server.stream(LEND, self._peers.lend)
-        server.stream(PROBE, self._peers.probe)
-        server.answer(CLAIM, self._tickets.serve_claim)
+        server.stream(PREFILL, PrefillRole(engine, connector, lifecycle, self._fetcher).serve)
+        server.stream(LEND, self._fetcher.lend)
+        server.stream(PROBE, self._fetcher.probe)
+        server.answer(CLAIM, self._two_leg.serve_claim)
 
     @asynccontextmanager
     async def _publishing(self, server: Server) -> AsyncIterator[None]:
         """Pass the cache's events, from whichever thread, to the subscribers on this loop."""
-        events, loop = self._config.events, asyncio.get_running_loop()
+        events = self._config.events
+        loop = asyncio.get_running_loop()
         sinks = [EventFeed(server, self.engine.cached_hashes, events.backlog).publish]
 
         def on_events(batch: list[Event]) -> None:
@@ -148,7 +168,7 @@ class NodeService(Service):
 
         async with AsyncExitStack() as stack:
             if self._subscriber:
-                topic = events.topic or f"kv@{self._identity.http}@{self._model.name}"
+                topic = events.topic or f"kv@{self._status.http}@{self._model.name}"
                 publisher = VllmEventPublisher(self._subscriber, topic, self._config.cache.block_size)
                 sinks.append((await stack.enter_async_context(publisher)).publish)
             self.engine.on_cache_event = on_events
@@ -158,32 +178,30 @@ class NodeService(Service):
                 self.engine.on_cache_event = None
 
     def check_ready(self) -> None:
-        self._gate.check()
+        self._lifecycle.check()
 
     def admitted(self) -> AbstractAsyncContextManager[None]:
-        return self._gate.task()
+        return self._lifecycle.task()
 
-    async def stream(self, request: Generate) -> AsyncGenerator[list[Chunk], None]:
+    def stream(self, request: Generate) -> AsyncGenerator[list[Chunk], None]:
         self._check_running()
-        async with aclosing(self._decoder.stream(request)) as batches:
-            async for batch in batches:
-                yield batch
+        return self._decode_role.stream(request)
 
     def decline(self, ticket: Ticket) -> None:
         if self.address:
-            self._tickets.decline(ticket)
+            self._two_leg.decline(ticket)
 
     async def drain(self, seconds: float | None) -> int:
-        return await self._gate.drain(self._config.node.drain_seconds if seconds is None else seconds)
+        return await self._lifecycle.drain(self._config.node.drain_seconds if seconds is None else seconds)
 
     def set_role(self, role: NodeRole | None) -> None:
         """Take work again after a drain, in this role or else the present one. Open requests go on."""
         if role not in (None, *typing.get_args(NodeRole)):
             raise InvalidRequest(f"a node's role is prefill, decode or both, not {role!r}")
         self._check_running()
-        self._identity = replace(self._identity, role=role or self._identity.role)
-        self._gate.set("ready")
-        log.info("ready, in the role %s", self._identity.role)
+        self._status = replace(self._status, role=role or self._status.role)
+        self._lifecycle.set("ready")
+        log.info("ready, in the role %s", self._status.role)
 
     async def tokenizer(self) -> "Tokenizer":
         self._check_running()
@@ -191,18 +209,19 @@ class NodeService(Service):
 
     async def nodes(self) -> list[NodeStatus]:
         if not self.address:
-            return [self._identity]
-        stats, transfers = self.engine.stats(), self.connector.stats()
+            return [self._status]
+        stats = self.engine.stats()
+        transfers = self.connector.stats()
         status = replace(
-            self._identity,
+            self._status,
             blocks=Blocks(stats.total, stats.free, stats.cached, stats.held),
             block_size=self.engine.pool.layout.block_size,
             leases=self.connector.leases,
             running=stats.running,
             kv_bytes_read=dict(self.connector.bytes_read),
-            requests=dict(self._decoder.outcomes),
+            requests=dict(self._decode_role.outcomes),
             tiers={name: counts._asdict() for name, counts in self.engine.tier_stats().items()},
-            peer_fetches=dict(self._peers.fetches),
+            peer_fetches=dict(self._fetcher.fetches),
             waiting=stats.waiting,
             preemptions=stats.preemptions,
             prefix_cache={"queries": stats.prefix_queries, "hits": stats.prefix_hits},
@@ -214,38 +233,41 @@ class NodeService(Service):
         return [status]
 
     def counts(self) -> dict[str, int]:
-        return {"spare_prefills": self._decoder.spare_prefills if self.address else 0}
+        return {"spare_prefills": self._decode_role.spare_prefills if self.address else 0}
 
     def models(self) -> list[Model]:
         return [self._model] if self.address else []
 
     def _check_running(self) -> None:
         if not self.address:
-            raise Unavailable(f"the node is {self._gate.state}")
+            raise Unavailable(f"the node is {self._lifecycle.state}")
 
     async def _watch_model(self) -> None:
-        """A hung device cannot be interrupted, and heartbeats go on, so the node gives its work away."""
+        """Give the node's work away while its model is stalled.
+
+        A hung device cannot be interrupted, and heartbeats go on, so no router would notice by itself.
+        """
         stuck = f"the model made no progress for {self._config.scheduler.stall_seconds:g} s"
         async for stalled in self.engine.stalls():
-            self._gate.set_stalled(stalled)
+            self._lifecycle.set_stalled(stalled)
             if stalled:
                 log.error("%s, so the node takes no work until it does", stuck)
-                self._decoder.give_up(Unavailable(stuck))
+                self._decode_role.fail_all(Unavailable(stuck))
             else:
                 log.warning("the model has moved on")
 
     def _announce(self) -> None:
-        self._identity = replace(self._identity, state=self._gate.state)
-        if self._presence:
-            self._presence.announce()
+        self._status = replace(self._status, state=self._lifecycle.state)
+        if self._heartbeats:
+            self._heartbeats.announce()
 
     def _report(self) -> NodeReport:
         stats = self.engine.stats()
         load = NodeLoad(stats.running, stats.waiting, stats.pending_tokens, stats.free + stats.cached)
-        return NodeReport(self._identity, self._model, load, stats.total * self.engine.pool.layout.block_size)
+        return NodeReport(self._status, self._model, load, stats.total * self.engine.pool.layout.block_size)
 
     def _load(self) -> None:
-        """On a thread, imports included: torch alone would hold up the loop, and so `/live`, for seconds."""
+        """Load the engine, on a thread. Importing torch alone would hold up `/live` for seconds."""
         self._progress("Importing torch")
         import_module("pdmesh.mesh.node.decode")
         from pdmesh.engine.engine import Engine

@@ -6,6 +6,7 @@ sign where there is no secret, so the owner also checks that the lease is for th
 
 import asyncio
 import logging
+import math
 from contextlib import suppress
 from hashlib import sha256
 
@@ -18,8 +19,8 @@ from pdmesh.connector.core import ConnectorCore
 from pdmesh.connector.manifest import Manifest, ManifestMessage
 from pdmesh.control.endpoint import Endpoint
 from pdmesh.control.server import Session
-from pdmesh.engine.sim.simulation import Simulation
 from pdmesh.errors import Error, LeaseLost, Mismatch, Timeout, Unauthorized
+from pdmesh.mesh.node.injection import Injector
 from pdmesh.mesh.node.prefix_fetch import leased
 from pdmesh.mesh.node.request import RequestState
 from pdmesh.mesh.protocol.kv_transfer import CLAIM, Claim, Claimed
@@ -33,54 +34,58 @@ GRACE_SECONDS = 1.0  # for those to leave, when the node stops
 
 
 class TwoLeg:
+    """Both legs of a request that someone else's router splits: `issue` a ticket, and `redeem` one."""
+
     def __init__(
-        self, config: Config, endpoint: Endpoint, connector: ConnectorCore, simulation: Simulation | None
+        self, config: Config, endpoint: Endpoint, connector: ConnectorCore, injector: Injector
     ) -> None:
         self._config = config
         self._endpoint = endpoint
         self._connector = connector
-        self._simulation = simulation
-        self._kept: dict[Claim, Claimed] = {}
+        self._injector = injector
+        self._open_tickets: dict[Claim, Claimed] = {}
         self._releases = Tasks()
 
     async def close(self) -> None:
         await self._releases.close(GRACE_SECONDS)
 
-    async def issue(self, work: RequestState) -> None:
+    async def issue(self, state: RequestState) -> None:
         """The first leg: compute the prompt, answer with a ticket, and return when its lease has ended."""
-        blocks = await work.job.reserve()
-        work.trace.stage("prefill")
-        first = await work.job.prefill()
+        blocks = await state.job.reserve()
+        state.trace.stage("prefill")
+        first = await state.job.prefill()
         async with leased(self._connector, blocks, ready=True) as lease:
-            manifest, claim = lease.manifest, Claim(lease.manifest.lease, _prompt_hash(work))
+            manifest = lease.manifest
+            claim = Claim(manifest.lease, _prompt_hash(state))
             address = Address.parse(manifest.address)
             ticket = Ticket(*address, manifest.epoch, claim.lease, blocks, "", claim.prompt_hash)
-            self._kept[claim] = Claimed(ManifestMessage.of(manifest), work.job.cached_tokens)
+            self._open_tickets[claim] = Claimed(ManifestMessage.of(manifest), state.job.cached_tokens)
             try:
-                work.answer.ticket = replace(
-                    ticket, signature=self._endpoint.keys.sign("ticket", _text(ticket))
+                state.output.ticket = replace(
+                    ticket, signature=self._endpoint.keys.sign("ticket", _signed_bytes(ticket))
                 )
-                work.answer.add_first(first)
-                work.close()
+                state.output.add_first(first)
+                state.close()
                 if await lease.wait() == "expired":
-                    log.warning("a ticket lapsed before any node read its KV", extra=work.trace.extra)
+                    log.warning("a ticket lapsed before any node read its KV", extra=state.trace.extra)
             finally:
-                del self._kept[claim]
+                del self._open_tickets[claim]
 
     def serve_claim(self, session: Session, claim: Claim) -> Claimed:
-        if claim not in self._kept:
+        if claim not in self._open_tickets:
             raise LeaseLost("the ticket is spent or has lapsed, or its lease is for another prompt")
-        return self._kept[claim]
+        return self._open_tickets[claim]
 
-    async def redeem(self, ticket: Ticket, work: RequestState) -> None:
-        """The second leg: load what the job lacks, or say in the Work's summary why not."""
+    async def redeem(self, ticket: Ticket, state: RequestState) -> None:
+        """The second leg: load what the job lacks, or say in the request's summary why not."""
         try:
             owner = self._owner(ticket)
-            if ticket.prompt_hash != _prompt_hash(work):
+            if ticket.prompt_hash != _prompt_hash(state):
                 raise Mismatch("the ticket is for another prompt or cache_salt")
-            await self._load(owner, Claim(ticket.lease, ticket.prompt_hash), await self._reserve(work), work)
+            blocks = await self._reserve(state)
+            await self._load(owner, Claim(ticket.lease, ticket.prompt_hash), blocks, state)
         except Error as error:
-            work.summary = Summary.recomputed(error)
+            state.summary = Summary.recomputed(error)
             self.decline(ticket)
 
     def decline(self, ticket: Ticket) -> None:
@@ -97,45 +102,47 @@ class TwoLeg:
     def _owner(self, ticket: Ticket) -> Address:
         """The address to dial, and the only way to it."""
         keys = self._endpoint.keys
-        if not keys.verify("ticket", _text(ticket), ticket.signature):
+        if not keys.verify("ticket", _signed_bytes(ticket), ticket.signature):
             raise Unauthorized(
                 "the ticket's signature is wrong: it was altered, or made under another secret"
             )
         owner = Address(ticket.host, ticket.port)
-        if not (keys or owner.is_loopback):
+        if not keys.may_dial(owner):
             raise Unauthorized("the ticket's host is not loopback, and no other is dialled without a secret")
         return owner
 
-    async def _reserve(self, work: RequestState) -> list[int]:
+    async def _reserve(self, state: RequestState) -> list[int]:
         """The request holds blocks at the owner, so it waits only so long for blocks here."""
         seconds = self._config.routing.prefill_wait_seconds
         try:
             async with asyncio.timeout(seconds):
-                return await work.job.reserve()
+                return await state.job.reserve()
         except TimeoutError:
             raise Timeout(f"waited {seconds:g} s for blocks on the decode node") from None
 
-    async def _load(self, owner: Address, claim: Claim, blocks: list[int], work: RequestState) -> None:
-        work.trace.stage("transfer")
+    async def _load(self, owner: Address, claim: Claim, blocks: list[int], state: RequestState) -> None:
+        state.trace.stage("transfer")
         peer = await self._endpoint.connect(owner)
         claimed = await peer.call(CLAIM, claim, self._config.transfer.timeout_seconds)
         # The last token is computed here, for its logits, so a block that has no other is not read.
-        size, tokens, have = self._connector.pool.layout.block_size, len(work.prompt) - 1, work.job.cached
-        into = blocks[have : -(-tokens // size)]
+        size = self._connector.pool.layout.block_size
+        have = state.job.cached
+        into = blocks[have : math.ceil((len(state.prompt) - 1) / size)]
         manifest = replace(claimed.manifest, address=str(owner)).to_manifest()
         done = await self._connector.load(manifest, into, skip=have)
         seconds = done.seconds
-        if self._simulation and into:
-            seconds += await self._simulation.transfer(len(work.prompt) - have * size)
-        work.summary = Summary("split", done.transport if into else None, done.nbytes, seconds, seconds)
-        work.loaded, work.cached_there = True, claimed.cached_tokens
+        if into:
+            seconds += await self._injector.transfer(len(state.prompt) - have * size)
+        state.summary = Summary("split", done.transport if into else None, done.nbytes, seconds, seconds)
+        state.loaded = True
+        state.remote_cached_tokens = claimed.cached_tokens
 
 
-def _prompt_hash(work: RequestState) -> str:
-    return sha256(msgpack.encode([work.sampling.cache_salt, work.prompt])).hexdigest()
+def _prompt_hash(state: RequestState) -> str:
+    return sha256(msgpack.encode([state.sampling.cache_salt, state.prompt])).hexdigest()
 
 
-def _text(ticket: Ticket) -> bytes:
-    """What a signature covers."""
+def _signed_bytes(ticket: Ticket) -> bytes:
+    """The bytes that a ticket's signature covers."""
     fields = ticket.host, str(ticket.port), ticket.epoch, ticket.lease, ticket.prompt_hash
     return msgpack.encode([field.encode(errors="replace") for field in fields])

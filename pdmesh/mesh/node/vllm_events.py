@@ -33,7 +33,10 @@ def subscriber_address(endpoint: str) -> Address:
 
 
 class VllmEventPublisher:
-    """It publishes inside `async with`, and never waits. The subscriber may come and go."""
+    """A publisher of cache events to one subscriber, which may come and go.
+
+    It publishes inside `async with`, and never waits.
+    """
 
     def __init__(self, subscriber: Address, topic: str, block_size: int) -> None:
         self._subscriber = subscriber

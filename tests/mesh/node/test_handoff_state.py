@@ -14,7 +14,7 @@ EVENTS = {
     "load": lambda handoff, now: handoff.on_load(now, "tcp", 100, 2.5),
     "ended": lambda handoff, now: handoff.on_answer_ended(),
     "failure": lambda handoff, now: handoff.on_failure(LeaseLost("it lapsed")),
-    "time": lambda handoff, now: handoff.on_time("p:1"),
+    "time": lambda handoff, now: handoff.on_timeout("p:1"),
 }
 
 

@@ -57,7 +57,7 @@ async def both_legs(prefill, decode, prompt=PROMPT, **options):
 
 def signed(ticket, secret=None, **changes):
     ticket = replace(ticket, **changes)
-    return replace(ticket, signature=Keys(secret).sign("ticket", two_leg._text(ticket)))
+    return replace(ticket, signature=Keys(secret).sign("ticket", two_leg._signed_bytes(ticket)))
 
 
 @pytest.mark.parametrize("transport", ["shm", "tcp"])
@@ -212,7 +212,7 @@ async def test_without_a_secret_only_loopback_is_dialled(monkeypatch):
             raise pdmesh.Unavailable("this test dials nothing")
 
         with monkeypatch.context() as patch:
-            patch.setattr(decode._service._tickets._endpoint, "connect", connect)
+            patch.setattr(decode._service._two_leg._endpoint, "connect", connect)
             for host in ("192.0.2.1", "2001:db8::1", "0.0.0.0", "localhost.invalid", "127.0.0.1.invalid", ""):
                 result = await second_leg(decode, signed(ticket, host=host))
                 assert "not loopback" in result.handoff.reason
