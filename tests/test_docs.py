@@ -1,5 +1,6 @@
 """The README's and the docs' examples, their links, and the files and classes that they name."""
 
+import ast
 import re
 import runpy
 import shlex
@@ -85,3 +86,28 @@ def test_files_that_the_pages_name_exist():
     named = re.findall(r"[` ]((?:pdmesh|tests|benchmarks|configs|docs)/[\w/.@-]*[\w/])", text)
     assert named
     assert [path for path in named if not (ROOT / path).exists()] == []
+
+
+def definitions(body):
+    """The names that a module defines, with the members of its classes as `Class.member`."""
+    for node in body:
+        match node:
+            case ast.ClassDef(name=name):
+                yield name
+                yield from (f"{name}.{member}" for member in definitions(node.body))
+            case ast.FunctionDef(name=name) | ast.AsyncFunctionDef(name=name):
+                yield name
+            case ast.Assign(targets=[ast.Name(id=name)]) | ast.AnnAssign(target=ast.Name(id=name)):
+                yield name
+
+
+def test_the_map_of_the_code_names_what_its_files_define():
+    """Each class, constant and `function()` must be in a file that the same step or paragraph names."""
+    found, missing = [], []
+    for step in re.split(r"\n\n|\n *(?:\d+\.|-) ", (ROOT / "docs/develop/code-map.md").read_text()):
+        modules = [ast.parse((ROOT / path).read_text()) for path in re.findall(r"`(pdmesh/\S+\.py)`", step)]
+        defined = {name for module in modules for name in definitions(module.body)}
+        for name in re.findall(r"`([A-Z][\w.]*(?=`)|\w+(?=\(\)`))", step):
+            (found if name in defined else missing).append(name)
+    assert found
+    assert missing == []
