@@ -130,10 +130,12 @@ class Blocks(Struct, frozen=True):
 
 
 class LinkStatus(Struct, frozen=True):
-    """The transport by which a node reads from one peer."""
+    """The link by which a node reads from one peer."""
 
-    transport: Name
-    reason: str = ""  # why no better transport is in use
+    transport: Name  # "none" while the link is down
+    reason: str = ""  # why the link is down, or else why no better transport is in use
+    state: Literal["up", "down"] = "up"
+    bytes_per_second: float | None = None  # None: too little has been read to tell
 
 
 class NodeStatus(Struct, frozen=True, omit_defaults=True):
