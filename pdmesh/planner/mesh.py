@@ -12,7 +12,7 @@ from pdmesh.config import Config
 from pdmesh.errors import Error, Overloaded, Timeout
 from pdmesh.mesh.protocol.membership import NodeLoad
 from pdmesh.mesh.protocol.messages import NodeRole
-from pdmesh.mesh.router.placement import Choice, Placement
+from pdmesh.mesh.router.placement import POLICIES, Choice, Placement
 from pdmesh.planner.clock import Clock, Task, Waits
 from pdmesh.planner.costs import Costs
 from pdmesh.planner.node import TOKEN, VirtualJob, VirtualNode
@@ -80,7 +80,7 @@ class VirtualMesh:
         self._placement: Placement[VirtualNode] = Placement(config.routing, self._block_size, seed=0)
         for node in self.nodes:
             self._placement.add(node, node.role)
-            if config.routing.policy == "cache_aware":
+            if POLICIES[config.routing.policy].uses_caches:
                 node.scheduler.cache.on_event = partial(self._on_kv_events, node)
 
     def arrive(self, arrival: Arrival) -> None:

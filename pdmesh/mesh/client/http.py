@@ -36,18 +36,26 @@ SILENCE_SECONDS = 30.0
 
 
 class _ModelsBody(Struct):
+    """The body of `GET /v1/models`."""
+
     data: list[ModelCard]
 
 
 class _StatusBody(Struct):
+    """The body of `GET /status`."""
+
     nodes: list[NodeStatus]
 
 
 class _ErrorDetail(Struct):
+    """The part of OpenAI's error object that a client reads."""
+
     message: str
 
 
 class _ErrorBody(Struct):
+    """The body of a response whose status is not 200."""
+
     error: _ErrorDetail
 
 

@@ -151,7 +151,8 @@ class DecodeRole:
         elif prefills:
             await self._split(request, prefills, state)
         self.outcomes[state.summary.outcome] += 1
-        if reason := state.summary.reason:
+        reason = state.summary.reason
+        if reason:
             log.warning(
                 "a hand-off failed, so this node computes the prompt: %r", reason, extra=state.trace.extra
             )
@@ -179,7 +180,8 @@ class DecodeRole:
         for prefill in prefills:
             if prefill in self._silent_prefills:
                 continue
-            if reason := state.summary.reason:
+            reason = state.summary.reason
+            if reason:  # the last attempt's
                 self.spare_prefills += 1
                 log.warning("a hand-off failed, so %s is asked: %r", prefill, reason, extra=trace.extra)
             handoff = HandOff(

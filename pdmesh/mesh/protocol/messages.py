@@ -6,8 +6,7 @@ from msgspec import Meta, Struct
 
 from pdmesh.control.messages import Method
 from pdmesh.errors import Error
-from pdmesh.request import FinishReason, Sampling, TokenId
-from pdmesh.request import Sent as Sent
+from pdmesh.request import FinishReason, Sampling, Sent, TokenId
 
 MAX_MESSAGES = 16384
 

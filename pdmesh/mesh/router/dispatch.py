@@ -23,9 +23,10 @@ from pdmesh.errors import (
     with_context,
 )
 from pdmesh.mesh.protocol.membership import retry_backoff
-from pdmesh.mesh.protocol.messages import GENERATE, Chunk, Generate, Sent
+from pdmesh.mesh.protocol.messages import GENERATE, Chunk, Generate
 from pdmesh.mesh.router.placement import POLICIES, Choice
 from pdmesh.mesh.router.registry import Identity, Member, ModelGroup, Registry
+from pdmesh.request import Sent
 from pdmesh.text.tokenizer import tokenize
 from pdmesh.tracing import Trace
 
@@ -143,7 +144,8 @@ class RoutedRequest:
             self._failures = 0
             self._tried.clear()
             self._backoff.reset()
-        if usage := batch[-1].usage:
+        usage = batch[-1].usage
+        if usage:
             self._ended = True
             self._trace.end()  # a caller may stop at this batch
             if self._most_cached is not None and usage.cached_tokens > self._most_cached:

@@ -212,7 +212,8 @@ class Registry:
                     if (why := _refusal(alike[0], others[0]))
                     for other in others
                 )
-                if listed := dict(itertools.islice(refused, MAX_REFUSED)):
+                listed = dict(itertools.islice(refused, MAX_REFUSED))
+                if listed:
                     refusals |= dict.fromkeys(alike, listed)
         return refusals
 

@@ -94,7 +94,8 @@ class NodeWatcher:
     def _on_heartbeat(self, session: Session, heartbeat: Heartbeat) -> None:
         if self._closed:
             raise Unavailable("the router is shutting down")
-        if member := self._registry.get(session.hello.epoch):
+        member = self._registry.get(session.hello.epoch)
+        if member:
             self._registry.record_heartbeat(member, heartbeat)
             self._ensure_tokenizer(member)
         else:

@@ -9,8 +9,9 @@ import pdmesh
 from pdmesh.address import Address
 from pdmesh.control.endpoint import Endpoint
 from pdmesh.mesh.protocol import membership
-from pdmesh.mesh.protocol.messages import SET_ROLE, Sent, SetRole, Ticket
+from pdmesh.mesh.protocol.messages import SET_ROLE, SetRole, Ticket
 from pdmesh.mesh.router import registry
+from pdmesh.request import Sent
 from tests.mesh.meshes import ask, chunks_of
 from tests.mesh.stubs import Stub, joined, registry_of, stub_mesh
 from tests.waiting import until
