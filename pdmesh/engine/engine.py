@@ -106,6 +106,10 @@ class Engine:
     def stats(self) -> SchedulerStats:
         return self._model_thread.stats()
 
+    def prefill_rate(self) -> float | None:
+        """Prompt tokens a second, as measured over recent steps. None until a prompt has been computed."""
+        return self._scheduler.meter.rate
+
     async def stalls(self) -> AsyncIterator[bool]:
         """Yield True when the model has been in one layer for `stall_seconds`, and False when it moves on.
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
@@ -140,6 +141,7 @@ class ModelThread:
         with self.lock:
             while self._serving:
                 if step := self._scheduler.schedule():
+                    self._scheduler.meter.begin(step.prompt_tokens, time.monotonic())
                     return step
                 self.lock.wait()
         return None
@@ -161,7 +163,12 @@ class ModelThread:
             log.warning("a step is computed again: %s", load_errors[0])
         elif failure and not isinstance(failure, _StepAborted):
             log.error("a step of %d sequences failed", len(step.sequences), exc_info=failure)
+        ended = time.monotonic()
         with self.lock:
+            if failure or loads:  # it was cut short, or waited for a tier
+                self._scheduler.meter.cancel()
+            else:
+                self._scheduler.meter.end(ended)
             for sequence in loads:
                 self._finish_load(sequence)
             if load_errors:

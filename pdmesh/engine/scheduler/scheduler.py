@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from pdmesh.config.schema import SchedulerConfig
 from pdmesh.engine.scheduler.admission import Admission
+from pdmesh.engine.scheduler.prefill_meter import PrefillMeter
 from pdmesh.engine.scheduler.prefix_cache import PrefixCache
 from pdmesh.engine.scheduler.queues import SequenceQueues
 from pdmesh.engine.scheduler.rows import Rows
@@ -47,6 +48,7 @@ class Scheduler:
         self.allocator = self.cache.allocator
         self.rows = Rows(min(config.max_running, blocks))
         self.queues = SequenceQueues()
+        self.meter = PrefillMeter(config.token_budget)  # the driver times each step with it
         self.changed: set[Request] = set()  # those whose callers must be woken; the driver empties it
         self._config = config
         self._block_size = block_size

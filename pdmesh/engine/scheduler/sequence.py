@@ -142,3 +142,7 @@ class Step:
     counts: list[int]
     decodes: int  # this many come first, and have one token each
     complete: int  # this many come first, reach their last token, and are sampled
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(self.counts) - self.decodes
