@@ -19,6 +19,8 @@ def _as_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
 
 
 class Address(NamedTuple):
+    """A host, by name or number, and a port."""
+
     host: str
     port: int
 

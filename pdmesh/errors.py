@@ -49,7 +49,7 @@ class Mismatch(Error):
 
 
 class ProtocolError(Error):
-    """Bytes from a peer, or a ticket, make no sense."""
+    """Bytes from a peer, or a serialized manifest, make no sense."""
 
 
 class LeaseLost(Error):

@@ -11,6 +11,8 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 Port = Annotated[int, Meta(ge=0, le=65535)]
 Role = Literal["prefill", "decode", "both", "router"]
+TransportName = Literal["rdma", "shm", "tcp"]
+TransportChoice = Literal["auto", TransportName]
 StagingMode = Literal["sync", "non_blocking", "async"]
 
 
@@ -71,7 +73,7 @@ class TransferConfig(Section, frozen=True):
     Its keys are also keyword arguments of a `Connector`.
     """
 
-    transport: Literal["auto", "rdma", "shm", "tcp"] = "auto"
+    transport: TransportChoice = "auto"
     lease_seconds: Seconds = 30.0
     timeout_seconds: Seconds = 120.0
     silence_seconds: Seconds = 10.0

@@ -1,15 +1,15 @@
 """The types of a connector's keywords, for editors. The values are checked by the config's parser."""
 
-from typing import Literal, TypedDict
+from typing import TypedDict
 
-from pdmesh.config.schema import StagingMode
+from pdmesh.config.schema import StagingMode, TransportChoice
 from pdmesh.control.keys import Secrets
 
 
 class TransferOptions(TypedDict, total=False):
     """The keys of `[transfer]`, as keywords. TransferConfig has their defaults and limits."""
 
-    transport: Literal["auto", "rdma", "shm", "tcp"]
+    transport: TransportChoice
     lease_seconds: float
     timeout_seconds: float
     silence_seconds: float

@@ -9,13 +9,14 @@ from bisect import bisect_left
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing, contextmanager
 
+from pdmesh.config.schema import TransportName
 from pdmesh.errors import Error
 from pdmesh.mesh.protocol.messages import Chunk
 from pdmesh.request import FinishReason
 
 # Seconds, from 0.1 ms to 1,000 s.
 BOUNDS = (*(round(step * 10.0**power, 6) for power in range(-4, 3) for step in (1, 1.5, 2.5, 4, 6)), 1000.0)
-TRANSPORTS = ("rdma", "shm", "tcp")
+TRANSPORTS = typing.get_args(TransportName)
 
 
 class Histogram:
