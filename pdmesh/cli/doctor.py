@@ -29,7 +29,7 @@ def doctor(config: Config, peer: str | None, as_json: bool) -> None:
     status is then 1 if a node on this machine could not work with that daemon.
     """
     from pdmesh.launch.doctor import examine
-    from pdmesh.launch.probe import examine_peer
+    from pdmesh.launch.doctor_peer import examine_peer
 
     groups = examine() if peer is None else asyncio.run(examine_peer(peer, config))
     working = [name for name, finding in groups.get("transports", {}).items() if finding.ok]

@@ -24,7 +24,7 @@ from pdmesh.data.transport import SLICE_BYTES, Disconnect, Transport, TransportC
 from pdmesh.errors import Unavailable
 from pdmesh.threads import in_thread
 
-# Best first. A new transport also needs its name in TransferConfig and TransferOptions.
+# Best first.
 TRANSPORTS: dict[str, type[Transport[Any, Any]]] = {
     transport.name: transport for transport in (RdmaTransport, ShmTransport, TcpTransport)
 }

@@ -154,13 +154,15 @@ class Method(Generic[Request, Response]):
     """A call's name and types. Annotate the constant, since a response may be a union or None.
 
     With `needs_same_kv`, both ends refuse the call with Mismatch unless their layouts and models agree.
+    `since` is the protocol version that brought it: a call to an older peer is refused by name.
     """
 
     def __init__(
-        self, name: str, request: type[Request], response: Any, *, needs_same_kv: bool = False
+        self, name: str, request: type[Request], response: Any, *, needs_same_kv: bool = False, since: int = 1
     ) -> None:
         self.name = name
         self.needs_same_kv = needs_same_kv
+        self.since = since
         self.request: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(request)
         self.response: msgspec.msgpack.Decoder[Response] = msgspec.msgpack.Decoder(response)
 

@@ -28,7 +28,16 @@ from pdmesh.control.messages import (
     encode,
 )
 from pdmesh.control.sockets import AsyncSocket, Keepalive, Monitor, Socket, new_socket
-from pdmesh.errors import Error, Overloaded, ProtocolError, Timeout, Unauthorized, Unavailable, with_context
+from pdmesh.errors import (
+    Error,
+    Mismatch,
+    Overloaded,
+    ProtocolError,
+    Timeout,
+    Unauthorized,
+    Unavailable,
+    with_context,
+)
 
 MAX_UNREAD = 1 << 18  # replies to one call
 NEVER_MS = 1 << 29  # turning reconnection off would also drop the last replies of a peer that closes
@@ -145,12 +154,25 @@ class Peer:
         self._raw.connect(f"tcp://{self.numeric}")
         self._socket.send(encode(self._own))  # if it fails, the monitor says why
 
+    def require(self, version: int, feature: str) -> None:
+        """Raise Mismatch unless the connection speaks `version`, which `feature` needs.
+
+        Call it before sending a field that an older peer would ignore, if that would change the result.
+        """
+        if self.version < version:
+            raise Mismatch(
+                f"protocol differs: {feature} needs version {version}, and the peer shares only "
+                f"{self.version}: upgrade it",
+                peer=str(self.address),
+            )
+
     def open(
         self, method: Method[Request, Response], request: Request, timeout: float | None = None
     ) -> Replies[Response]:
         """Start a call. Both ends give it up after `timeout`, or when the other falls silent."""
         if self.failure:
             raise with_context(self.failure, self.address, method.name)
+        self.require(method.since, method.name)
         if method.needs_same_kv:
             self._own.check_kv(self.hello)
         if timeout is not None:

@@ -1,17 +1,6 @@
 """The interface between the connector and a transport, which is one way to move KV between two processes.
 
-To add a transport:
-
-1. Subclass `Transport`, with a dataclass each for the handshake's request and reply. Its `connect` returns a
-   `Link`; if reads are blocking calls, subclass `ThreadedLink`. shm.py is the shortest example.
-2. Register the class in `TRANSPORTS` in pdmesh/connector/transports.py, whose order is the preference.
-3. Add its name to the literal of `TransferConfig.transport` in pdmesh/config/schema.py.
-4. Add its name to `TRANSPORTS` in pdmesh/mesh/metrics.py, which labels the metrics.
-5. Subclass both conformance suites: tests/data/conformance.py for the transport alone, and
-   tests/connector/conformance.py for a connector over it.
-
-`pdmesh doctor` (launch/doctor.py, launch/probe.py) and `pdmesh bench transfer` (bench/link/reader.py) also
-have an entry for each transport.
+docs/develop/code-map.md lists the steps to add one.
 """
 
 import asyncio

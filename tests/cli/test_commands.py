@@ -17,6 +17,7 @@ from click.testing import CliRunner
 import pdmesh
 from pdmesh.cli import main
 from pdmesh.cli.settings import configured
+from pdmesh.connector.transports import TRANSPORTS
 from pdmesh.launch.resources import _cpu_quota
 from tests.launch.processes import (
     command,
@@ -85,7 +86,7 @@ def test_a_bad_flag_gets_one_line(arguments, message):
 
 def test_doctor():
     found = json.loads(CliRunner().invoke(main, ["doctor", "--json"]).stdout)
-    assert list(found["transports"]) == ["rdma", "shm", "tcp"]
+    assert list(found["transports"]) == list(TRANSPORTS)
     assert found["transports"]["tcp"]["ok"]
     assert all(finding["ok"] or finding["fix"] for finding in found["transports"].values())
     shown = CliRunner().invoke(main, ["doctor"]).stdout

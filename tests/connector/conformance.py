@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from pdmesh import Connector, KVLayout, KVPool, LeaseLost, Manifest, Timeout
+from pdmesh.connector.transports import TRANSPORTS
 from tests.pools import LAYOUT, contents, filled, rearranged, refill, same, untouched
 from tests.waiting import until
 
@@ -46,7 +47,7 @@ class Conformance:
             done = await decode.load(Manifest.from_bytes(lease.manifest.to_bytes()), into=[0, 5, 2])
             assert await lease.wait() == "released"
         assert (done.transport, done.nbytes) == (self.transport, 3 * LAYOUT.block_bytes)
-        assert decode.bytes_read == {"rdma": 0, "shm": 0, "tcp": 0, self.transport: done.nbytes}
+        assert decode.bytes_read == dict.fromkeys(TRANSPORTS, 0) | {self.transport: done.nbytes}
         assert same(prefill.pool, [7, 3, 9], decode.pool, [0, 5, 2])
         assert untouched(decode.pool, apart_from=[0, 5, 2])
 

@@ -193,6 +193,9 @@ async def test_both_ends_keep_the_version_that_they_agreed_on():
         peer = await caller.connect(service.address)
         (session,) = service.endpoint.server.sessions.values()
         assert (peer.version, session.version) == (2, 2)
+        assert await peer.call(Method("echo", bytes, bytes, since=2), b"x") == b"x"
+        with pytest.raises(Mismatch, match="echo needs version 3, and the peer shares only 2"):
+            await peer.call(Method("echo", bytes, bytes, since=3), b"x")
 
 
 @pytest.mark.parametrize("checking", ["caller", "server"])

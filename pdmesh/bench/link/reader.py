@@ -30,7 +30,8 @@ from pdmesh.data.pool import KVPool
 from pdmesh.errors import Unavailable
 from pdmesh.tasks import uninterruptible
 
-LIMITS = {"rdma": "ib_read_bw", "shm": "memcpy", "tcp": "iperf3 -Z"}
+LIMITS = {"rdma": "ib_read_bw", "shm": "memcpy", "tcp": "iperf3 -Z"}  # as the report names them
+NETWORK_TOOLS: dict[str, limits.Tool] = {"rdma": "ib_read_bw", "tcp": "iperf3"}
 MEMCPY_BYTES = 256 << 20  # well beyond a processor's cache
 
 
@@ -98,7 +99,7 @@ class _ReaderEnd:
             return limits.memcpy(*self._buffers)
         if LIMITS[transport] in self._result.skipped:
             return None
-        tool: limits.Tool = "iperf3" if transport == "tcp" else "ib_read_bw"
+        tool = NETWORK_TOOLS[transport]
         try:
             with self._peer.open(LIMIT, LimitRequest(tool)) as server:
                 address = Address(self._peer.host, await server.one())

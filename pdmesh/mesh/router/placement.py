@@ -42,7 +42,9 @@ _ROW = np.dtype(
         ("ready_until", np.float64),
         ("turn", np.float64),  # when it was last chosen
         ("max_length", np.float64),
-        ("free_tokens", np.float64),  # at its last report, less those sent there since
+        # Room in its pool at its last report, less the prompts sent there since to decode. Cached blocks
+        # count as room. It is 0 while requests wait there, and infinite until the node has reported.
+        ("free_tokens", np.float64),
         ("routers", np.float64),  # how many send it work
         ("own_load", np.float64),  # the cost of what this object placed there, and has not seen end
         ("load", np.float64),  # the estimate of what all routers did
@@ -55,7 +57,9 @@ class Policy(NamedTuple):
     """A routing policy.
 
     `costs` is given the table, and the prompt tokens that each node has not cached. It returns two costs for
-    each node: if it computes those tokens, and if it reads their KV from a prefill node.
+    each node: if it computes those tokens, and if it reads their KV from a prefill node. The table also has
+    rows for nodes that do not qualify or have left, whose costs are ignored. A policy that depends on which
+    nodes qualify, such as one that samples two of them, belongs in `Placement._cheapest`.
     """
 
     costs: Callable[[Table, Tokens], tuple[Costs, Costs]]
@@ -308,7 +312,8 @@ class Placement(Generic[NodeKey]):
     def _cheapest(self, cost: Costs, among: Flags) -> int:
         """The row of least cost. Of equals, the one that was chosen longest ago."""
         cost = np.where(among, cost, math.inf)
-        return int(np.where(cost == cost.min(), self._table["turn"], math.inf).argmin())
+        cheapest = among & (cost == cost.min())  # a policy may give every node an infinite cost
+        return int(np.where(cheapest, self._table["turn"], math.inf).argmin())
 
     def _assign(self, index: int, charges: _Charges) -> None:
         self._table["turn"][index] = next(self._turns)

@@ -6,6 +6,7 @@ import math
 import pytest
 
 import pdmesh
+from pdmesh.connector.transports import TRANSPORTS
 from pdmesh.mesh.node import output
 from pdmesh.text.tokenizer import ByteTokenizer
 from tests.mesh.meshes import (
@@ -49,7 +50,7 @@ async def test_boundaries(transport):
                 assert result.handoff.nbytes == (math.ceil(length / B) * BLOCK_BYTES if max_tokens > 1 else 0)
                 read, count = read + result.handoff.nbytes, count + 1
         status = (await nodes_of(mesh.router))["decode"]
-        assert status["kv_bytes_read"] == {"rdma": 0, "shm": 0, "tcp": 0} | {transport: read}
+        assert status["kv_bytes_read"] == dict.fromkeys(TRANSPORTS, 0) | {transport: read}
         assert status["requests"] == {"split": count, "local": count, "recomputed": 0}
 
 

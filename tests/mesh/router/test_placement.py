@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from pdmesh.config.schema import RoutingConfig
 from pdmesh.mesh.protocol.membership import NodeLoad
-from pdmesh.mesh.router.placement import POLICIES, Placement
+from pdmesh.mesh.router.placement import POLICIES, Placement, Policy
 from pdmesh.mesh.router.prefix_index import PROBES, PrefixIndex
 
 B = 16
@@ -32,6 +32,14 @@ def peek(placement, now=0, **options):
     if choice := placement.place(TOKENS, HASHES, now, **options):
         placement.finish(choice)
     return choice
+
+
+def test_infinite_costs_still_choose_a_node_of_the_right_role(monkeypatch):
+    endless = Policy(lambda table, missing: (np.full(len(table), np.inf),) * 2, uses_caches=False)
+    monkeypatch.setitem(POLICIES, "least_load", endless)
+    placement = placement_of("least_load", d="decode", p="prefill", gone="decode")
+    placement.remove("gone")
+    assert {(choice.decode, choice.prefill) for choice in (peek(placement) for _ in range(4))} == {("d", "p")}
 
 
 @pytest.mark.parametrize("policy", ["cache_aware", "least_load", "round_robin"])

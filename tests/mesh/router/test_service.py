@@ -7,6 +7,7 @@ from importlib import metadata
 import pytest
 
 import pdmesh
+from pdmesh.connector.transports import TRANSPORTS
 from pdmesh.mesh.router import registry
 from pdmesh.text.tokenizer import ByteTokenizer
 from tests.mesh.meshes import BLOCK_BYTES, FOREVER, SIM, ask, idle, node, nodes_of, pair, shows, sim_mesh
@@ -36,7 +37,7 @@ async def test_requests_spread_over_several_pairs():
         "blocks": {"total": 64, "free": 64, "cached": 0, "held": 0},
         "leases": 0,
         "running": 0,
-        "kv_bytes_read": {"rdma": 0, "shm": 2 * BLOCK_BYTES, "tcp": 0},
+        "kv_bytes_read": dict.fromkeys(TRANSPORTS, 0) | {"shm": 2 * BLOCK_BYTES},
         "requests": {"split": 2, "local": 0, "recomputed": 0},
         "tiers": {},
         "peer_fetches": {"hits": 0, "misses": 0, "errors": 0, "blocks": 0},
