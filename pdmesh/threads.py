@@ -19,14 +19,24 @@ T = TypeVar("T")
 async def in_thread(work: Callable[[], T]) -> T:
     """Run `work` on a thread of the event loop's default executor, and return its result.
 
-    A cancelled caller still waits for it to end. While the interpreter exits, that executor refuses jobs, and
+    A cancelled caller still waits for it to end. If no thread can be had, as while the interpreter exits,
     `work` runs on the caller's thread.
     """
+    outcome: Future[T] = shared_future()
+    claim = threading.Lock()
+
+    def run_once() -> None:
+        if claim.acquire(blocking=False):
+            try:
+                outcome.set_result(work())
+            except BaseException as error:
+                outcome.set_exception(error)
+
     try:
-        running = asyncio.get_running_loop().run_in_executor(None, work)
-    except RuntimeError:
-        return work()
-    return await uninterruptible(running)
+        asyncio.get_running_loop().run_in_executor(None, run_once)
+    except RuntimeError:  # an executor that fails to start a thread has queued the job all the same
+        run_once()
+    return await uninterruptible(asyncio.wrap_future(outcome))
 
 
 def shared_future() -> Future[Any]:

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -134,3 +135,16 @@ async def test_a_cancelled_caller_waits_for_its_thread():
     hang.released.set()
     with pytest.raises(asyncio.CancelledError):
         await call
+
+
+async def test_work_runs_once_though_no_thread_can_be_started(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    loop, ran = asyncio.get_running_loop(), []
+    loop.set_default_executor(ThreadPoolExecutor(1))
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse)
+        assert await in_thread(lambda: ran.append(1) or "result") == "result"
+    await in_thread(int)  # this starts a thread, which first finds the refused job in its queue
+    assert ran == [1]
