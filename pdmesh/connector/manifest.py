@@ -64,7 +64,10 @@ class ManifestMessage(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @classmethod
     def of(cls, manifest: Manifest) -> "ManifestMessage":
         fields = msgspec.structs.asdict(manifest)
-        fields["layout"] = LayoutMessage.of(manifest.layout) if manifest.layout else None
+        if isinstance(
+            manifest.layout, KVLayout
+        ):  # like any hand-made field, another is the reader's to check
+            fields["layout"] = LayoutMessage.of(manifest.layout)
         return cls(**fields)
 
     def to_manifest(self) -> Manifest:

@@ -182,3 +182,15 @@ async def test_small_reads_keep_descriptors_flat(loads):
         await asyncio.gather(*(load_often(block, loads // 20) for block in range(20)))
         assert open_descriptors() <= before + 4  # a second lane may have opened only now
     assert same(prefill.pool, range(20), decode.pool, range(20))
+
+
+def test_a_hand_made_layout_is_checked_by_the_reader():
+    def sent(layout):
+        return Manifest.from_bytes(Manifest(address="127.0.0.1:1", layout=layout).to_bytes())
+
+    assert sent({"layers": 2, "kv_heads": 4, "head_dim": 8}).layout.kv_heads == 4
+    for layout in ("plain", {}, {"layers": 0, "kv_heads": 4, "head_dim": 8}):
+        with pytest.raises(ProtocolError, match=r"not a manifest.*layout"):
+            sent(layout)
+    with pytest.raises(InvalidRequest, match="cannot be encoded"):
+        sent(object())
