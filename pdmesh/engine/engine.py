@@ -1,12 +1,9 @@
 """The engine: a model, its pool, and a thread that serves requests in batches."""
 
 import asyncio
-import secrets
 from collections.abc import AsyncIterator, Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Self
-
-from msgspec.structs import replace
 
 from pdmesh.cache.events import POOL, Event
 from pdmesh.cache.hashes import block_hashes, root_hash
@@ -22,6 +19,7 @@ from pdmesh.engine.scheduler.sequence import Request
 from pdmesh.engine.sim.runner import SimRunner
 from pdmesh.errors import InvalidRequest
 from pdmesh.request import Sampling, Sent
+from pdmesh.seeds import DefaultSeeds
 from pdmesh.text.hub import LOADING
 from pdmesh.text.tokenizer import Tokenizer, load_tokenizer
 from pdmesh.threads import in_thread
@@ -47,6 +45,7 @@ class Engine:
         self._capacity = blocks * block_size
         self._cache_config = config.cache
         self._stall_seconds = config.scheduler.stall_seconds
+        self._seeds = DefaultSeeds(config)
         self._tiers: Tiers | None = None
         self._contents = TierContents(self._publish)
         self._scheduler = Scheduler(config.scheduler, blocks, block_size)
@@ -169,8 +168,7 @@ class Engine:
         self._check_ids("logit_bias", sampling.logit_bias)
         self._check_ids("stop_token_ids", sampling.stop_token_ids)
         self._model_thread.check_room()
-        if sampling.seed is None:
-            sampling = replace(sampling, seed=secrets.randbits(63))
+        sampling = self._seeds.fill(sampling)
         stop_ids = frozenset(sampling.stop_token_ids)
         if not sampling.ignore_eos:
             stop_ids |= self.runner.eos_ids
