@@ -121,6 +121,12 @@ def bound_address(router: Router) -> Address:
     return router._router.bound
 
 
+async def final_drain(daemon: Daemon) -> int:
+    """The drain before a daemon's process exits. Calling it off would cut every stream, so nobody may."""
+    daemon._service.begin_shutdown()
+    return await daemon.drain()
+
+
 def _started(address: Address | None) -> Address:
     if address is None:
         raise Unavailable("the daemon is not running: use it in `async with`")

@@ -13,7 +13,7 @@ from typing import Any
 
 import uvloop
 
-from pdmesh.launch.embed import Daemon
+from pdmesh.launch.embed import Daemon, final_drain
 from pdmesh.launch.logs import FORMATS, adopt_libraries
 from pdmesh.tracing import exporting
 
@@ -121,7 +121,7 @@ def serve(
             log.info(
                 "draining for up to %g s; a second signal exits at once", ready.config.node.drain_seconds
             )
-            if cut := await ready.drain():
+            if cut := await final_drain(ready):
                 log.warning("the drain timed out, and cut %d requests and leases", cut)
 
     # A model that is loading cannot be interrupted, and nothing needs cleaning up yet.

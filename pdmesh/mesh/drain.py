@@ -37,11 +37,13 @@ class Lifecycle:
     def __init__(
         self, daemon: Literal["node", "router"], on_change: Callable[[], None] = lambda: None
     ) -> None:
+        self.shutting_down = False  # the process exits when its drain ends, so nobody may call that off
         self._daemon = daemon
         self._state: State = "loading"
         self._stalled = False
         self._on_change = on_change
         self._open: set[_Admission] = set()
+        self._idle = asyncio.Event()  # set when the last open work has ended
         self._drain: asyncio.Future[int | None] | None = None  # None as its result: it was called off
         self._timer: asyncio.TimerHandle | None = None
         self._deadline = 0.0
@@ -69,6 +71,10 @@ class Lifecycle:
         """Raise Unavailable unless the calling task may start work."""
         if not self.admits():
             raise Unavailable(f"the {self._daemon} is {self.state}")
+
+    def check_may_resume(self) -> None:
+        if self.shutting_down:
+            raise Unavailable(f"the {self._daemon} is shutting down, and cannot resume")
 
     @asynccontextmanager
     async def task(self) -> AsyncIterator[None]:
@@ -133,6 +139,11 @@ class Lifecycle:
             raise Unavailable(f"the drain was called off: the {self._daemon} is {self.state}")
         return cut_count
 
+    async def wait_idle(self) -> None:
+        """Wait for a moment at which no work is open."""
+        if self._open:
+            await self._idle.wait()
+
     def cut_open_work(self) -> None:
         """Do now what a drain does at its timeout."""
         for admission in list(self._open):
@@ -148,6 +159,7 @@ class Lifecycle:
     def _admit(self, admission: _Admission) -> Iterator[_Admission]:
         self.check()
         self._open.add(admission)
+        self._idle.clear()
         try:
             yield admission
         finally:
@@ -155,7 +167,10 @@ class Lifecycle:
             self._end_drain_if_idle()
 
     def _end_drain_if_idle(self) -> None:
-        if self._drain and not self._open:
+        if self._open:
+            return
+        self._idle.set()
+        if self._drain:
             log.info("drained: %d requests and leases were cut", self._cut_count)
             self._enter("drained", self._cut_count)
 

@@ -13,6 +13,7 @@ from pdmesh.address import Address
 from pdmesh.config.schema import NodeConfig
 from pdmesh.control.server import Server, Session
 from pdmesh.errors import ConfigError
+from pdmesh.mesh.drain import Lifecycle
 from pdmesh.mesh.metrics import Metrics
 from pdmesh.mesh.protocol.messages import (
     DRAIN,
@@ -68,6 +69,7 @@ class Service(ABC):
     """
 
     address: Address | None = None  # the control address that peers dial, while it runs
+    _lifecycle: Lifecycle
 
     @abstractmethod
     def running(self, http: Address) -> AbstractAsyncContextManager[None]:
@@ -108,6 +110,10 @@ class Service(ABC):
 
         None stands for `node.drain_seconds`.
         """
+
+    def begin_shutdown(self) -> None:
+        """Refuse to resume from now on, so that the next drain runs to its end."""
+        self._lifecycle.shutting_down = True
 
     @abstractmethod
     def counts(self) -> dict[str, int]:

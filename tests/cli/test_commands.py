@@ -6,7 +6,7 @@ import re
 import signal
 import subprocess
 import sys
-from contextlib import aclosing, suppress
+from contextlib import AsyncExitStack, aclosing, suppress
 from pathlib import Path
 
 import aiohttp
@@ -262,6 +262,26 @@ async def test_ctrl_c_or_a_second_signal_waits_for_no_drain(first, status):
                 await says(serve, "draining for up to 3600 s")
                 serve.terminate()
             assert await serve.wait() == status
+
+
+@pytest.mark.parametrize("role", ["router", "both"])
+async def test_a_drain_after_sigterm_cannot_be_called_off(role):
+    flags = [f"--set=sim.inter_token_latency={FOREVER}", "--set=node.drain_seconds=3600"]
+    async with command("serve", f"--role={role}", "--engine=sim", "--port=0", *flags) as serve:
+        address = (await says(serve, r"control (\S+)\)"))[1]
+        client = pdmesh.Client(address)
+        async with AsyncExitStack() as stack:
+            if role == "router":
+                await stack.enter_async_context(node("both", {"sim.inter_token_latency": FOREVER}, address))
+                await shows(client, "both", lambda node: node["state"] == "ready")
+            async with aclosing(client.generate("Hello")) as chunks:
+                await anext(chunks)
+                serve.terminate()
+                await says(serve, "draining for up to 3600 s")
+                with pytest.raises(pdmesh.Unavailable, match="is shutting down, and cannot resume"):
+                    await client.set_role()
+                assert (await client.status())["nodes"][0]["running"] == 1
+            assert await serve.wait() == 0
 
 
 async def test_up_starts_though_an_import_prints(tmp_path):

@@ -199,6 +199,7 @@ class NodeService(Service):
         if role not in (None, *typing.get_args(NodeRole)):
             raise InvalidRequest(f"a node's role is prefill, decode or both, not {role!r}")
         self._check_running()
+        self._lifecycle.check_may_resume()
         self._status = replace(self._status, role=role or self._status.role)
         self._lifecycle.set("ready")
         log.info("ready, in the role %s", self._status.role)

@@ -116,12 +116,15 @@ class RouterService(Service):
             raise
 
     async def drain(self, seconds: float | None) -> int:
-        try:
-            return await self._lifecycle.drain(
-                self._config.node.drain_seconds if seconds is None else seconds
-            )
-        except Unavailable:  # it was called off, which a router reports as nothing cut
-            return 0
+        seconds = self._config.node.drain_seconds if seconds is None else seconds
+        deadline = asyncio.get_running_loop().time() + seconds
+        with suppress(Unavailable):
+            return await self._lifecycle.drain(seconds)
+        # It was called off, so it cuts nothing. But its caller may stop the router next, so it still waits.
+        with suppress(TimeoutError):
+            async with asyncio.timeout_at(deadline):
+                await self._lifecycle.wait_idle()
+        return 0
 
     async def nodes(self) -> list[NodeStatus]:
         members = sorted(self._registry, key=lambda member: member.node.id)
@@ -154,6 +157,7 @@ class RouterService(Service):
     def _end_drain(self, session: Session, request: SetRole) -> None:
         if request.role:
             raise InvalidRequest("a router cannot take a node's role")
+        self._lifecycle.check_may_resume()
         if self.address:
             self._lifecycle.set("ready")
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from contextlib import aclosing
 from importlib import metadata
 
 import pytest
@@ -155,3 +156,15 @@ async def test_an_open_ended_sim_answer_stops_where_it_would_on_one_node():
         assert (split, split.finish_reason) == (alone, "stop")
         with pytest.raises(pdmesh.InvalidRequest, match="min_tokens cannot be met"):
             await ask(mesh.router, "Hello", min_tokens=1, stop_token_ids=list(range(256)))
+
+
+async def test_a_drain_that_is_called_off_still_waits_for_open_streams():
+    async with sim_mesh(prefill=0, decode=0, both=1, settings={"sim.inter_token_latency": FOREVER}) as router:
+        async with aclosing(router.generate("Hello")) as chunks:
+            await anext(chunks)
+            drain = asyncio.create_task(router.drain(timeout=3600))
+            await until(lambda: router._service._lifecycle.state == "draining")
+            await pdmesh.Client(router.address).set_role()
+            assert (await router.status())["nodes"][0]["running"] == 1
+            assert not drain.done()
+        assert await drain == 0
