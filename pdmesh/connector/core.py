@@ -15,8 +15,8 @@ from pdmesh.connector.owner.lease import Lease
 from pdmesh.connector.owner.offer import OwnerContext
 from pdmesh.connector.owner.service import Owner
 from pdmesh.connector.reader.context import ReaderContext
-from pdmesh.connector.reader.links import LinkPool
 from pdmesh.connector.reader.load import Loaded, Manifests, Reader
+from pdmesh.connector.reader.owners import LinkReport, RemoteOwners
 from pdmesh.connector.transports import TRANSPORTS, Transports
 from pdmesh.control.endpoint import Endpoint
 from pdmesh.control.keys import Secrets
@@ -33,7 +33,7 @@ ANY_LOOPBACK_PORT = Address("127.0.0.1", 0)
 class ConnectorStats:
     """A snapshot of a connector's counters, for a node's status."""
 
-    links: dict[str, tuple[str, str]]  # by the owner's address: the transport, and why no better one
+    links: dict[str, LinkReport]  # by the owner's address
     fallbacks: int  # loads that went on over TCP when their transport failed
     leases_ended: dict[str, int]  # by outcome
     rejected: dict[str, int]  # strangers and junk, on the "control" and "data" ports
@@ -66,9 +66,9 @@ class ConnectorCore:
         self.address = ""  # what peers dial, once it is open
         self.bytes_read = dict.fromkeys(TRANSPORTS, 0)
         self.transports = Transports(pool, config, endpoint.server)
-        self.links = LinkPool(self.transports, endpoint.hello, config)
+        self.owners = RemoteOwners(endpoint, self.transports, config)
         self._reader = Reader(
-            ReaderContext(pool.layout, memory_of(pool), endpoint, self.links, config, self.bytes_read)
+            ReaderContext(pool.layout, memory_of(pool), endpoint, self.owners, config, self.bytes_read)
         )
         self._server = endpoint.server
         self._config = config
@@ -83,7 +83,7 @@ class ConnectorCore:
         # Closing runs upwards: loads and leases end, then the handlers, and only then what they all use.
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(self.transports.close)
-            stack.push_async_callback(self.links.close)
+            stack.push_async_callback(self.owners.close)
             stack.push_async_callback(self._server.close)
             numeric = await self._listen.for_listening(insecure=self._may_expose)
             await self.transports.open(numeric._replace(port=self._data_port), self._leased)
@@ -159,8 +159,8 @@ class ConnectorCore:
         """The counters as they stand. The connector must have opened."""
         rejected_data = sum(transport.rejected for transport in self.transports.opened.values())
         return ConnectorStats(
-            links=self.links.in_use,
-            fallbacks=self.links.fallbacks,
+            links=self.owners.reports(),
+            fallbacks=self.owners.links.fallbacks,
             leases_ended=dict(self.owner.table.ended),
             rejected={"control": self._server.rejected, "data": rejected_data},
             loads=self._reader.running,

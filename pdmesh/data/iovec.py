@@ -8,11 +8,14 @@ import os
 import socket
 from collections.abc import Callable
 from ctypes import c_int, c_size_t, c_ssize_t, c_uint, c_ulong, c_void_p
+from typing import TypeVar
 
 import numpy as np
 
 from pdmesh.data.plan import Runs
 
+T = TypeVar("T")
+PATIENCE = 10  # receive timeouts in one silence
 IOV_MAX = 1024
 IOVEC_BYTES = 16
 PIPE_BYTES = 1 << 20  # the most that a process may ask for without privileges
@@ -82,12 +85,26 @@ def _transfer_all(runs: Runs, move: Callable[[int, int], int]) -> None:
         runs[first, 1] = left
 
 
+def patiently(call: Callable[[], T]) -> T:
+    """Make a receiving `call`, and raise BlockingIOError only once it has timed out PATIENCE times in a row.
+
+    A socket's timeout runs from the start of a call, not from its last byte. So it is set to a fraction of
+    the silence that is allowed, or a stream that stalls in the middle of a call would be given two.
+    """
+    for _ in range(PATIENCE - 1):
+        with contextlib.suppress(BlockingIOError):
+            return call()
+    return call()
+
+
 def receive(sock: socket.socket, runs: Runs) -> None:
-    """Fill `runs` from a blocking socket."""
+    """Fill `runs` from a blocking socket, `patiently`."""
     fd = sock.fileno()
-    _transfer_all(
-        runs, lambda at, count: _recvmsg(fd, ctypes.byref(_MsgHdr(None, 0, at, count)), socket.MSG_WAITALL)
-    )
+
+    def move(at: int, count: int) -> int:
+        return patiently(lambda: _recvmsg(fd, ctypes.byref(_MsgHdr(None, 0, at, count)), socket.MSG_WAITALL))
+
+    _transfer_all(runs, move)
 
 
 def read_process(pid: int, theirs: Runs, ours: Runs) -> None:

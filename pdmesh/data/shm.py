@@ -11,7 +11,7 @@ import numpy as np
 
 from pdmesh.data import iovec
 from pdmesh.data.plan import ADDRESSES, Geometry, paired_runs
-from pdmesh.data.transport import Disconnect, Link, Read, ThreadedLink, Transport, TransportContext
+from pdmesh.data.transport import Cutoff, Disconnect, Link, Read, ThreadedLink, Transport, TransportContext
 from pdmesh.errors import ProtocolError, Unavailable
 
 PROOF_BYTES = 16
@@ -92,7 +92,7 @@ class _ShmLink(ThreadedLink):
         super().__init__("shm", streams)
         self._owner = owner
 
-    def _read(self, read: Read) -> None:
+    def _read(self, read: Read, cutoff: Cutoff) -> None:
         remote, local = paired_runs(read.source(self._owner.geometry), read.into)
         iovec.read_process(self._owner.pid, remote, local)
 

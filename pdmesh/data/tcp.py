@@ -13,7 +13,7 @@ import secrets
 import socket
 import struct
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -21,7 +21,7 @@ from pdmesh.address import Address
 from pdmesh.config.schema import TransferConfig
 from pdmesh.data import iovec
 from pdmesh.data.plan import Order, Pages, runs
-from pdmesh.data.transport import Disconnect, Link, Read, ThreadedLink, Transport, TransportContext
+from pdmesh.data.transport import Cutoff, Disconnect, Link, Read, ThreadedLink, Transport, TransportContext
 from pdmesh.errors import ConfigError, LeaseLost, ProtocolError, Unavailable
 from pdmesh.tasks import Tasks
 from pdmesh.threads import in_thread
@@ -237,57 +237,78 @@ class _TcpLink(ThreadedLink):
         self._address = address
         self._reply = reply
         self._silence_seconds = config.silence_seconds
-        self._sockets: list[socket.socket] = []  # closed only once no thread is left to use them
+        self._sockets: set[socket.socket] = set()  # each is closed only when no thread can be using it
         self._idle: list[socket.socket] = []
 
     async def open_first_connection(self) -> None:
         try:
-            self._idle.append(await asyncio.wrap_future(self._small.submit(self._connect)))
+            await asyncio.wrap_future(self._small.submit(self._add_connection))
         except OSError as error:
             raise Unavailable(f"cannot reach the data port at {self._address}: {error}") from None
 
-    def _connect(self) -> socket.socket:
+    def _add_connection(self) -> None:
+        self._idle.append(self._connect(Cutoff()))
+
+    def _connect(self, cutoff: Cutoff) -> socket.socket:
         sock = socket.socket(self._address.family)
-        self._sockets.append(sock)
-        sock.settimeout(self._silence_seconds)
-        sock.connect(self._address)
-        if self.broken:  # `abort` came too early to interrupt this socket
-            raise ConnectionAbortedError("the link was closed")
-        _configure(sock, self._silence_seconds)
-        challenge = sock.recv(CHALLENGE_BYTES, socket.MSG_WAITALL)
-        sock.sendall(self._reply.admission(challenge))
-        self._receive_status(sock)
+        with self._lock:
+            self._sockets.add(sock)
+        with self._using(sock, cutoff):
+            sock.settimeout(self._silence_seconds)
+            sock.connect(self._address)
+            if self.broken or cutoff.fired:  # that came too early to interrupt this socket
+                raise ConnectionAbortedError("the link was closed")
+            _configure(sock, self._silence_seconds / iovec.PATIENCE)
+            challenge = b"".join(_receive_byte(sock) for _ in range(CHALLENGE_BYTES))
+            sock.sendall(self._reply.admission(challenge))
+            _receive_byte(sock)
         return sock
 
-    def _receive_status(self, sock: socket.socket) -> bytes:
-        status = sock.recv(1)
-        if not status:
-            raise ConnectionError("the peer closed the connection")
-        return status
-
-    def _read(self, read: Read) -> None:
+    def _read(self, read: Read, cutoff: Cutoff) -> None:
         layers, positions, heads = read.layers, read.positions, read.heads
         bounds = (layers.start, layers.stop, positions.start, positions.stop, heads.start, heads.stop)
         try:
             sock = self._idle.pop()
         except IndexError:
-            sock = self._connect()
-        try:
+            sock = self._connect(cutoff)
+        with self._using(sock, cutoff):
             sock.sendall(REQUEST.pack(read.lease.encode(), *bounds))
             into = runs(read.into, self._reply.order)  # while the owner plans its side
-            status = self._receive_status(sock)
+            status = _receive_byte(sock)
             if status == OK:
                 iovec.receive(sock, into)
-        except BlockingIOError:
-            raise TimeoutError(f"no byte came for {self._silence_seconds:g} s") from None
         self._idle.append(sock)
         if status == LOST:
             raise LeaseLost("the lease is no longer open")
         if status != OK:
             raise ProtocolError("the owner refused the read: those pages are not ready, or not in the lease")
 
-    def abort(self) -> None:
-        super().abort()
+    @contextlib.contextmanager
+    def _using(self, sock: socket.socket, cutoff: Cutoff) -> Iterator[None]:
+        """Block on `sock`. If `cutoff` fires, that connection alone is closed, and this raises OSError."""
+        try:
+            if self.broken:
+                raise ConnectionAbortedError("the link was closed")
+            with cutoff.by(lambda: _interrupt(sock)):
+                yield
+        except (BlockingIOError, TimeoutError):
+            raise TimeoutError(f"no byte came for {self._silence_seconds:g} s") from None
+        finally:
+            if cutoff.fired:
+                with self._lock:
+                    self._sockets.remove(sock)
+                    sock.close()
+                self._small.try_submit(self._replace_connection)
+                raise ConnectionAbortedError("the read was cancelled")
+
+    def _replace_connection(self) -> None:
+        """No load waits for this. So a silent port is noticed even if every load gives up before then."""
+        try:
+            self._add_connection()
+        except OSError as error:
+            self._fail(error)
+
+    def _wake_threads(self) -> None:
         for sock in self._sockets:
             _interrupt(sock)
 
@@ -297,6 +318,12 @@ class _TcpLink(ThreadedLink):
         finally:
             for sock in self._sockets:
                 sock.close()
+
+
+def _receive_byte(sock: socket.socket) -> bytes:
+    if byte := iovec.patiently(lambda: sock.recv(1)):
+        return byte
+    raise ConnectionError("the peer closed the connection")
 
 
 def _interrupt(sock: socket.socket) -> None:

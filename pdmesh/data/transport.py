@@ -4,10 +4,12 @@ docs/develop/code-map.md lists the steps to add one.
 """
 
 import asyncio
+import contextlib
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
 
 from pdmesh.address import Address
 from pdmesh.config.schema import TransferConfig
@@ -19,6 +21,7 @@ from pdmesh.threads import Executor, in_thread
 
 SLICE_BYTES = 8 << 20  # the most that one read carries, unless a single page is larger
 SMALL_BYTES = 1 << 20  # a read of up to this much never queues behind a larger one
+GRACE_SECONDS = 1.0  # for a cancelled read to end by itself, before it is cut off
 
 RequestT = TypeVar("RequestT")  # the handshake's request, from the reader
 ReplyT = TypeVar("ReplyT")  # the owner's reply to it
@@ -59,20 +62,32 @@ class Read(NamedTuple):
         return Pages(geometry, self.layers, self.blocks, self.heads)
 
 
+class Breakage(NamedTuple):
+    """Why a link is broken. "closed" is this end's own doing, and says nothing about the path."""
+
+    kind: Literal["error", "silence", "closed"]
+    reason: str
+
+
 class Link(ABC):
     """A reader's pooled connection to one owner. It carries many reads at once.
 
-    A read that fails with TransferError leaves the link `broken` for good, and the connector makes another.
+    A read that fails with TransferError leaves the link broken for good, and the connector makes another.
     """
 
-    broken = False
+    breakage: Breakage | None = None
+    on_break: Callable[[], None] | None = None  # called on the event loop
+
+    @property
+    def broken(self) -> bool:
+        return self.breakage is not None
 
     @abstractmethod
     async def read(self, read: Read) -> None:
         """Fill `read.into`. However this ends, cancellation included, nothing writes there afterwards.
 
-        So cancelling only waits; `abort` is what hurries it. A read that makes no progress for
-        `silence_seconds` fails.
+        So a cancelled read waits. After GRACE_SECONDS it is cut off: alone if the transport can do that, and
+        otherwise by `abort`. A read that makes no progress for `silence_seconds` fails.
         """
 
     @abstractmethod
@@ -82,6 +97,10 @@ class Link(ABC):
     @abstractmethod
     async def close(self) -> None:
         """Abort, wait until every read has ended, and free what the link holds. It may be called twice."""
+
+    def _raise_if_broken(self) -> None:
+        if self.breakage:
+            raise TransferError(self.breakage.reason)
 
 
 class Transport(ABC, Generic[RequestT, ReplyT]):
@@ -117,6 +136,34 @@ class Transport(ABC, Generic[RequestT, ReplyT]):
         """Stop serving. The connector has closed every link and disconnected every reader before."""
 
 
+class Cutoff:
+    """The event loop's way to end one read that is blocked on a worker thread."""
+
+    def __init__(self) -> None:
+        self.fired = False
+        self._lock = threading.Lock()
+        self._wake: Callable[[], None] | None = None
+
+    def fire(self) -> None:
+        with self._lock:
+            self.fired = True
+            if self._wake:
+                self._wake()
+
+    @contextlib.contextmanager
+    def by(self, wake: Callable[[], None]) -> Iterator[None]:
+        """Let `fire` call `wake` inside the block, and never after it."""
+        with self._lock:
+            if self.fired:
+                raise ConnectionAbortedError("the read was cancelled")
+            self._wake = wake
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._wake = None
+
+
 class ThreadedLink(Link):
     """A link whose reads are blocking calls. Its threads are its own, so a stalled peer delays no other.
 
@@ -127,40 +174,60 @@ class ThreadedLink(Link):
     def __init__(self, name: str, streams: int) -> None:
         self._small = Executor(name, streams)
         self._large = Executor(name, streams)
+        self._loop = asyncio.get_running_loop()
+        self._lock = threading.Lock()
 
     @abstractmethod
-    def _read(self, read: Read) -> None:
-        """Runs on a worker thread. An OSError breaks the link."""
+    def _read(self, read: Read, cutoff: Cutoff) -> None:
+        """Runs on a worker thread. An OSError breaks the link, unless `cutoff` has fired."""
 
     async def read(self, read: Read) -> None:
         self._raise_if_broken()
-        loop = asyncio.get_running_loop()
         ended = asyncio.Event()
+        cutoff = Cutoff()
         executor = self._small if read.into.nbytes <= SMALL_BYTES else self._large
-        work = executor.submit(lambda: self._run(read))
-        work.add_done_callback(lambda _: loop.call_soon_threadsafe(ended.set))
+        work = executor.submit(lambda: self._run(read, cutoff))
+        work.add_done_callback(lambda _: self._loop.call_soon_threadsafe(ended.set))
         try:
             await ended.wait()
         except asyncio.CancelledError:
             if not work.cancel():
+                overdue = self._loop.call_later(GRACE_SECONDS, cutoff.fire)
+                work.add_done_callback(lambda _: self._loop.call_soon_threadsafe(overdue.cancel))
                 await uninterruptible(ended.wait())
             raise
         work.result()
 
-    def _run(self, read: Read) -> None:
+    def _run(self, read: Read, cutoff: Cutoff) -> None:
         self._raise_if_broken()
         try:
-            self._read(read)
+            self._read(read, cutoff)
         except OSError as error:
-            self.abort()
-            raise TransferError(f"the read failed: {error}") from None
+            if not cutoff.fired:
+                self._fail(error)
+                self._raise_if_broken()
 
-    def _raise_if_broken(self) -> None:
-        if self.broken:
-            raise TransferError("the link is broken")
+    def _fail(self, error: OSError) -> None:
+        """Break the link because of `error`. Any thread may call it."""
+        if isinstance(error, TimeoutError):
+            self._break(Breakage("silence", str(error)))
+        else:
+            self._break(Breakage("error", f"the read failed: {error}"))
 
     def abort(self) -> None:
-        self.broken = True
+        self._break(Breakage("closed", "the link was closed"))
+
+    def _break(self, breakage: Breakage) -> None:
+        with self._lock:
+            if self.breakage:
+                return
+            self.breakage = breakage
+            self._wake_threads()
+        if self.on_break:
+            self._loop.call_soon_threadsafe(self.on_break)
+
+    def _wake_threads(self) -> None:
+        """End the calls that the threads are blocked in, if they can block. The lock is held."""
 
     async def close(self) -> None:
         self.abort()

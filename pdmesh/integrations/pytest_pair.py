@@ -56,7 +56,7 @@ class _Ends(Generic[C]):
         self._cores = {"prefill": prefill._core, "decode": decode._core}
         self._stall: Stall | None = None
         for core in self._cores.values():
-            self._wrap_links(core.links)
+            self._wrap_links(core.owners.links)
 
     def lapse(self, lease: Lease) -> None:
         """End a lease now, as if its time had run out. If it has ended, nothing happens."""

@@ -100,16 +100,9 @@ async def test_a_cancelled_load_ends_only_after_its_copy_to_the_pool(monkeypatch
     assert same(prefill.pool, [3], decode.pool, [0])
 
 
-@pytest.fixture
-def _no_renewals(monkeypatch):
-    """One that met a revoked lease first would fail the load without knowing the cause."""
-    monkeypatch.setattr("pdmesh.connector.reader.slice_pump.keep_alive", lambda *_: asyncio.sleep(0))
-
-
 @pytest.mark.parametrize(
     ("copy", "complaint"), [("gather", "copy to the staging"), ("scatter", "copy from the")]
 )
-@pytest.mark.usefixtures("_no_renewals")
 async def test_a_failed_copy_fails_the_load_and_the_next_one_works(monkeypatch, copy, complaint):
     async with connected(owner=STAGED, reader=STAGED) as (prefill, decode):
         lease = await prefill.offer([7], ready=False)
@@ -145,7 +138,6 @@ async def test_a_ring_waits_for_its_slowest_reader():
     assert same(prefill.pool, range(32), late.pool, range(32))
 
 
-@pytest.mark.usefixtures("_no_renewals")
 async def test_a_load_that_comes_after_the_ring_has_moved_on_is_refused():
     async with connected(owner=TIGHT) as (prefill, decode):
         lease = await prefill.offer(range(16), ready=False)

@@ -7,7 +7,6 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 import pytest
 
 from pdmesh import ConfigError, InvalidRequest, KVPool, SyncConnector, Timeout, Unavailable
-from pdmesh.connector.reader import slice_pump
 from tests.connector.conformance import connected
 from tests.pools import LAYOUT, filled, same
 from tests.relay import RELAY_HOST, Relay, free_port
@@ -35,7 +34,7 @@ def test_threads_offer_and_load_with_no_event_loop():
 
 
 def test_a_cancelled_future_ends_only_once_nothing_writes(monkeypatch):
-    monkeypatch.setattr(slice_pump, "GRACE_SECONDS", 600)
+    monkeypatch.setattr("pdmesh.data.transport.GRACE_SECONDS", 600)
     port, data_port = free_port(), free_port()
     with (
         Relay(port),

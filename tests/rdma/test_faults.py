@@ -88,6 +88,7 @@ async def test_rdma_by_name_never_falls_back_and_reconnects_once_it_can(wire):
             await loading
         assert decode.bytes_read["tcp"] == decode.bytes_read["shm"] == 0
         wire.mend()
+        await until(lambda: not decode._core.owners.down())
         assert await a_small_load_goes_over_rdma(prefill, decode)
 
 
@@ -98,7 +99,7 @@ async def test_auto_passes_over_rdma_that_fails_its_proof_says_why_and_returns_t
         assert decode._core.stats().links[prefill.address][1].startswith("no rdma: a trial read")
         wire.mend()
         await until(lambda: a_small_load_goes_over_rdma(prefill, decode))
-        assert decode._core.stats().links[prefill.address] == ("rdma", "")
+        assert decode._core.stats().links[prefill.address][:3] == ("rdma", "", False)
 
 
 def own(tickets):

@@ -7,7 +7,7 @@ from typing import Literal, get_args
 from pdmesh.errors import InvalidRequest, LeaseLost, Overloaded
 
 Outcome = Literal["released", "expired", "cancelled"]
-MAX_LEASES = 1 << 17  # also bounds what is remembered of keys
+MAX_LEASES = 1 << 17  # also bounds what is remembered of keys, and of leases that have ended
 
 
 @dataclass(eq=False)
@@ -20,6 +20,7 @@ class LeaseRecord:
     deadline: float
     released_by: set[str] = field(default_factory=set)
     outcome: Outcome | None = None
+    cause: str = ""  # of a revocation, if the owner did not ask for it
 
 
 @dataclass
@@ -27,7 +28,7 @@ class _KeyNote:
     """The memory of a key that has no open lease: it is spent, or was declined before its offer."""
 
     until: float
-    spent: bool = False
+    spent: str = ""  # why its lease ended
     declined_by: dict[str, int] = field(default_factory=dict)  # each reader, and its engine's ranks
 
 
@@ -40,6 +41,7 @@ class LeaseTable:
         self.ended: dict[str, int] = dict.fromkeys(get_args(Outcome), 0)
         self._by_key: dict[str, LeaseRecord] = {}
         self._notes: OrderedDict[str, _KeyNote] = OrderedDict()  # oldest first
+        self._lost: OrderedDict[str, tuple[float, str]] = OrderedDict()  # by id: until when, and why
 
     def grant(self, lease: str, *, key: str | None, readers: int | None, now: float) -> LeaseRecord:
         """Open a lease. If its readers have all declined its key already, it ends at once."""
@@ -60,8 +62,13 @@ class LeaseTable:
         """The open lease with this key, or None if one may yet come."""
         self._prune_notes(now)
         if key in self._notes and self._notes[key].spent:
-            raise LeaseLost("the lease with that key has ended")
+            raise LeaseLost(f"the lease with that key has ended: it {self._notes[key].spent}")
         return self._by_key.get(key)
+
+    def why_not_open(self, lease: str) -> LeaseLost:
+        """The error for a call on a lease that is not open. Any thread may ask."""
+        _, why = self._lost.get(lease, (0, "has lapsed, or was revoked or released"))
+        return LeaseLost(f"the lease {why}")
 
     def renew(self, record: LeaseRecord, budget: float, now: float) -> None:
         """Extend a lease, but not past the end of its reader's time budget."""
@@ -87,9 +94,16 @@ class LeaseTable:
         record.outcome = outcome
         self.ended[outcome] += 1
         del self.open[record.id]
+        why = {"released": "was released", "expired": "has lapsed", "cancelled": "was revoked"}[outcome]
+        if record.cause:
+            why += f": {record.cause}"
+        if outcome != "released":
+            self._lost[record.id] = (now + self.seconds, why)
+        while self._lost and (len(self._lost) > MAX_LEASES or next(iter(self._lost.values()))[0] <= now):
+            self._lost.popitem(last=False)
         if record.key is not None:
             del self._by_key[record.key]
-            self._notes[record.key] = _KeyNote(now + self.seconds, spent=True)
+            self._notes[record.key] = _KeyNote(now + self.seconds, spent=why)
 
     def _prune_notes(self, now: float) -> None:
         while self._notes and (

@@ -182,6 +182,7 @@ class Offer:
             return
         log.error("revoking a lease: %s", error)
         self._failure = error
+        self.record.cause = error.message
         self.loop.call_soon_threadsafe(self.revoke)
 
     def _notify(self) -> None:

@@ -76,7 +76,7 @@ class Owner:
         if entry := self._offers.get(lease):  # one look-up, since the loop may remove it meanwhile
             offer, _ = entry
             return offer
-        raise LeaseLost("the lease has lapsed, or was revoked or released")
+        raise self.table.why_not_open(lease)
 
     def _expire_when_due(self, offer: Offer) -> None:
         self.table.expire(offer.record, self._loop.time())

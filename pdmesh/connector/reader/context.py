@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from pdmesh.config.schema import TransferConfig
-from pdmesh.connector.reader.links import LinkPool
+from pdmesh.connector.reader.owners import RemoteOwners
 from pdmesh.control.endpoint import Endpoint
 from pdmesh.data.memory import Memory
 from pdmesh.data.plan import Blocks
@@ -17,7 +17,7 @@ class ReaderContext:
     layout: KVLayout
     memory: Memory
     endpoint: Endpoint
-    links: LinkPool
+    owners: RemoteOwners
     config: TransferConfig
     bytes_read: dict[str, int]  # by transport
 

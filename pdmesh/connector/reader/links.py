@@ -4,12 +4,14 @@ import asyncio
 import logging
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from msgspec import Raw
 from msgspec.msgpack import Decoder
 
+from pdmesh.address import Address
 from pdmesh.backoff import Backoff
 from pdmesh.config.schema import TransferConfig
 from pdmesh.connector import protocol
@@ -28,6 +30,11 @@ FIRST_BACKOFF_SECONDS = 1.0
 MAX_BACKOFF_SECONDS = 60.0
 
 
+def was_silence(seconds: float, config: TransferConfig) -> bool:
+    """Whether a connect that failed after so long is too dear to repeat, as a time-out or "no route" is."""
+    return seconds > config.silence_seconds / 4
+
+
 class PooledLink:
     """A link, and the staging at either end of it."""
 
@@ -37,7 +44,6 @@ class PooledLink:
         self.staged = staged  # at the owner's end
         self.slice_bytes = staging.slot_bytes if staging else SLICE_BYTES
         self.read = staging.staged_read(link) if staging else link.read
-        self.failure_counted = False  # many loads fail with one link, and that is one failure
 
 
 @dataclass
@@ -46,13 +52,15 @@ class _LinkState:
 
     pooled: PooledLink | None = None
     why_not: str = ""  # while it is set, loads pass this transport over
-    failures: int = 0
+    failures: int = 0  # of connects, in a row
     backoff: Backoff = field(default_factory=lambda: Backoff(FIRST_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS))
     retry_at: float = -math.inf
-    connecting: asyncio.Lock = field(default_factory=asyncio.Lock)
+    connecting: asyncio.Task[PooledLink | Error] | None = None
+
+    def may_connect(self, now: float) -> bool:
+        return not self.why_not or now >= self.retry_at
 
     def back_off(self, reason: str, now: float) -> None:
-        self.failures += 1
         self.why_not = reason
         self.retry_at = now + self.backoff.next()
 
@@ -68,23 +76,32 @@ class _LinkState:
 class LinkPool:
     """The links of one reader, which all its loads share. It picks the best transport to each owner.
 
-    A transport that fails gives way to the next, and is tried again in the background.
+    A transport that fails gives way to the next, and is tried again in the background. When the last one
+    falls silent, or twice cannot be connected, `on_down` is told why.
     """
 
-    def __init__(self, transports: Transports, hello: Hello, config: TransferConfig) -> None:
+    def __init__(
+        self,
+        transports: Transports,
+        hello: Hello,
+        config: TransferConfig,
+        on_down: Callable[[Peer, str], None],
+    ) -> None:
         self.fallbacks = 0
         self._transports = transports
         self._hello = hello
+        self._config = config
+        self._on_down = on_down
         self._names = list(TRANSPORTS) if config.transport == "auto" else [config.transport]
         self._states: dict[Peer, dict[str, _LinkState]] = {}
         self._last: dict[Peer, tuple[str, str]] = {}  # see `in_use`
-        self._retries = Tasks()
+        self._connects = Tasks()
         self._closing = Tasks()
 
     @property
-    def in_use(self) -> dict[str, tuple[str, str]]:
+    def in_use(self) -> dict[Address, tuple[str, str]]:
         """For each owner, the transport of the last read, and why it was no better one."""
-        return {str(peer.address): last for peer, last in self._last.items()}
+        return {peer.address: last for peer, last in self._last.items()}
 
     async def best(self, peer: Peer, fallback_reason: str = "") -> PooledLink:
         """Return the best link that works, connecting if need be. With a `fallback_reason`, that is TCP."""
@@ -111,12 +128,10 @@ class LinkPool:
 
     def fall_back(self, peer: Peer, pooled: PooledLink, error: Error) -> str:
         """Record a failed read. Returns the reason for its load to go on over TCP, or "" if it cannot."""
+        self._retire_if_broken(peer, pooled.name)
         if not self._has_fallback(peer, pooled.name):
             return ""
         self.fallbacks += 1
-        if pooled.link.broken and not pooled.failure_counted and peer in self._states:
-            pooled.failure_counted = True
-            self._states[peer][pooled.name].broke(error.message, time.monotonic())
         return f"no {pooled.name}: {error.message}"
 
     def _why_missing(self, peer: Peer, name: str) -> str:
@@ -131,26 +146,44 @@ class LinkPool:
         return name != "tcp" and not self._why_missing(peer, "tcp")
 
     async def _get(self, peer: Peer, name: str, state: _LinkState) -> PooledLink:
-        if state.pooled and not state.pooled.link.broken:
+        self._retire_if_broken(peer, name)
+        if state.pooled:
             return state.pooled
         if reason := self._why_missing(peer, name):
             raise Unavailable(reason)
-        if not state.why_not:
-            return await self._connect(peer, name, state)
-        if time.monotonic() >= state.retry_at and not state.connecting.locked():
-            self._retries.spawn(self._retry(peer, name, state))  # a trial can take seconds, so no load waits
-        raise Unavailable(state.why_not)
+        # All loads share one connect, which outlasts them, so that none waits for another's.
+        if not state.connecting or (state.connecting.done() and state.may_connect(time.monotonic())):
+            state.connecting = self._connects.spawn(self._try_connect(peer, name, state))
+        if state.why_not:  # a trial can take seconds, so no load waits for it
+            raise Unavailable(state.why_not)
+        connecting = state.connecting
+        await asyncio.wait([connecting])
+        result = connecting.result()
+        if isinstance(result, Error):
+            raise type(result)(result.message, peer=result.peer, stage=result.stage)
+        return result
 
-    async def _retry(self, peer: Peer, name: str, state: _LinkState) -> None:
+    async def _try_connect(self, peer: Peer, name: str, state: _LinkState) -> PooledLink | Error:
+        started = time.monotonic()
         try:
-            if time.monotonic() >= state.retry_at:
-                await self._connect(peer, name, state)
+            state.pooled = await self._connect(peer, name)
         except Error as error:
-            log.debug("still no %s to %s: %s", name, peer.address, error.message)
+            now = time.monotonic()
+            log.debug("no %s to %s: %s", name, peer.address, error.message)
+            unreachable = isinstance(error, Unavailable) and not peer.failure
+            if state.why_not or (unreachable and self._has_fallback(peer, name)):
+                state.back_off(error.message, now)
+            elif unreachable:
+                state.failures += 1
+                if state.failures > 1 or was_silence(now - started, self._config):
+                    self._on_down(peer, error.message)
+            return error
+        state.why_not = ""
+        state.failures = 0
+        return state.pooled
 
-    async def _connect(self, peer: Peer, name: str, state: _LinkState) -> PooledLink:
+    async def _connect(self, peer: Peer, name: str) -> PooledLink:
         transport = self._transports.opened[name]
-        failures_before = state.failures
         staged = False
 
         async def handshake(request: Any) -> Any:
@@ -159,27 +192,28 @@ class LinkPool:
             staged = reply.staged
             return decode(Decoder(transport.reply_type), reply.answer)
 
-        async with state.connecting:
-            if state.pooled:
-                if not state.pooled.link.broken:
-                    return state.pooled
-                self._closing.spawn(state.pooled.link.close())
-                state.pooled = None
-            if state.failures != failures_before:  # the load ahead of this one has just tried
-                raise Unavailable(state.why_not)
-            try:
-                link = await transport.connect(peer.host, handshake)
-            except Error as error:
-                if state.why_not or (isinstance(error, Unavailable) and self._has_fallback(peer, name)):
-                    state.back_off(error.message, time.monotonic())
-                raise
+        link = await transport.connect(peer.host, handshake)
         if peer.failure:
             self._closing.spawn(link.close())
             raise with_context(peer.failure, peer.address, "link")
+        link.on_break = lambda: self._retire_if_broken(peer, name)
         staging = self._transports.receive_staging if name in self._transports.staged else None
-        state.pooled = PooledLink(name, link, staged=staged, staging=staging)
-        state.why_not = ""
-        return state.pooled
+        return PooledLink(name, link, staged=staged, staging=staging)
+
+    def _retire_if_broken(self, peer: Peer, name: str) -> None:
+        """Close a link that has broken, and count that once, however many loads have failed with it."""
+        state = self._states.get(peer, {}).get(name)
+        if not (state and state.pooled and (breakage := state.pooled.link.breakage)):
+            return
+        self._closing.spawn(state.pooled.link.close())
+        state.pooled = None
+        if not self._has_fallback(peer, name):
+            if breakage.kind == "silence":
+                self._on_down(peer, f"{breakage.reason}, over {name}")
+        elif breakage.kind == "silence":
+            state.back_off(breakage.reason, time.monotonic())
+        elif breakage.kind == "error":
+            state.broke(breakage.reason, time.monotonic())
 
     def _drop(self, peer: Peer) -> None:
         self._last.pop(peer, None)
@@ -188,7 +222,7 @@ class LinkPool:
                 self._closing.spawn(state.pooled.link.close())
 
     async def close(self) -> None:
-        await self._retries.close()
+        await self._connects.close()
         for peer in list(self._states):
             self._drop(peer)
         await self._closing.join()

@@ -13,9 +13,9 @@ from pdmesh.connector.arguments import block_list, count, seconds
 from pdmesh.connector.manifest import Manifest
 from pdmesh.connector.reader.context import LoadSpec, ReaderContext
 from pdmesh.connector.reader.rank_load import RankLoad
-from pdmesh.connector.reader.slice_pump import GRACE_SECONDS
 from pdmesh.connector.reader.slices import assign_heads
 from pdmesh.data.staging.copier import Fence
+from pdmesh.data.transport import GRACE_SECONDS
 from pdmesh.errors import Error, InvalidRequest, Timeout, TransferError, Unavailable, with_context
 from pdmesh.layout import KVLayout
 from pdmesh.tasks import Tasks, run_all, uninterruptible

@@ -12,7 +12,7 @@ from pdmesh.address import Address
 from pdmesh.connector import protocol
 from pdmesh.connector.manifest import Manifest
 from pdmesh.connector.reader.context import LoadSpec, ReaderContext
-from pdmesh.connector.reader.links import PooledLink
+from pdmesh.connector.reader.owners import MAX_ATTEMPTS
 from pdmesh.connector.reader.slice_pump import SlicePump, keep_alive
 from pdmesh.control.peer import Peer
 from pdmesh.errors import Error, InvalidRequest, LeaseLost, ProtocolError, Timeout, TransferError, Unavailable
@@ -21,7 +21,6 @@ from pdmesh.layout import KVLayout, check_compatible
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-MAX_ATTEMPTS = 3  # in a row, with no slice gained
 
 
 class RankLoad:
@@ -38,7 +37,6 @@ class RankLoad:
         self._context = context
         self._manifest = manifest
         self._pump: SlicePump | None = None
-        self._link: PooledLink | None = None  # of the latest read
         self._fallback_reason = ""  # once it is set, this load keeps to TCP
 
     @property
@@ -49,6 +47,8 @@ class RankLoad:
     async def identify(self, spec: LoadSpec) -> KVLayout:
         """Return the owner's layout. A manifest that has only a key waits here for its offer."""
         if self.keyed:
+            if len(spec.into):
+                self._check_link()
             self._manifest = await self._find(spec.offer_timeout)
             self.stage = "hello"
         if not self._manifest.layout:
@@ -70,54 +70,78 @@ class RankLoad:
         """Read the model's `heads`, and return only if the owner confirms that the lease held throughout."""
         pump = self._pump = SlicePump(self._context, self._manifest, owner_layout, heads, spec)
 
-        async def attempt(peer: Peer) -> bool:
+        async def attempt(peer: Peer) -> None:
             await self._check_epoch(peer)
             self._context.endpoint.hello.check_kv(peer.hello)
             if peer.hello.layout != owner_layout:
                 raise ProtocolError("the manifest's layout is not its owner's")
-            if not pump.done:
-                self.stage = "link"
-                self._link = await self._context.links.best(peer, self._fallback_reason)
-                self.stage = "read"
-                self.transport = self._link.name
-                await pump.run(peer, self._link)
-            self.stage = "release"
-            return await self._release(peer, protocol.digest(pump.blocks))
+            try:
+                await self._run_pump(peer, pump)
+                self.stage = "release"
+                if not await self._release(peer, protocol.digest(pump.blocks)) and pump.positions:
+                    raise LeaseLost("the owner did not confirm the read")
+            except LeaseLost as error:
+                raise error if error.peer else await self._ask_why(peer, error) from None
 
-        intact = await self._with_retries("hello", attempt)
-        if pump.positions and not intact:
-            raise LeaseLost("the lease lapsed, or was revoked or released, before the read was confirmed")
+        if not pump.done:
+            self._check_link()
+        await self._with_retries("hello", attempt)
 
     async def decline(self) -> None:
         """Release the lease, and ask for no confirmation."""
         await self._with_retries("release", lambda peer: self._release(peer, digest=0))
 
     async def _with_retries(self, stage: str, attempt: Callable[[Peer], Awaitable[T]]) -> T:
-        """Connect to the owner and run `attempt`, which begins at `stage`; again if a connection fails."""
-        address = Address.parse(self.address)
-        failures = 0
-        while True:
-            self.stage = stage
-            peer = None
-            arrived_before = self._pump.slices_arrived if self._pump else 0
-            try:
-                peer = await self._context.endpoint.connect(address)
-                return await attempt(peer)
-            except (Unavailable, TransferError) as error:
-                if peer and isinstance(peer.failure, Timeout):  # another try would only wait as long again
-                    raise peer.failure from None
-                gained = self._pump and self._pump.slices_arrived > arrived_before
-                failures = 1 if gained else failures + 1
-                if failures == MAX_ATTEMPTS or error.stage == "verify":
-                    raise
-                if peer and self.stage == "read":
-                    self._on_failed_read(peer, error)
+        """Run `attempt`, which begins at `stage`, and again if the control connection is lost."""
 
-    def _on_failed_read(self, peer: Peer, error: Error) -> None:
-        log.warning("a read from %s over %s failed: %s", self.address, self.transport, error.message)
-        if self._link and isinstance(error, TransferError):
-            reason = self._context.links.fall_back(peer, self._link, error)
-            self._fallback_reason = reason or self._fallback_reason
+        def from_stage(peer: Peer) -> Awaitable[T]:
+            self.stage = stage
+            return attempt(peer)
+
+        self.stage = stage
+        return await self._context.owners.with_peer(
+            Address.parse(self.address), from_stage, lambda: self._pump.slices_arrived if self._pump else 0
+        )
+
+    async def _run_pump(self, peer: Peer, pump: SlicePump) -> None:
+        """Read what is left, over a new link whenever one breaks, until the owner's link is down."""
+        owners = self._context.owners
+        failures = 0
+        while not pump.done:
+            link = None
+            arrived_before = pump.slices_arrived
+            self.stage = "link"
+            owners.check(peer.address)
+            try:
+                link = await owners.links.best(peer, self._fallback_reason)
+                self.stage = "read"
+                self.transport = link.name
+                await pump.run(peer, link)
+                owners.health(peer.address).load_succeeded()
+            except (Unavailable, TransferError) as error:
+                if peer.failure or error.stage == "verify":
+                    raise
+                if link and link.link.breakage and link.link.breakage.kind == "closed":
+                    continue  # it was given up to end another load's read, which is no fault of this one
+                if link:
+                    log.warning("a read from %s over %s failed: %s", self.address, link.name, error.message)
+                    self._fallback_reason = owners.links.fall_back(peer, link, error) or self._fallback_reason
+                failures = 1 if pump.slices_arrived > arrived_before else failures + 1
+                if failures == MAX_ATTEMPTS:
+                    raise
+
+    def _check_link(self) -> None:
+        self._context.owners.check(Address.parse(self.address), self._manifest.epoch)
+
+    async def _ask_why(self, peer: Peer, error: LeaseLost) -> LeaseLost:
+        """A transport and a release say only that the lease has ended. A renewal is told why."""
+        try:
+            await peer.call(protocol.RENEW, protocol.Renew(self._manifest.lease, 0))
+        except LeaseLost as why:
+            return LeaseLost(why.message)
+        except Error as failure:
+            log.debug("cannot ask why a lease ended: %s", failure)
+        return error
 
     async def _find(self, timeout: float | None) -> Manifest:
         """Ask the owner for the whole manifest. `timeout` counts only the wait for the offer."""

@@ -8,6 +8,7 @@ import numpy as np
 from pdmesh.connector import protocol
 from pdmesh.connector.manifest import Manifest
 from pdmesh.connector.reader.context import LoadSpec, ReaderContext
+from pdmesh.connector.reader.health import RateMeter
 from pdmesh.connector.reader.links import PooledLink
 from pdmesh.connector.reader.slices import Slice, SliceSchedule
 from pdmesh.control.peer import Peer
@@ -19,7 +20,6 @@ from pdmesh.tasks import Tasks
 from pdmesh.threads import in_thread
 
 FIRST_RENEWAL_SECONDS = 0.25  # a manifest may be old, so renew early; but most loads are over by then
-GRACE_SECONDS = 1.0  # for posted reads to end by themselves, before their link is broken
 
 
 async def keep_alive(peer: Peer, manifest: Manifest, deadline: float) -> None:
@@ -59,7 +59,6 @@ class SlicePump:
         self._their_heads = range(heads.start - their_first, heads.stop - their_first)
         self._our_heads = range(heads.start - our_first, heads.stop - our_first)
         self._ring = range(0)  # the owner's staging blocks, if the link is staged
-        self._reads_on_link = 0
         self._changed = asyncio.Event()  # set when more is ready, and when a task ends
 
     async def run(self, peer: Peer, link: PooledLink) -> None:
@@ -80,7 +79,7 @@ class SlicePump:
                 await self._verify(peer)
         finally:
             first_renewal.cancel()
-            await self._stop(tasks, link)
+            await tasks.close()
         self.done = True
 
     async def _post_reads(self, tasks: Tasks, peer: Peer, link: PooledLink) -> None:
@@ -88,6 +87,7 @@ class SlicePump:
         page_bytes = len(self._our_heads) * head_bytes(self._context.layout)
         max_pages = max(1, link.slice_bytes // page_bytes)
         max_reads = 2 * self._context.config.streams  # so that each stream has its next slice waiting
+        rate = self._context.owners.health(peer.address).rate
         reported = schedule.consumed
         while not schedule.finished:
             if tasks.failure:
@@ -98,11 +98,11 @@ class SlicePump:
                 consumed = protocol.Consumed(self._manifest.lease, self.load_id, reported)
                 tasks.spawn(peer.call(protocol.CONSUMED, consumed))
             while len(schedule.in_flight) < max_reads and (taken := schedule.take(max_pages)):
-                tasks.spawn(self._read(link, taken))
+                tasks.spawn(self._read(link, rate, taken))
             self._changed.clear()
             await self._changed.wait()
 
-    async def _read(self, link: PooledLink, taken: Slice) -> None:
+    async def _read(self, link: PooledLink, rate: RateMeter, taken: Slice) -> None:
         layers, positions = taken
         if link.staged:
             theirs = protocol.ring_blocks(self._ring, positions)
@@ -111,11 +111,8 @@ class SlicePump:
         skip = self._spec.skip
         ours = self._spec.into[positions.start - skip : positions.stop - skip]
         into = Pages(self._context.memory.geometry, layers, ours, self._our_heads)
-        self._reads_on_link += 1
-        try:
+        with rate.reading(into.nbytes):
             await link.read(Read(self._manifest.lease, layers, positions, theirs, self._their_heads, into))
-        finally:
-            self._reads_on_link -= 1
         self._context.bytes_read[link.name] += into.nbytes
         self._schedule.arrived(taken)
         self.slices_arrived += 1
@@ -144,19 +141,3 @@ class SlicePump:
             raise TransferError(
                 f"checksum mismatch: {ours:08x} here, {theirs:08x} at the owner", stage="verify"
             )
-
-    async def _stop(self, tasks: Tasks, link: PooledLink) -> None:
-        """Cancel the tasks, and await the reads that are posted. If they take too long, break the link."""
-        if not tasks:
-            return
-
-        def abort_if_reading() -> None:
-            # A busy loop can run this late, when no read is left. Other loads share the link, so spare it.
-            if self._reads_on_link:
-                link.link.abort()
-
-        overdue = asyncio.get_running_loop().call_later(GRACE_SECONDS, abort_if_reading)
-        try:
-            await tasks.close()
-        finally:
-            overdue.cancel()

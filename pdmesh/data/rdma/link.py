@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from pdmesh.data.rdma.queues import Requester
 from pdmesh.data.rdma.requests import BATCH_REQUESTS, RequestPlanner, Requests, batches
-from pdmesh.data.transport import Link, Read
+from pdmesh.data.transport import GRACE_SECONDS, Breakage, Link, Read
 from pdmesh.errors import TransferError
 
 MAX_POSTED_BYTES = 8 << 20
@@ -51,7 +51,6 @@ class RdmaLink(Link):
         self._posted: deque[_Batch] = deque()
         self._posted_requests = 0
         self._posted_bytes = 0
-        self._failure = ""
         self._freed = asyncio.Event()
         self._loop = asyncio.get_running_loop()
         self._last_progress = 0.0
@@ -63,8 +62,7 @@ class RdmaLink(Link):
 
     async def perform(self, requests: Requests) -> None:
         """Post `requests` and wait for them. Cancelling stops the posting, and waits for what is posted."""
-        if self.broken:
-            raise TransferError(self._failure)
+        self._raise_if_broken()
         pending = _PendingRead(requests, self._batch_requests)
         self._round_robin.append(pending)
         self._post()
@@ -74,12 +72,19 @@ class RdmaLink(Link):
             if pending in self._round_robin:
                 self._round_robin.remove(pending)
             pending.unposted = 0
+
+            def abort_if_posted() -> None:
+                if pending.posted:  # only a flush of the whole queue pair takes a request back
+                    self.abort()
+
+            overdue = self._loop.call_later(GRACE_SECONDS, abort_if_posted)
             while pending.posted and not pending.ended.is_set():
                 with contextlib.suppress(asyncio.CancelledError):
                     await pending.ended.wait()
+            overdue.cancel()
             raise
         if pending.unposted or pending.posted:
-            raise TransferError(self._failure)
+            self._raise_if_broken()
 
     def _post(self) -> None:
         """Post a batch of each pending read in turn, while the queue has room."""
@@ -100,7 +105,7 @@ class RdmaLink(Link):
             try:
                 self._queue.post(requests, batch.tag)
             except TransferError as error:
-                self._break(error.message)
+                self._break(Breakage("error", error.message))
                 return
         if self._posted and not self._timer:
             self._timer = self._loop.call_later(self._silence_seconds, self._check_progress)
@@ -109,12 +114,12 @@ class RdmaLink(Link):
         try:
             completions = self._queue.completions()
         except TransferError as error:
-            self._break(error.message)
+            self._break(Breakage("error", error.message))
             self._free()
             return
         for tag, failure in completions:
             if failure:
-                self._break(f"the read failed: {failure}")
+                self._break(Breakage("error", f"the read failed: {failure}"))
             if not self.broken:
                 self._complete(self._posted.popleft())
             elif self._posted and tag == self._posted[-1].tag:  # drained
@@ -140,17 +145,18 @@ class RdmaLink(Link):
         elif left > 0:
             self._timer = self._loop.call_later(left, self._check_progress)
         else:
-            self._break(f"no read completed for {self._silence_seconds:g} s")
+            self._break(Breakage("silence", f"no read completed for {self._silence_seconds:g} s"))
 
     def abort(self) -> None:
-        self._break("the link was closed")
+        self._break(Breakage("closed", "the link was closed"))
 
-    def _break(self, reason: str) -> None:
+    def _break(self, breakage: Breakage) -> None:
         """Fail the link and flush the queue pair. Its reads end once it has drained, in `_free`."""
         if self.broken:
             return
-        self.broken = True
-        self._failure = reason
+        self.breakage = breakage
+        if self.on_break:
+            self._loop.call_soon(self.on_break)
         if self._timer:
             self._timer.cancel()
         self._queue.flush()

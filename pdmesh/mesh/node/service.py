@@ -226,7 +226,10 @@ class NodeService(Service):
             waiting=stats.waiting,
             preemptions=stats.preemptions,
             prefix_cache={"queries": stats.prefix_queries, "hits": stats.prefix_hits},
-            links={address: LinkStatus(*link) for address, link in transfers.links.items()},
+            links={
+                address: LinkStatus(transport, reason, "down" if down else "up", rate)
+                for address, (transport, reason, down, rate) in transfers.links.items()
+            },
             fallbacks=transfers.fallbacks,
             leases_ended=transfers.leases_ended,
             rejected=transfers.rejected,

@@ -9,6 +9,7 @@ import threading
 import pytest
 
 from pdmesh import Connector, KVLayout, KVPool, LeaseLost, Manifest, Timeout, TransferError, Unavailable
+from pdmesh.address import Address
 from pdmesh.connector.reader import slice_pump
 from pdmesh.data import iovec, tcp
 from pdmesh.data.transport import SMALL_BYTES
@@ -40,7 +41,7 @@ async def stall(relay, decode, lease, into, **arguments):
 
 
 async def test_held_bytes_of_a_cancelled_load_never_land_in_blocks_that_were_reused(monkeypatch):
-    monkeypatch.setattr(slice_pump, "GRACE_SECONDS", 0.05)
+    monkeypatch.setattr("pdmesh.data.transport.GRACE_SECONDS", 0.05)
     async with relayed() as (prefill, decode, _, data):
         first = await prefill.offer([7, 3])
         loading = await stall(data, decode, first, [1, 2])
@@ -56,7 +57,7 @@ async def test_held_bytes_of_a_cancelled_load_never_land_in_blocks_that_were_reu
 
 
 async def test_a_cancelled_load_awaits_what_is_posted_and_keeps_the_connection(monkeypatch, caplog):
-    monkeypatch.setattr(slice_pump, "GRACE_SECONDS", 600)
+    monkeypatch.setattr("pdmesh.data.transport.GRACE_SECONDS", 600)
     async with relayed() as (prefill, decode, _, data):
         caplog.set_level("INFO", "pdmesh")
         lease = await prefill.offer([7, 3])
@@ -74,7 +75,7 @@ async def test_a_cancelled_load_awaits_what_is_posted_and_keeps_the_connection(m
 
 
 async def test_a_load_with_no_read_posted_breaks_no_connection_however_late_it_stops(monkeypatch):
-    monkeypatch.setattr(slice_pump, "GRACE_SECONDS", 0)
+    monkeypatch.setattr("pdmesh.data.transport.GRACE_SECONDS", 0)
     async with connected(reader={"transport": "tcp"}) as (prefill, decode):
         lease, aborted = await prefill.offer([7, 3], ready=False), []
         lease.mark_ready(blocks=1)  # so the load is still following when it is done
@@ -96,16 +97,43 @@ async def test_bytes_read_while_the_owner_reused_the_blocks_are_refused(monkeypa
             await loading
 
 
-async def test_a_time_out_breaks_the_connection_and_the_other_loads_on_it_retry(monkeypatch, caplog):
-    monkeypatch.setattr(slice_pump, "GRACE_SECONDS", 0.05)
+async def test_a_time_out_breaks_only_its_own_connection(monkeypatch, caplog):
+    monkeypatch.setattr("pdmesh.data.transport.GRACE_SECONDS", 0.01)
     async with relayed() as (prefill, decode, _, data):
         patient = await stall(data, decode, await prefill.offer([7, 3]), [1, 2])
-        with pytest.raises(Timeout, match="stage read"):
-            await decode.load((await prefill.offer([9])).manifest, [3], timeout=0.2)
-        await until(lambda: "over tcp failed" in caplog.text)
+        for _ in range(4):
+            with pytest.raises(Timeout, match="stage read"):
+                await decode.load((await prefill.offer([9])).manifest, [3], timeout=0.05)
         data.resume()
         await patient
     assert same(prefill.pool, [7, 3], decode.pool, [1, 2])
+    assert "failed" not in caplog.text
+
+
+async def test_where_a_cancellation_breaks_the_whole_link_the_others_go_on_at_no_cost(monkeypatch, caplog):
+    """TCP stands in for RDMA: its link is closed under a load more often than a load may fail."""
+    posted, receive = [], iovec.receive
+
+    def stalled_at_first(sock, runs):
+        posted.append(sock)
+        if len(posted) <= 5:
+            closed.acquire()
+            raise ConnectionAbortedError
+        receive(sock, runs)
+
+    closed = threading.Semaphore(0)
+    monkeypatch.setattr(iovec, "receive", stalled_at_first)
+    async with connected(reader={"transport": "tcp"}) as (prefill, decode):
+        loading = asyncio.create_task(decode.load((await prefill.offer([7, 3])).manifest, [1, 2]))
+        owners = decode._core.owners
+        for count in range(1, 6):
+            await until(lambda count=count: len(posted) == count or loading.done())
+            peer = await decode._endpoint.connect(Address.parse(prefill.address))
+            (await owners.links.best(peer)).link.abort()
+            closed.release()
+        await loading
+    assert same(prefill.pool, [7, 3], decode.pool, [1, 2])
+    assert "failed" not in caplog.text
 
 
 @pytest.mark.parametrize("plane", ["data", "control"])
@@ -138,14 +166,20 @@ async def test_a_load_survives_a_reset_while_it_waits_for_its_offer():
     assert same(prefill.pool, [7, 3], decode.pool, [1, 2])
 
 
-async def test_a_black_hole_on_the_data_plane_ends_in_a_typed_error_and_then_heals():
-    async with relayed(silence_seconds=0.5) as (prefill, decode, _, data):
-        loading = await stall(data, decode, await prefill.offer([7, 3]), [1, 2])
-        with pytest.raises(Unavailable, match="cannot reach the data port"):
-            await loading
+@pytest.mark.parametrize("heard_by", ["renewal", "read", "release"])
+async def test_a_reader_hears_why_its_lease_was_revoked_whichever_call_comes_first(heard_by, monkeypatch):
+    monkeypatch.setattr(slice_pump, "FIRST_RENEWAL_SECONDS", 0 if heard_by == "renewal" else 600)
+    async with relayed() as (prefill, decode, _, data):
+        lease = await prefill.offer([7, 3])
+        if heard_by == "release":
+            loading = await stall(data, decode, lease, [1, 2])
+        lease._offer._on_error(LeaseLost("the device is on fire"))
+        await lease.wait()
+        if heard_by != "release":
+            loading = decode.load(lease.manifest, [1, 2])
         data.resume()
-        await decode.load((await prefill.offer([7, 3])).manifest, [1, 2])
-    assert same(prefill.pool, [7, 3], decode.pool, [1, 2])
+        with pytest.raises(LeaseLost, match="was revoked: the device is on fire"):
+            await loading
 
 
 @pytest.mark.parametrize("verify", [False, True])
@@ -214,6 +248,7 @@ async def test_a_stopped_owner_times_out_then_serves_again_and_a_killed_one_fail
             with pytest.raises(Timeout, match="silent"):
                 await loading
             owner.send_signal(signal.SIGCONT)
+            await until(lambda: not decode._core.owners.down())
             await (await start_load(3, [2, 3]))
             assert same(filled(), [7, 3], decode.pool, [2, 3])
             loading = await start_load(1, [4, 5])

@@ -98,7 +98,7 @@ async def test_a_better_transport_is_retried_ever_less_often_holds_up_no_load_an
             assert await transport_of_a_load(*pair) == "tcp"
             clock.now += 1
         assert trials == [0, 1, 3, 7, 15]
-        (transport, reason) = pair[1]._core.stats().links[pair[0].address]
+        transport, reason, *_ = pair[1]._core.stats().links[pair[0].address]
         assert transport == "tcp"
         assert reason.endswith("; no shm: the path is down")
 

@@ -192,6 +192,17 @@ async def test_a_cancelled_read_posts_no_more_and_ends_with_its_last_completion(
     await connection.close()
 
 
+async def test_a_cancelled_read_that_is_overdue_closes_the_link_and_blames_no_path(monkeypatch):
+    monkeypatch.setattr(link, "GRACE_SECONDS", 0)
+    monkeypatch.setattr(link, "DRAIN_SECONDS", 0)
+    queue, connection, (cancelled, other) = await started(8, pieces(4, 10), pieces(4, 10))
+    cancelled.cancel()
+    with pytest.raises(TransferError):
+        await other
+    await asyncio.wait([cancelled])
+    assert (queue.closed, cancelled.cancelled(), connection.breakage.kind) == (True, True, "closed")
+
+
 async def test_after_an_error_no_read_ends_until_the_queue_is_drained_and_destroyed():
     queue, _, tasks = await started(8, pieces(4, 10), pieces(4, 10), pieces(4, 10))
     await queue.complete("remote access error")
