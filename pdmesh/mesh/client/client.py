@@ -129,12 +129,7 @@ class _Connections:
     async def http(self) -> HttpPort | None:
         """The HTTP port, if that is what the address names."""
         await self._identify_port()
-        if not self._address.is_url:
-            return None
-        if not self._port:
-            self._port = HttpPort(str(self._address), self._api_key)
-            self._stack.push_async_exit(self._port)
-        return self._port
+        return self._opened_port() if self._address.is_url else None
 
     async def control(self) -> Peer:
         """A connection to the control port, whichever port the address names."""
@@ -147,9 +142,17 @@ class _Connections:
         """Settle what a bare `host:port` is: it ends up either connected to, or replaced by a URL."""
         if self._address.is_url or (self._peer and not self._peer.failure):
             return
-        self._peer = await self._address.connect_if_control(self._opened_endpoint())
+        self._peer = await self._address.connect_if_control(
+            self._opened_endpoint(), lambda: self._opened_port().live()
+        )
         if not self._peer:
             self._address = self._address.as_url()
+
+    def _opened_port(self) -> HttpPort:
+        if not self._port:
+            self._port = HttpPort(str(self._address.as_url()), self._api_key)
+            self._stack.push_async_exit(self._port)
+        return self._port
 
     def _opened_endpoint(self) -> Endpoint:
         if not self._endpoint:

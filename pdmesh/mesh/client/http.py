@@ -19,7 +19,7 @@ from pdmesh.errors import (
     Unavailable,
     with_context,
 )
-from pdmesh.mesh.protocol.discovery import REPLY_SECONDS
+from pdmesh.mesh.protocol.discovery import REPLY_SECONDS, Live
 from pdmesh.mesh.protocol.http import (
     FRAME_LENGTH,
     FRAMES_TYPE,
@@ -76,6 +76,9 @@ class HttpPort:
 
     async def __aexit__(self, *exc_info: object) -> None:
         await self._session.close()
+
+    async def live(self) -> Live:
+        return await self._get("/live", Live)
 
     async def models(self) -> list[Model]:
         cards = (await self._get("/v1/models", _ModelsBody)).data

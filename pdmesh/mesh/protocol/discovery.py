@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Annotated
 
@@ -11,7 +12,7 @@ import msgspec
 from pdmesh.address import Address
 from pdmesh.control.endpoint import Endpoint
 from pdmesh.control.peer import Peer
-from pdmesh.errors import ConfigError, ProtocolError, Unavailable
+from pdmesh.errors import ConfigError, Error, ProtocolError, Unavailable
 
 REPLY_SECONDS = 10.0  # the timeout of a call that a daemon answers at once
 
@@ -46,24 +47,28 @@ class DaemonAddress:
         """The same host and port, known to be the HTTP port."""
         return DaemonAddress(f"http://{self._address}")
 
-    async def connect_if_control(self, endpoint: Endpoint) -> Peer | None:
+    async def connect_if_control(
+        self, endpoint: Endpoint, get_live: Callable[[], Awaitable[Live]]
+    ) -> Peer | None:
         """Find out which port this is. Return a connection if it is the control port, and None if HTTP.
 
         A bare `host:port` is tried as the control port first, but may be a URL that lacks its http://.
+        `get_live` finds that out, in the way that the caller would go on to speak HTTP.
         """
         if self.is_url:
             return None
         try:
             return await endpoint.connect(self._address)
         except (Unavailable, ProtocolError):
-            with suppress(Unavailable):
-                await self._live()
+            with suppress(Error):
+                await get_live()
                 return None
             raise
 
     async def connect(self, endpoint: Endpoint) -> Peer:
         """Connect to the daemon's control port, whichever of its ports this is."""
-        return await self.connect_if_control(endpoint) or await endpoint.connect(await self.look_up())
+        peer = await self.connect_if_control(endpoint, self._live)
+        return peer or await endpoint.connect(await self.look_up())
 
     async def look_up(self) -> Address:
         """The control address of the daemon that serves HTTP here."""

@@ -140,3 +140,17 @@ async def test_an_address_that_leads_to_no_daemon():
     async with Server(web.Application()) as other:
         with pytest.raises(pdmesh.Unavailable, match="is not a pdmesh daemon"):
             await pdmesh.Client(f"http://127.0.0.1:{other.port}").status()
+
+
+async def test_a_bare_address_may_be_a_proxy_that_wants_the_key_and_answers_in_chunks():
+    async def proxy(request):
+        if request.headers.get("Authorization") != f"Bearer {KEY}":
+            raise web.HTTPUnauthorized
+        response = web.json_response({"control_port": 1} if request.path == "/live" else {"data": []})
+        response.enable_chunked_encoding()
+        return response
+
+    app = web.Application()
+    app.router.add_get("/{path:.*}", proxy)
+    async with Server(app, host="127.0.0.1") as server:
+        assert await pdmesh.Client(f"127.0.0.1:{server.port}", api_key=KEY).models() == []
