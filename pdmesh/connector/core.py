@@ -127,7 +127,7 @@ class ConnectorCore:
     def flush(self) -> None:
         copier = self.transports.copier
         if self._open and copier and self._config.staging == "non_blocking" and not on_loop(self.loop):
-            copier.submit(lambda: None, after_kernels=False).result()
+            copier.flush()
 
     def load(
         self,

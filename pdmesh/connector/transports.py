@@ -50,6 +50,8 @@ class Transports:
 
     async def open(self, listen: Address, leased: Callable[..., Blocks]) -> None:
         """Open all that `transport` allows, and put in the hello why each of the others is missing."""
+        if self.copier:
+            self.copier.start()
         configured = self._config.transport
         for name in TRANSPORTS:
             self._hello.transports[name] = ""

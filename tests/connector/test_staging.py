@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import threading
 from types import SimpleNamespace
 
@@ -7,8 +8,11 @@ import torch
 
 from pdmesh import Connector, KVPool, LeaseLost, SyncConnector, TransferError
 from pdmesh.connector import core
+from pdmesh.connector.reader.slices import SliceSchedule
+from pdmesh.data import tcp
 from pdmesh.data.memory import Memory
 from pdmesh.data.staging import copier
+from pdmesh.data.staging.receive import SLOTS
 from tests.connector.conformance import connected
 from tests.pools import LAYOUT, filled, same, untouched
 from tests.waiting import until
@@ -127,27 +131,124 @@ async def test_a_lease_larger_than_the_staging_pool_streams_through_it(transport
     assert same(prefill.pool, blocks[skip : skip + count], decode.pool, range(count))
 
 
-async def test_a_ring_waits_for_its_slowest_reader():
+async def test_the_readers_of_a_lease_that_does_not_fit_need_not_come_together():
     async with connected(owner=TIGHT) as (prefill, early), Connector(KVPool(LAYOUT, 32)) as late:
         lease = await prefill.offer(range(32), readers=2)
-        loading = asyncio.create_task(early.load(lease.manifest, range(32)))
-        await until(lambda: sum(early.bytes_read.values()) == 3 * LAYOUT.block_bytes)
-        await round_trip(prefill, early)
-        await asyncio.gather(loading, late.load(lease.manifest, range(32)))
-    assert same(prefill.pool, range(32), early.pool, range(32))
-    assert same(prefill.pool, range(32), late.pool, range(32))
+        for decode in (early, late):
+            await decode.load(lease.manifest, range(32), timeout=20)
+            assert same(prefill.pool, range(32), decode.pool, range(32))
 
 
-async def test_a_load_that_comes_after_the_ring_has_moved_on_is_refused():
+async def test_a_load_that_comes_after_its_blocks_have_left_staging_has_them_copied_again():
     async with connected(owner=TIGHT) as (prefill, decode):
         lease = await prefill.offer(range(16), ready=False)
         lease.mark_ready(blocks=12)
         first = asyncio.create_task(decode.load(lease.manifest, range(16)))
         await until(lambda: sum(decode.bytes_read.values()) == 12 * LAYOUT.block_bytes)
-        with pytest.raises(LeaseLost, match="left the staging pool"):
-            await decode.load(lease.manifest, range(16, 32), timeout=10)
+        await decode.load(lease.manifest, range(16, 28), timeout=20)
         with pytest.raises(LeaseLost):
             await first
+    assert same(prefill.pool, range(12), decode.pool, range(16, 28))
+
+
+@pytest.mark.parametrize("transport", ["tcp", "auto"])
+async def test_each_of_ten_large_offers_takes_as_few_slices_as_the_first(monkeypatch, transport):
+    slices, arrived = [], SliceSchedule.arrived
+    monkeypatch.setattr(SliceSchedule, "arrived", lambda *both: (slices.append(both), arrived(*both)))
+    owner = {**STAGED, "staging_mib": 512 * LAYOUT.block_bytes / 2**20}  # 448 blocks out
+    async with connected(filled(blocks=512), None, owner, {"transport": transport}) as (prefill, decode):
+        offered = [range(start, start + 256) for start in range(0, 250, 25)]
+        for lease in [await prefill.offer(blocks) for blocks in offered]:
+            slices.clear()
+            await decode.load(lease.manifest, range(256))
+            assert len(slices) == 1
+            assert same(prefill.pool, lease.manifest.blocks, decode.pool, range(256))
+
+
+@pytest.mark.parametrize("length", [4, 6, 16])
+async def test_a_lease_that_waits_for_its_second_reader_stops_no_other(length):
+    async with connected(owner=TIGHT) as (prefill, decode):
+        shared, other = await prefill.offer(range(length), readers=2), await prefill.offer(range(16, 32))
+        await asyncio.gather(
+            decode.load(shared.manifest, range(length), timeout=20),
+            decode.load(other.manifest, range(16, 32), timeout=20),
+        )
+        shared.cancel()
+    assert same(prefill.pool, range(16, 32), decode.pool, range(16, 32))
+
+
+@pytest.fixture
+def stall(monkeypatch):
+    """Holds each TCP read of a lease in `leases`, and lists it in `reads`, until `over` is set."""
+    stall, read = SimpleNamespace(leases=set(), reads=[], over=threading.Event()), tcp._TcpLink._read
+
+    def held(link, taken, *more):
+        if taken.lease in stall.leases:
+            stall.reads.append(taken)
+            assert stall.over.wait(30)
+        read(link, taken, *more)
+
+    monkeypatch.setattr(tcp._TcpLink, "_read", held)
+    return stall
+
+
+async def test_a_stalled_readers_many_loads_stop_no_other_reader_and_then_get_the_right_bytes(stall):
+    async with (
+        connected(filled(blocks=64), KVPool(LAYOUT, 640), STAGED, {"transport": "tcp"}) as (prefill, stalled),
+        Connector(KVPool(LAYOUT, 64)) as decode,
+    ):
+        leases = [await prefill.offer(range(start, start + 32)) for start in range(20)]
+        stall.leases = {lease.manifest.lease for lease in leases}
+        intos = [range(32 * number, 32 * number + 32) for number in range(20)]
+        loads = asyncio.gather(*map(stalled.load, [lease.manifest for lease in leases], intos))
+        await until(lambda: stall.reads)
+        await round_trip(prefill, decode)
+        await decode.load((await prefill.offer(range(63, -1, -1))).manifest, range(64), timeout=20)
+        stall.over.set()
+        await loads
+    assert same(prefill.pool, range(63, -1, -1), decode.pool, range(64))
+    for lease, into in zip(leases, intos, strict=True):
+        assert same(prefill.pool, lease.manifest.blocks, stalled.pool, into)
+
+
+async def test_more_stalled_links_than_slots_stop_no_other_load(stall):
+    async with contextlib.AsyncExitStack() as stack:
+        decode = await stack.enter_async_context(Connector(KVPool(LAYOUT, 64), transport="tcp", **TIGHT))
+        healthy, *owners = [
+            await stack.enter_async_context(Connector(filled(seed=n))) for n in range(SLOTS + 2)
+        ]
+        stack.callback(stall.over.set)
+        manifests = [(await owner.offer([7, 3])).manifest for owner in owners]
+        stall.leases = {manifest.lease for manifest in manifests}
+        intos = [[2 * number, 2 * number + 1] for number in range(len(owners))]
+        loads = asyncio.gather(*map(decode.load, manifests, intos))
+        await until(lambda: {read.lease for read in stall.reads} == stall.leases, seconds=20)
+        await decode.load((await healthy.offer(range(16))).manifest, range(48, 64), timeout=20)
+        assert len(stall.reads) <= SLOTS // 2 + len(owners)  # each holds a slot's worth of memory
+        stall.over.set()
+        await loads
+    assert same(healthy.pool, range(16), decode.pool, range(48, 64))
+    for owner, into in zip(owners, intos, strict=True):
+        assert same(owner.pool, [7, 3], decode.pool, into)
+
+
+async def test_a_lease_that_waits_for_its_kernels_holds_up_only_its_own_marks_and_a_flush(monkeypatch):
+    kernels_ended = threading.Event()
+    fences = [SimpleNamespace(synchronize=lambda: kernels_ended.wait(30))]
+    monkeypatch.setattr(copier, "fence", lambda _: fences.pop() if fences else None)
+    async with connected(owner={**STAGED, "staging": "non_blocking"}) as (prefill, decode):
+        slow = await prefill.offer([7], ready=False)
+        await asyncio.to_thread(slow.mark_ready, layers=1)
+        slow.mark_ready()
+        loading = asyncio.create_task(decode.load(slow.manifest, [0]))
+        flush = asyncio.create_task(asyncio.to_thread(prefill.flush))
+        await decode.load((await prefill.offer([3])).manifest, [1], timeout=20)
+        await round_trip(prefill, decode)
+        assert untouched(decode.pool, apart_from=[1])
+        assert not flush.done()
+        kernels_ended.set()
+        await asyncio.gather(loading, flush)
+    assert same(prefill.pool, [7, 3], decode.pool, [0, 1])
 
 
 @pytest.mark.parametrize("order", ["at once", "last first"])

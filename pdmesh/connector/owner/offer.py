@@ -12,8 +12,9 @@ from pdmesh.connector.owner.lease_table import LeaseRecord, Outcome
 from pdmesh.connector.protocol import Ready, ring_blocks
 from pdmesh.control.messages import Hello
 from pdmesh.data.plan import Blocks
-from pdmesh.data.staging.copier import Copier
-from pdmesh.data.staging.send import SendStaging, StagedLease
+from pdmesh.data.staging.copier import Copier, CopyQueue
+from pdmesh.data.staging.send import SendStaging
+from pdmesh.data.staging.windows import LoadKey, StagedLease, WindowTable
 from pdmesh.errors import Error, LeaseLost, ProtocolError
 from pdmesh.layout import KVLayout
 from pdmesh.threads import shared_future
@@ -53,21 +54,16 @@ class Offer:
         self.timer: asyncio.TimerHandle | None = None
         self.freed: Future[Outcome] = shared_future()
 
-        # For each layer, how many leading blocks are written, and how many are copied to the staging ring.
-        # Other threads read these lists, so they are replaced and never changed.
+        # For each layer, how many leading blocks are written. Other threads read it, so it is only replaced.
         self._ready = [0] * context.layout.layers
-        self._copied = [0] * context.layout.layers
-        self._ring = range(0)
-        none_copied = list(self._ready)
-        self._staged_lease = StagedLease(
-            blocks, record.readers or 1, none_copied, self._ready, self._on_copied, self._on_error
+        self._staged = StagedLease(
+            blocks, self._ready, self._notify, self._on_error, context.always_staged, record.readers or 1
         )
+        self._copies = CopyQueue(context.copier, self._on_fault) if context.copier else None
         self._failure: Error | None = None
         self._followers: set[asyncio.Event] = set()
         self._lock = threading.Lock()
         self._closed = False
-        if context.always_staged:
-            self.stage()
 
     @property
     def complete(self) -> bool:
@@ -77,26 +73,73 @@ class Offer:
         """Record that these layers of these blocks are written. Returns the copy that this starts, if any."""
 
         def mark() -> None:
-            if self._failure:  # an earlier mark's kernels may not have ended well
+            if self._failure:  # this mark's kernels, or an earlier one's, may not have ended well
                 return
             self._ready = [n if n > blocks else blocks for n in self._ready[:layers]] + self._ready[layers:]
             self._notify()
             if self.context.send_staging:
-                self._staged_lease.written = self._ready
-                self.context.send_staging.advance(self._staged_lease)
+                self.context.send_staging.apply(lambda table: table.mark(self._staged, self._ready))
 
         with self._lock:
-            return None if self._closed else self._after_copies(mark, after_kernels=True)
+            return None if self._closed else self._after_marks(mark, after_kernels=True)
 
     def leased(self, layers: range, positions: range, *, staged: bool) -> Blocks:
         """The blocks that a transport may serve for this read, which must ask only for what is ready."""
-        ready = self._copied if staged else self._ready
+        window = self._staged.window_at(positions.start) if staged else None
+        ready = window.copied if window else [] if staged else self._ready
         if layers.stop > len(ready) or positions.stop > ready[layers.stop - 1]:
             raise ProtocolError("those pages are not ready, or not in the lease")
-        return ring_blocks(self._ring, positions) if staged else self.blocks[positions.start : positions.stop]
+        return (
+            ring_blocks(window.ring, positions) if window else self.blocks[positions.start : positions.stop]
+        )
 
-    async def notices(self, *, staged: bool) -> AsyncGenerator[Ready, None]:
-        """Yield what is ready, coalescing small steps, until all of it is."""
+    def notices(self) -> AsyncGenerator[Ready, None]:
+        """Yield what is ready in the pool itself, until all of it is."""
+        return self._coalesced(lambda: Ready(self._ready))
+
+    async def staged_notices(self, reader: Hello, load: str, start: int) -> AsyncGenerator[Ready, None]:
+        """Yield what one load can read in staging, from `start` on, until that is all."""
+        if not self.context.send_staging:
+            raise ProtocolError("this pool is not staged")
+        if start >= len(self.blocks):
+            return
+        key = LoadKey(reader.epoch, load)
+
+        def progress() -> Ready:
+            # A load reports its progress only while its ring is shorter than the lease, which is whenever
+            # there may be another window. And it gets that one only then, with no read of the last in flight.
+            staged_load = self._staged.loads.get(key)
+            window = staged_load.window if staged_load else None
+            return Ready(window.copied, (window.ring.start, window.ring.stop)) if window else Ready([])
+
+        self._staged.readers = self.record.readers or reader.ranks
+        self._tell_staging(lambda table: table.follow(self._staged, key, start))
+        try:
+            async with contextlib.aclosing(self._coalesced(progress)) as notices:
+                async for notice in notices:
+                    yield notice
+        finally:
+            self._tell_staging(lambda table: table.unfollow(self._staged, key))
+
+    def consume(self, reader: Hello, load: str, position: int) -> None:
+        """Tell staging that a load needs nothing below `position`."""
+        self._tell_staging(lambda table: table.consume(self._staged, LoadKey(reader.epoch, load), position))
+
+    def close(self, outcome: Outcome) -> None:
+        """End the offer with its lease. The blocks are free once the copies that read them have ended."""
+        if self.timer:
+            self.timer.cancel()
+        self._wake()
+        self._tell_staging(lambda table: table.remove(self._staged))
+        with self._lock:
+            self._closed = True
+        if earlier := self._after_marks(lambda: None):
+            earlier.add_done_callback(lambda _: self.freed.set_result(outcome))
+        else:
+            self.freed.set_result(outcome)
+
+    async def _coalesced(self, progress: Callable[[], Ready]) -> AsyncGenerator[Ready, None]:
+        """Yield `progress()` as it grows, but for small steps, until it covers the lease."""
         changed = asyncio.Event()
         self._followers.add(changed)
         sent = 0  # pages
@@ -109,73 +152,44 @@ class Offer:
                     raise self._failure or LeaseLost(
                         f"the lease was {self.record.outcome} before it was ready"
                     )
-                ready = self._copied if staged else self._ready
-                new_pages = sum(ready) - sent
-                if new_pages:
+                notice = progress()
+                new_pages = sum(notice.blocks) - sent
+                if new_pages > 0:
                     due = due or self.loop.time() + NOTICE_SECONDS
                     large = new_pages * self.context.layout.page_bytes >= NOTICE_BYTES
-                    all_layers = ready[0] == ready[-1]
+                    all_layers = notice.blocks[0] == notice.blocks[-1]
                     if large or all_layers or self.loop.time() >= due:
                         sent += new_pages
                         due = None
-                        yield Ready(ready, (self._ring.start, self._ring.stop) if staged else None)
+                        yield notice
                         continue
+                else:
+                    due = None
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout_at(due):
                         await changed.wait()
         finally:
             self._followers.discard(changed)
 
-    def stage(self) -> None:
-        """Start copying to the staging pool, unless that has begun."""
-        if send_staging := self.context.send_staging:
-            self._after_copies(lambda: send_staging.add(self._staged_lease))
-
-    def consume(self, reader: Hello, load: str, position: float) -> Future[None] | None:
-        """Tell the staging ring that a load needs nothing below `position`."""
-        send_staging = self.context.send_staging
-        if not send_staging:
-            return None
-
-        def tell() -> None:
-            self._staged_lease.readers = self.record.readers or reader.ranks
-            send_staging.consume(self._staged_lease, reader.epoch, load, position)
-
-        return self._after_copies(tell)
-
-    def close(self, outcome: Outcome) -> None:
-        """End the offer with its lease. The blocks are free once the copies that read them have ended."""
-        if self.timer:
-            self.timer.cancel()
-        self._wake()
-        with self._lock:
-            self._closed = True
-        if earlier := self._after_copies(lambda: None):
-            earlier.add_done_callback(lambda _: self.freed.set_result(outcome))
-        else:
-            self.freed.set_result(outcome)
-        if send_staging := self.context.send_staging:
-            self._after_copies(lambda: send_staging.remove(self._staged_lease))
-
-    def _after_copies(self, job: Callable[[], None], *, after_kernels: bool = False) -> Future[None] | None:
-        """Run `job` after the copies queued so far; without a copy engine, that is now. A fault revokes."""
-        copier = self.context.copier
-        if not copier:
+    def _after_marks(self, job: Callable[[], None], *, after_kernels: bool = False) -> Future[None] | None:
+        """Run `job` after the marks so far and their copies; without a copy engine, now. A fault revokes."""
+        if not self._copies:
             job()
             return None
         try:
-            return copier.submit(job, after_kernels=after_kernels, on_fault=self._on_fault)
+            return self._copies.submit(job, after_kernels=after_kernels)
         except RuntimeError as error:
             self._on_fault(error)
             return None
 
-    def _on_fault(self, error: RuntimeError) -> None:
-        self._on_error(LeaseLost(f"the copy engine failed: {error}"))
+    def _tell_staging(self, event: Callable[[WindowTable], None]) -> None:
+        """Queue an event that need not wait for any kernel."""
+        staging = self.context.send_staging
+        if staging and self._copies and not self._closed:
+            self._copies.submit_first(lambda: staging.apply(event))
 
-    def _on_copied(self, ring: range, copied: list[int]) -> None:
-        self._ring = ring
-        self._copied = copied
-        self._notify()
+    def _on_fault(self, error: Exception) -> None:
+        self._on_error(LeaseLost(f"the copy engine failed: {error}"))
 
     def _on_error(self, error: Error) -> None:
         if self._closed or self._failure:

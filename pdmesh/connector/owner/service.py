@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import math
 import secrets
 from collections.abc import AsyncGenerator
 
@@ -15,7 +14,6 @@ from pdmesh.control.server import Server, Session
 from pdmesh.data.memory import Memory
 from pdmesh.data.plan import Blocks
 from pdmesh.errors import LeaseLost, ProtocolError
-from pdmesh.tasks import uninterruptible
 from pdmesh.threads import in_thread
 
 
@@ -108,14 +106,12 @@ class Owner:
         self, session: Session, follow: protocol.Follow
     ) -> AsyncGenerator[protocol.Ready, None]:
         offer = self._open_offer(follow.lease)
-        if follow.staged:
-            if not self._context.send_staging:
-                raise ProtocolError("this pool is not staged")
-            joined = offer.consume(session.hello, follow.load, follow.start)
-            offer.stage()
-            if joined:
-                await uninterruptible(asyncio.wrap_future(joined))
-        async with contextlib.aclosing(offer.notices(staged=follow.staged)) as notices:
+        notices = (
+            offer.staged_notices(session.hello, follow.load, follow.start)
+            if follow.staged
+            else offer.notices()
+        )
+        async with contextlib.aclosing(notices):
             async for notice in notices:
                 yield notice
 
@@ -152,5 +148,5 @@ class Owner:
             return False
         self.table.release(offer.record, reader.epoch, now, reader.ranks)
         if not self._close_if_ended(offer.record):
-            offer.consume(reader, release.load, math.inf)
+            offer.consume(reader, release.load, len(offer.blocks))
         return release.digest == protocol.digest(offer.blocks)

@@ -1,13 +1,17 @@
 """The copy engine: one worker thread, with a stream of its own when the pool is on CUDA."""
 
+import threading
+from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
+from typing import NamedTuple
 
 import torch
 
-from pdmesh.threads import Executor
+from pdmesh.threads import Executor, shared_future
 
 Fence = torch.cuda.Event | None
+FENCE_THREADS = 4  # how many CopyQueues can wait for their kernels at once; the others take turns
 
 
 def fence(device: torch.device) -> Fence:
@@ -23,32 +27,29 @@ class Copier:
     """A thread for a pool's copies, with its own stream on CUDA. Jobs run one at a time, in order."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self.device = device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
         self._executor = Executor("copy")
+        self._fence_waiters = Executor("fence", FENCE_THREADS)
+        self._held_back: set[Future[None]] = set()  # the jobs of its CopyQueues that have had to wait
 
-    def submit(
-        self,
-        job: Callable[[], object],
-        *,
-        after_kernels: bool = True,
-        on_fault: Callable[[RuntimeError], None] | None = None,
-    ) -> Future[None]:
+    def start(self) -> None:
+        """Start the threads now, so that no job is refused for want of one. Raises RuntimeError."""
+        self._executor.submit(lambda: None)
+        if self._stream:
+            self._fence_waiters.submit(lambda: None)
+
+    def submit(self, job: Callable[[], object], *, after_kernels: bool = True) -> Future[None]:
         """Run `job`; with `after_kernels`, only once those that the calling thread has queued have ended.
 
-        The future ends when the job's own copies have. A device's fault goes to `on_fault`, if given.
+        All later jobs wait with it; see CopyQueue. The future ends when the job's own copies have.
         """
-        after = fence(self._device) if after_kernels else None
+        after = fence(self.device) if after_kernels else None
 
         def run() -> None:
-            try:
-                if after:
-                    after.synchronize()  # on the host, since a job may tell a NIC that the pages are there
-                self._on_stream(job)
-            except RuntimeError as error:
-                if not on_fault:
-                    raise
-                on_fault(error)
+            if after:
+                after.synchronize()
+            self._on_stream(job)
 
         return self._executor.submit(run)
 
@@ -67,9 +68,74 @@ class Copier:
         if self._stream:
             _record_event(self._stream).synchronize()
 
+    def flush(self) -> None:
+        """Block until every job so far has ended, those of its CopyQueues too."""
+        wait(self._held_back.copy())
+        self._executor.submit(lambda: None).result()
+
     def close(self) -> None:
         """Blocks until every job has ended."""
+        wait(self._held_back.copy())
+        self._fence_waiters.close()
         self._executor.close()
+
+
+class _HeldJob(NamedTuple):
+    after: Fence
+    job: Callable[[], object]
+    done: Future[None]
+
+
+class CopyQueue:
+    """One lease's jobs on a Copier. They run in order, but wait for their kernels on another thread.
+
+    So the copy thread goes on with other leases meanwhile. A fault of the device goes to `on_fault`. If that
+    was in the wait for its kernels, the job still runs, and must do no harm.
+    """
+
+    def __init__(self, copier: Copier, on_fault: Callable[[Exception], None]) -> None:
+        self._copier = copier
+        self._on_fault = on_fault
+        self._held: deque[_HeldJob] = deque()  # a fence thread is waiting, or queued, for the first
+        self._lock = threading.Lock()
+
+    def submit(self, job: Callable[[], object], *, after_kernels: bool = False) -> Future[None]:
+        """As Copier.submit, but behind this queue's jobs alone. Raises RuntimeError if it is refused."""
+        after = fence(self._copier.device) if after_kernels else None
+        with self._lock:
+            if not self._held:
+                if not after:
+                    return self.submit_first(job)
+                self._copier._fence_waiters.submit(self._pass_first_fence)
+            done: Future[None] = shared_future()
+            self._held.append(_HeldJob(after, job, done))
+            self._copier._held_back.add(done)
+            done.add_done_callback(self._copier._held_back.discard)
+        return done
+
+    def submit_first(self, job: Callable[[], object]) -> Future[None]:
+        """Run `job` ahead of those that wait for their kernels."""
+        return self._copier._executor.submit(lambda: self._report_fault(lambda: self._copier._on_stream(job)))
+
+    def _pass_first_fence(self) -> None:
+        with self._lock:
+            after, job, done = self._held[0]
+        if after:
+            self._report_fault(
+                after.synchronize
+            )  # on the host: a job may tell a NIC that the pages are there
+        with self._lock:
+            running = self.submit_first(job)
+            self._held.popleft()
+            if self._held:
+                self._copier._fence_waiters.submit(self._pass_first_fence)
+        running.add_done_callback(lambda _: done.set_result(None))
+
+    def _report_fault(self, work: Callable[[], object]) -> None:
+        try:
+            work()
+        except Exception as error:  # nobody reads these jobs' futures
+            self._on_fault(error)
 
 
 def _record_event(stream: torch.cuda.Stream) -> torch.cuda.Event:

@@ -1,15 +1,17 @@
 """The reader's staging: a read lands in a host slot, and the copy engine takes it to the pool."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import contextlib
+import functools
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 import numpy as np
 import torch
 
-from pdmesh.data.memory import HOST, Memory, Region, allocate_host
+from pdmesh.data.memory import HOST, Memory, Region, allocate, allocate_host
 from pdmesh.data.plan import Geometry, Pages
 from pdmesh.data.staging.copier import Copier
-from pdmesh.data.transport import SMALL_BYTES, Link, Read
+from pdmesh.data.transport import SMALL_BYTES, Link, Read, ThreadedLink
 from pdmesh.errors import TransferError
 from pdmesh.tasks import uninterruptible
 
@@ -17,46 +19,65 @@ SLOTS = 16
 
 
 class ReceiveStaging:
-    """Host slots that all links share. Each holds one read on its way to the pool."""
+    """Host slots that all links share. Each holds one read on its way to the pool.
+
+    A stalled read keeps its slot. So once half are taken, each link gets one at a time; and when all are, it
+    uses a spare of its own.
+    """
 
     def __init__(self, pool: Memory, slot_bytes: int) -> None:
         self.slot_bytes = slot_bytes
         self._pool = pool
-        self._copier = Copier(pool.device)
         memory = allocate_host(SLOTS * slot_bytes, pool.device)
         self.region = Region(memory.data_ptr(), memory.numel(), HOST)
         self._free: asyncio.LifoQueue[torch.Tensor] = asyncio.LifoQueue()  # the last one used is still cached
         for slot in memory.split(slot_bytes):  # type: ignore[no-untyped-call]
             self._free.put_nowait(slot)
+        self._copier = Copier(pool.device)
+        self._copier.start()
 
     def staged_read(self, link: Link) -> Callable[[Read], Awaitable[None]]:
-        """`link.read`, through the slots. A link gets only some, so that a stalled peer cannot take all."""
+        """`link.read`, through the slots. Its small reads do not queue behind its large ones."""
         small = asyncio.Semaphore(SLOTS // 8)
         large = asyncio.Semaphore(SLOTS // 4)
+        one_at_a_time = asyncio.Lock()
+        spare = functools.cache(lambda: allocate(self.slot_bytes, HOST))
+        any_memory = isinstance(
+            link, ThreadedLink
+        )  # a system call can write anywhere; a NIC, only in `region`
+
+        @contextlib.asynccontextmanager
+        async def take_slot() -> AsyncIterator[torch.Tensor]:
+            scarce = self._free.qsize() <= SLOTS // 2
+            async with one_at_a_time if scarce else contextlib.nullcontext():
+                if self._free.empty() and any_memory:
+                    yield spare()
+                    return
+                slot = await self._free.get()
+                try:
+                    yield slot
+                finally:
+                    self._free.put_nowait(slot)
 
         async def read(read: Read) -> None:
-            async with small if read.into.nbytes <= SMALL_BYTES else large:
-                await self._receive(read, link)
+            async with small if read.into.nbytes <= SMALL_BYTES else large, take_slot() as slot:
+                await self._receive(read, link, slot)
 
         return read
 
-    async def _receive(self, read: Read, link: Link) -> None:
+    async def _receive(self, read: Read, link: Link, slot: torch.Tensor) -> None:
         _, layers, blocks, heads = read.into
-        slot = await self._free.get()
+        pages = slot[: read.into.nbytes].view(
+            len(layers), len(blocks), len(heads), *read.into.geometry.shape[1:]
+        )
+        await link.read(read._replace(into=_as_pages(pages)))
         try:
-            pages = slot[: read.into.nbytes].view(
-                len(layers), len(blocks), len(heads), *read.into.geometry.shape[1:]
+            copy = self._copier.submit(
+                lambda: self._pool.scatter(layers, blocks, heads, pages), after_kernels=False
             )
-            await link.read(read._replace(into=_as_pages(pages)))
-            try:
-                copy = self._copier.submit(
-                    lambda: self._pool.scatter(layers, blocks, heads, pages), after_kernels=False
-                )
-                await uninterruptible(asyncio.wrap_future(copy))
-            except RuntimeError as error:
-                raise TransferError(f"the copy from the staging pool failed: {error}") from error
-        finally:
-            self._free.put_nowait(slot)
+            await uninterruptible(asyncio.wrap_future(copy))
+        except RuntimeError as error:
+            raise TransferError(f"the copy from the staging pool failed: {error}") from error
 
     def close(self) -> None:
         self._copier.close()
