@@ -1,8 +1,11 @@
 """A release's connector and today's, each as the owner and as the reader."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
+from tests.relay import RELAY_HOST, Relay, free_port
 from tests.releases.conftest import RemoteError
 
 pytestmark = pytest.mark.system
@@ -56,6 +59,83 @@ def test_blocks_arrive_as_their_layers_are_written(
         owner.lease(source, "mark_ready", layers=layer + 1)
     check_load(reader, target, transport)
     assert owner.lease(source, "wait_sync") == "released"
+
+
+@pytest.mark.parametrize("transport", ["tcp", "shm"])
+@pytest.mark.parametrize("length", [1, 5, 16])
+def test_more_offers_than_staging_holds_arrive_in_turn(ends, transport, length):
+    owner, reader = ends
+    source = owner.connector(LAYOUT, KV, **RING)
+    target = reader.connector(LAYOUT, EMPTY, transport=transport)
+    offers = [[(block + shift) % 24 for block in OFFERED[:length]] for shift in range(20)]
+    for blocks, ticket in [(blocks, owner.offer(source, blocks)) for blocks in offers]:
+        reader.start_load(target, [ticket], range(length))
+        reader.finish_load(target)
+        assert np.array_equal(reader.contents(target)[:, :length], KV[:, blocks])
+
+
+@pytest.mark.parametrize("transport", ["tcp", "shm"])
+def test_a_released_reader_follows_chunks_through_windows_of_many_sizes(versions, transport):
+    owner, reader = versions["new"], versions["old"]
+    source = owner.connector(LAYOUT, KV, **RING)
+    target = reader.connector(LAYOUT, EMPTY, transport=transport)
+    reader.start_load(target, [owner.offer(source, OFFERED, ready=False)], INTO, skip=1)
+    for blocks in (2, 3, 7, 16):
+        for layers in (1, 2, 3):
+            owner.lease(source, "mark_ready", layers=layers, blocks=blocks)
+    check_load(reader, target, transport)
+
+
+@pytest.mark.parametrize("transport", ["tcp", "shm"])
+def test_a_lease_that_awaits_its_second_released_reader_stops_no_other(versions, transport):
+    owner, reader = versions["new"], versions["old"]
+    source = owner.connector(LAYOUT, KV, **RING)
+    first, other, second = [reader.connector(LAYOUT, EMPTY, transport=transport) for _ in range(3)]
+    shared = owner.offer(source, OFFERED, readers=2)
+    reader.start_load(first, [shared], INTO, skip=1)
+    reader.start_load(other, [owner.offer(source, OFFERED)], INTO, skip=1)
+    check_load(reader, other, transport)
+    check_load(reader, first, transport)
+    reader.start_load(second, [shared], INTO, skip=1)
+    check_load(reader, second, transport)
+
+
+@contextlib.contextmanager
+def relayed(owner, **options):
+    """An owner whose data port is behind a relay, for the readers of its own manifests."""
+    control, data = free_port(), free_port()
+    with Relay(control), Relay(data) as relay:
+        listen = {"listen": f"127.0.0.1:{control}", "advertise": RELAY_HOST, "data_port": data}
+        yield owner.connector(LAYOUT, KV, **listen, **options), relay
+
+
+def test_a_released_reader_that_stalls_in_a_read_stops_no_other_and_then_gets_the_right_bytes(versions):
+    owner, reader = versions["new"], versions["old"]
+    with relayed(owner, **RING) as (source, relay):
+        stalled, other = [reader.connector(LAYOUT, EMPTY, transport=name) for name in ("tcp", "shm")]
+        relay.hold(after=1000)
+        reader.start_load(stalled, [owner.offer(source, OFFERED)], INTO, skip=1)
+        assert relay.holding.wait(30)
+        reader.start_load(other, [owner.offer(source, OFFERED[::-1])], range(16))
+        reader.finish_load(other)
+        assert np.array_equal(reader.contents(other)[:, :16], KV[:, OFFERED[::-1]])
+        relay.resume()
+        check_load(reader, stalled, "tcp")
+
+
+def test_stalled_links_to_released_owners_stop_no_other_staged_load(versions):
+    owner, reader = versions["old"], versions["new"]
+    target = reader.connector(LAYOUT, EMPTY, transport="tcp", silence_seconds=60, **RING)
+    with contextlib.ExitStack() as stack:
+        for _ in range(9):
+            source, relay = stack.enter_context(relayed(owner))
+            relay.hold(after=1000)
+            reader.start_load(target, [owner.offer(source, [0, 1])], [3, 7])
+            assert relay.holding.wait(30)
+        source = owner.connector(LAYOUT, KV, **RING)
+        reader.start_load(target, [owner.offer(source, OFFERED)], INTO, skip=1, timeout=20)
+        reader.finish_load(target)
+        assert np.array_equal(reader.contents(target)[:, INTO], KV[:, OFFERED[1:]])
 
 
 @pytest.mark.parametrize(("transport", "used"), [("tcp", "tcp"), ("auto", "shm")])
