@@ -14,6 +14,7 @@ from pdmesh.tasks import uninterruptible
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+THREAD_LIMITS = "ulimit -u, and the container's pids.max"
 
 
 async def in_thread(work: Callable[[], T]) -> T:
@@ -66,6 +67,7 @@ class Executor:
         self._lock = threading.Lock()
         self._unfinished = 0  # queued or running
         self._last_progress = 0.0  # when a job last ended, or came to an idle executor
+        self._failed_starts = 0
         self._closed = False
 
     def submit(self, job: Callable[[], T]) -> Future[T]:
@@ -113,9 +115,13 @@ class Executor:
         thread = threading.Thread(target=self._work, name=self._name, daemon=True)
         try:
             thread.start()
-        except RuntimeError:  # the interpreter is exiting, or the process is at its limit of threads
+        except RuntimeError as error:  # the interpreter is exiting, or the process is at its limit of threads
+            shortage = f"{self._name} is short of threads: {error} (see {THREAD_LIMITS})"
             if not self._threads:
-                raise
+                raise RuntimeError(shortage) from None
+            self._failed_starts += 1
+            if self._failed_starts.bit_count() == 1:  # so that it cannot flood the log
+                log.warning("%s; it goes on with %d", shortage, len(self._threads))
         else:
             self._threads.append(thread)
 

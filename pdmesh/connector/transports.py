@@ -97,8 +97,9 @@ class Transports:
         layout = self._pool.layout
         nbytes = int(self._config.staging_mib * 2**20)
         pages = max(1, min(SLICE_BYTES, nbytes // 8 // SLOTS) // layout.page_bytes)
-        receive_staging = ReceiveStaging(memory, pages * layout.page_bytes)
-        return receive_staging, SendStaging(memory, layout, nbytes - receive_staging.region.length, copier)
+        slot_bytes = pages * layout.page_bytes
+        send_staging = SendStaging(memory, layout, nbytes - SLOTS * slot_bytes, copier)
+        return ReceiveStaging(memory, slot_bytes), send_staging  # last, since it starts a thread
 
     def _admit(self, session: Session, link: protocol.LinkRequest) -> protocol.LinkReply:
         """Accept a reader's link. A peer has one for each transport, so a new one ends the old."""

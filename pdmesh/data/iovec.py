@@ -3,22 +3,24 @@
 import contextlib
 import ctypes
 import errno
-import fcntl
 import os
+import select
 import socket
+import struct
 from collections.abc import Callable
 from ctypes import c_int, c_size_t, c_ssize_t, c_uint, c_ulong, c_void_p
 from typing import TypeVar
 
 import numpy as np
 
+from pdmesh.data.pipes import Pipe, PipePool
 from pdmesh.data.plan import Runs
 
 T = TypeVar("T")
 PATIENCE = 10  # receive timeouts in one silence
 IOV_MAX = 1024
 IOVEC_BYTES = 16
-PIPE_BYTES = 1 << 20  # the most that a process may ask for without privileges
+STALL_MICROSECONDS = 20_000  # a sender whose socket stays full this long gives up its pipe
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -122,39 +124,57 @@ def run_of(buffer: np.ndarray) -> Runs:
 
 
 class Sender:
-    """The sending end of a blocking socket. It sends by reference through a pipe if it can, else by copy.
+    """The sending end of a blocking socket. It sends by reference if a pipe is free, and otherwise by copy.
 
     The socket refers to the pages until the receiver has read them, which may be long after `send` returns.
     Only the reader's own release says that they are free.
     """
 
-    def __init__(self, sock: socket.socket) -> None:
+    def __init__(self, sock: socket.socket, pipes: PipePool | None) -> None:
         self._fd = sock.fileno()
-        self._pipe = os.pipe()
-        self.zero_copy = can_splice()
-        with contextlib.suppress(AttributeError, OSError):
-            fcntl.fcntl(self._pipe[1], fcntl.F_SETPIPE_SZ, PIPE_BYTES)
+        self._pipes = pipes
+        self._writable = select.poll()
+        self._writable.register(self._fd, select.POLLOUT)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", 0, STALL_MICROSECONDS))
 
     def send(self, runs: Runs) -> None:
-        _transfer_all(runs, self._splice if self.zero_copy else self._copy)
+        _transfer_all(runs, self._move)
 
-    def _splice(self, vector: int, count: int) -> int:
+    def _move(self, vector: int, count: int) -> int:
+        while True:
+            pipes = self._pipes
+            if pipes and (pipe := pipes.take()):
+                moved = self._splice(vector, count, pipe, pipes)
+            else:
+                moved = self._copy(vector, count)
+            if moved:
+                return moved
+            self._writable.poll()  # with no pipe in hand, for as long as the reader stalls
+
+    def _splice(self, vector: int, count: int, pipe: Pipe, pipes: PipePool) -> int:
+        """Send through `pipe` until the reader stalls, and return it to `pipes`. Returns the bytes sent."""
         try:
-            moved = _vmsplice(self._pipe[1], vector, count, 0)
+            left = taken = _vmsplice(pipe.into, vector, count, 0)
         except OSError:  # memory that cannot be pinned, such as a driver's mapping
-            self.zero_copy = False
-            return self._copy(vector, count)
-        left = moved
-        while left:
-            left -= os.splice(self._pipe[0], self._fd, left)
-        return moved
+            pipes.give_back(pipe)
+            self._pipes = None
+            return 0
+        try:
+            with contextlib.suppress(BlockingIOError):
+                while left:
+                    left -= os.splice(pipe.out, self._fd, left)
+        finally:
+            if left:  # they are only references, and the next call takes those pages again
+                pipes.discard(pipe)
+            else:
+                pipes.give_back(pipe)
+        return taken - left
 
     def _copy(self, vector: int, count: int) -> int:
-        return _sendmsg(self._fd, ctypes.byref(_MsgHdr(None, 0, vector, count)), 0)
-
-    def close(self) -> None:
-        for end in self._pipe:
-            os.close(end)
+        try:
+            return _sendmsg(self._fd, ctypes.byref(_MsgHdr(None, 0, vector, count)), 0)
+        except BlockingIOError:
+            return 0
 
 
 def can_splice() -> bool:

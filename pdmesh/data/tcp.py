@@ -9,10 +9,12 @@ import asyncio
 import contextlib
 import hmac
 import logging
+import resource
 import secrets
 import socket
 import struct
 import threading
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Self
@@ -20,11 +22,12 @@ from typing import Self
 from pdmesh.address import Address
 from pdmesh.config.schema import TransferConfig
 from pdmesh.data import iovec
+from pdmesh.data.pipes import PipePool
 from pdmesh.data.plan import Order, Pages, runs
 from pdmesh.data.transport import Cutoff, Disconnect, Link, Read, ThreadedLink, Transport, TransportContext
 from pdmesh.errors import ConfigError, LeaseLost, ProtocolError, Unavailable
 from pdmesh.tasks import Tasks
-from pdmesh.threads import in_thread
+from pdmesh.threads import THREAD_LIMITS, in_thread
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +35,7 @@ CHALLENGE_BYTES = 16
 ADMISSION = struct.Struct("!16s32s")  # the link's id, and the signed challenge
 REQUEST = struct.Struct("!32s6I")  # the lease, then start and stop of the layers, positions and heads
 OK, LOST, REFUSED = b"\0", b"\1", b"\2"  # the status byte
+ACCEPT_RETRY_SECONDS = 0.25
 MAX_CONNECTIONS = 4096
 MAX_UNAUTHENTICATED = 256  # beyond it the oldest is dropped, so idle ones cannot keep a reader out
 
@@ -62,9 +66,11 @@ class TcpTransport(Transport[TcpHandshakeRequest, TcpHandshakeReply]):
     request_type = TcpHandshakeRequest
     reply_type = TcpHandshakeReply
 
-    def __init__(self, context: TransportContext, listener: socket.socket) -> None:
+    def __init__(self, context: TransportContext, listener: socket.socket, pipes: PipePool | None) -> None:
         self._context = context
         self._listener = listener
+        self._pipes = pipes
+        self._complaints: Counter[str] = Counter()
         self._lock = threading.Lock()  # over both tables, and so that a socket is never shut down once closed
         self._readers: dict[bytes, tuple[TcpHandshakeReply, set[socket.socket]]] = {}  # by link
         self._threads: dict[socket.socket, threading.Thread] = {}
@@ -74,12 +80,13 @@ class TcpTransport(Transport[TcpHandshakeRequest, TcpHandshakeReply]):
 
     @classmethod
     async def open(cls, context: TransportContext) -> Self:
+        pipes = PipePool() if iovec.can_splice() else None
         try:
             listener = socket.create_server(context.listen, family=context.listen.family, backlog=1024)
         except OSError as error:
             raise ConfigError(f"cannot open the data port at {context.listen}: {error.strerror}") from None
         listener.setblocking(False)
-        return cls(context, listener)
+        return cls(context, listener, pipes)
 
     def accept(self, request: TcpHandshakeRequest) -> tuple[TcpHandshakeReply, Disconnect]:
         port = self._listener.getsockname()[1]
@@ -120,14 +127,17 @@ class TcpTransport(Transport[TcpHandshakeRequest, TcpHandshakeReply]):
                 _interrupt(sock)
         for thread in threads:
             await in_thread(thread.join)
+        if self._pipes:
+            self._pipes.close()
 
     async def _accept_connections(self) -> None:
         while True:
             try:
                 sock, _ = await asyncio.get_running_loop().sock_accept(self._listener)
             except OSError as error:  # out of descriptors, most likely
-                log.warning("cannot accept a data connection: %s", error)
-                await asyncio.sleep(1)
+                limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+                self._complain("cannot accept a data connection", f"{error.strerror} (ulimit -n is {limit})")
+                await asyncio.sleep(ACCEPT_RETRY_SECONDS)  # the peer waits in the backlog meanwhile
                 continue
             if len(self._unauthenticated) >= MAX_UNAUTHENTICATED:
                 oldest = next(iter(self._unauthenticated))
@@ -154,14 +164,27 @@ class TcpTransport(Transport[TcpHandshakeRequest, TcpHandshakeReply]):
             sock.close()
             self._reject(f"{MAX_CONNECTIONS} connections are already open")
         else:
-            # Not an executor's job: the thread must end with its connection, and never queue behind another.
-            thread = threading.Thread(
-                target=self._serve, name="pdmesh-tcp-send", args=(sock, link_sockets), daemon=True
-            )
-            with self._lock:
-                link_sockets.add(sock)
-                self._threads[sock] = thread
+            self._start_serving(sock, link_sockets)
+
+    def _start_serving(self, sock: socket.socket, link_sockets: set[socket.socket]) -> None:
+        # Not an executor's job: the thread must end with its connection, and never queue behind another.
+        thread = threading.Thread(
+            target=self._serve, name="pdmesh-tcp-send", args=(sock, link_sockets), daemon=True
+        )
+        with self._lock:
+            link_sockets.add(sock)
+            self._threads[sock] = thread
+        try:
             thread.start()
+        except RuntimeError as error:
+            self._forget(sock, link_sockets)
+            self._complain("cannot serve a data connection", f"{error} (see {THREAD_LIMITS})")
+
+    def _forget(self, sock: socket.socket, link_sockets: set[socket.socket]) -> None:
+        with self._lock:
+            link_sockets.discard(sock)
+            del self._threads[sock]
+            sock.close()
 
     async def _challenge(self, sock: socket.socket) -> set[socket.socket] | None:
         """The connections of the link that this one belongs to, if it proves that it does."""
@@ -183,28 +206,29 @@ class TcpTransport(Transport[TcpHandshakeRequest, TcpHandshakeReply]):
     def _reject(self, reason: str) -> None:
         with self._lock:
             self.rejected += 1
-            count = self.rejected
-        # A warning only at each power of two, so that nobody can flood the log.
+        self._complain("refused a peer on the data port", reason)
+
+    def _complain(self, what: str, reason: str) -> None:
+        """Log a warning, but only at each power of two, so that nobody can flood the log."""
+        with self._lock:
+            self._complaints[what] += 1
+            count = self._complaints[what]
         level = logging.WARNING if count.bit_count() == 1 else logging.DEBUG
-        log.log(level, "refused a peer on the data port (%d so far): %s", count, reason)
+        log.log(level, "%s (%d so far): %s", what, count, reason)
 
     def _serve(self, sock: socket.socket, link_sockets: set[socket.socket]) -> None:
         """Answer one connection's requests until it ends. Runs on that connection's thread."""
         try:
-            _configure(
-                sock, receive_timeout=0
-            )  # from here on, the control plane says when the reader is gone
+            # From here on, the control plane says when the reader is gone.
+            _configure(sock, receive_timeout=0)
             sock.sendall(OK)
-            with contextlib.closing(iovec.Sender(sock)) as sender:
-                while len(request := sock.recv(REQUEST.size, socket.MSG_WAITALL)) == REQUEST.size:
-                    self._send_pages(request, sock, sender)
+            sender = iovec.Sender(sock, self._pipes)
+            while len(request := sock.recv(REQUEST.size, socket.MSG_WAITALL)) == REQUEST.size:
+                self._send_pages(request, sock, sender)
         except OSError as error:
             log.debug("a data connection ended: %s", error)
         finally:
-            with self._lock:
-                link_sockets.discard(sock)
-                del self._threads[sock]
-                sock.close()
+            self._forget(sock, link_sockets)
 
     def _send_pages(self, request: bytes, sock: socket.socket, sender: iovec.Sender) -> None:
         lease, *bounds = REQUEST.unpack(request)
@@ -243,7 +267,7 @@ class _TcpLink(ThreadedLink):
     async def open_first_connection(self) -> None:
         try:
             await asyncio.wrap_future(self._small.submit(self._add_connection))
-        except OSError as error:
+        except (OSError, RuntimeError) as error:  # the second, if no thread can be had
             raise Unavailable(f"cannot reach the data port at {self._address}: {error}") from None
 
     def _add_connection(self) -> None:

@@ -186,7 +186,11 @@ class ThreadedLink(Link):
         ended = asyncio.Event()
         cutoff = Cutoff()
         executor = self._small if read.into.nbytes <= SMALL_BYTES else self._large
-        work = executor.submit(lambda: self._run(read, cutoff))
+        try:
+            work = executor.submit(lambda: self._run(read, cutoff))
+        except RuntimeError as error:  # no thread can be had, which is no fault of the path
+            self._break(Breakage("closed", str(error)))
+            raise TransferError(str(error)) from None
         work.add_done_callback(lambda _: self._loop.call_soon_threadsafe(ended.set))
         try:
             await ended.wait()

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from pdmesh import Connector, KVPool, LeaseLost, SyncConnector, TransferError
+from pdmesh import ConfigError, Connector, KVPool, LeaseLost, SyncConnector, TransferError
 from pdmesh.connector import core
 from pdmesh.connector.reader.slices import SliceSchedule
 from pdmesh.data import tcp
@@ -297,6 +297,16 @@ async def test_a_device_that_fails_at_a_mark_revokes_the_lease(monkeypatch, fenc
         with pytest.raises(LeaseLost):
             await loading
         assert await lease.wait() == "cancelled"
+
+
+async def test_a_connector_that_can_have_no_copy_thread_does_not_open(monkeypatch):
+    def no_thread(thread):
+        raise RuntimeError("can't start new thread")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", no_thread)
+        with pytest.raises(ConfigError, match="ulimit -u"):
+            await Connector(filled(), **STAGED).__aenter__()
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

@@ -3,14 +3,16 @@ import contextlib
 import dataclasses
 import errno
 import os
+import resource
 import socket
+import threading
 
 import pytest
 
-from pdmesh import KVPool, TransferError
-from pdmesh.data import iovec, tcp
-from tests.data.conformance import Conformance
-from tests.pools import LAYOUT, filled, same
+from pdmesh import KVPool, TransferError, Unavailable
+from pdmesh.data import iovec, pipes, tcp
+from tests.data.conformance import LARGE, LEASE, Conformance
+from tests.pools import LAYOUT, contents, filled, open_descriptors, same
 from tests.waiting import until
 
 
@@ -84,6 +86,93 @@ class TestTcp(Conformance):
             await (await ends.connect()).read(ends.read([0, 2]))
         assert same(ends.source, [5, 1], ends.destination, [0, 2])
 
+    @pytest.mark.skipif(not iovec.can_splice(), reason="this system has no vmsplice")
+    async def test_stalled_readers_keep_no_pipe_and_then_get_the_right_bytes(self, monkeypatch):
+        monkeypatch.setattr(pipes, "MAX_PIPES", 1)
+        source, stalled, poll = filled(LARGE, 256), set(), iovec.select.poll
+        expected = contents(source).numpy().tobytes()
+
+        class WatchedPoll:
+            def register(self, *arguments):
+                self.real = poll()
+                self.real.register(*arguments)
+
+            def poll(self):
+                stalled.add(self)
+                self.real.poll()
+                stalled.remove(self)
+
+        monkeypatch.setattr(iovec.select, "poll", WatchedPoll)
+        async with (
+            self.ends(source, KVPool(LARGE, 2), range(256)) as ends,
+            contextlib.AsyncExitStack() as stack,
+        ):
+            reply, disconnect = ends.owner.accept(tcp.TcpHandshakeRequest())
+            stack.callback(disconnect)
+            readers = []
+            for _ in range(3):
+                reader, writer, _ = await stack.enter_async_context(dialled(reply.port, reply.admission))
+                writer.write(tcp.REQUEST.pack(LEASE.encode(), 0, 2, 0, 256, 0, 4))
+                readers.append(reader)
+                await until(lambda: len(stalled) == len(readers), seconds=20)
+            with monkeypatch.context() as patch:
+                patch.setattr(iovec, "_sendmsg", refuse)
+                await (await ends.connect()).read(ends.read([0, 1]))
+            for reader in readers:
+                assert await reader.readexactly(2 + len(expected)) == tcp.OK * 2 + expected
+        assert same(source, [0, 1], ends.destination, [0, 1])
+
+    async def test_out_of_descriptors_the_port_names_the_limit_and_serves_later(self, caplog):
+        async with self.ends(filled(), KVPool(LAYOUT, 8), [5]) as ends:
+            link = await ends.connect()
+            reply, disconnect = ends.owner.accept(tcp.TcpHandshakeRequest())
+            ends.stack.callback(disconnect)
+            limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+            with socket.create_connection(("127.0.0.1", reply.port)) as waiting:
+                resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+                try:
+                    await until(lambda: "Too many open files (ulimit -n is 3)" in caplog.text, seconds=20)
+                    await link.read(ends.read([0]))  # with no pipe
+                finally:
+                    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+                waiting.setblocking(False)
+                assert await asyncio.get_running_loop().sock_recv(waiting, 1)
+        assert same(ends.source, [5], ends.destination, [0])
+
+    @pytest.mark.parametrize("thread", ["pdmesh-tcp-send", "pdmesh-tcp"])
+    async def test_out_of_threads_a_link_is_refused_by_name_and_nothing_leaks(
+        self, monkeypatch, caplog, thread
+    ):
+        start = threading.Thread.start
+
+        def start_others(self):
+            if self.name == thread:
+                raise RuntimeError("can't start new thread")
+            start(self)
+
+        async with self.ends(filled(), KVPool(LAYOUT, 8), [5]) as ends:
+            before = open_descriptors()
+            with monkeypatch.context() as patch:
+                patch.setattr(threading.Thread, "start", start_others)
+                for _ in range(7):
+                    with pytest.raises(Unavailable) as caught:
+                        await ends.connect()
+            assert "ulimit -u" in caplog.text + caught.value.message
+            assert len(caplog.records) <= 3
+            assert open_descriptors() == before
+            await (await ends.connect()).read(ends.read([0]))
+
+    async def test_a_read_that_can_have_no_thread_names_the_limit(self, monkeypatch):
+        def no_thread(thread):
+            raise RuntimeError("can't start new thread")
+
+        async with self.ends(filled(LARGE), KVPool(LARGE, 32), range(32)) as ends:
+            link = await ends.connect()
+            with monkeypatch.context() as patch:
+                patch.setattr(threading.Thread, "start", no_thread)
+                with pytest.raises(TransferError, match="ulimit -u"):
+                    await link.read(ends.read(range(32)))
+
 
 class TestTcpWithoutLinuxCalls(Conformance):
     transport = tcp.TcpTransport
@@ -93,7 +182,7 @@ class TestTcpWithoutLinuxCalls(Conformance):
         monkeypatch.setattr(iovec, "_vmsplice", refuse)
         missing = [
             (os, "splice"),
-            (iovec.fcntl, "F_SETPIPE_SZ"),
+            (pipes.fcntl, "F_SETPIPE_SZ"),
             (socket, "MSG_MORE"),
             (socket, "TCP_CONGESTION"),
         ]

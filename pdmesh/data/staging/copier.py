@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from pdmesh.errors import ConfigError
 from pdmesh.threads import Executor, shared_future
 
 Fence = torch.cuda.Event | None
@@ -34,10 +35,13 @@ class Copier:
         self._held_back: set[Future[None]] = set()  # the jobs of its CopyQueues that have had to wait
 
     def start(self) -> None:
-        """Start the threads now, so that no job is refused for want of one. Raises RuntimeError."""
-        self._executor.submit(lambda: None)
-        if self._stream:
-            self._fence_waiters.submit(lambda: None)
+        """Start the threads now, so that no job is refused for want of one."""
+        try:
+            self._executor.submit(lambda: None)
+            if self._stream:
+                self._fence_waiters.submit(lambda: None)
+        except RuntimeError as error:
+            raise ConfigError(str(error)) from None
 
     def submit(self, job: Callable[[], object], *, after_kernels: bool = True) -> Future[None]:
         """Run `job`; with `after_kernels`, only once those that the calling thread has queued have ended.
