@@ -64,6 +64,7 @@ class SchedulerConfig(Section, frozen=True):
     token_budget: Count = 2048
     max_running: Count = 256
     max_waiting: Count = 1024
+    max_wait_seconds: Seconds | None = None
     stall_seconds: Seconds = 120.0
 
 

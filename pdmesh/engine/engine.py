@@ -1,6 +1,7 @@
 """The engine: a model, its pool, and a thread that serves requests in batches."""
 
 import asyncio
+import sys
 from collections.abc import AsyncIterator, Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Self
@@ -220,6 +221,13 @@ class Engine:
             raise InvalidRequest("the prompt is empty")
         if sampling.max_tokens and sampling.min_tokens > sampling.max_tokens:
             raise InvalidRequest(f"min_tokens {sampling.min_tokens} exceeds max_tokens {sampling.max_tokens}")
+        if prefill_only:  # the answer is another node's to write, and to limit
+            if length > self.max_length:
+                raise InvalidRequest(
+                    f"a prompt of {length} tokens exceeds the model's maximum length of {self.max_length}"
+                )
+            self._check_capacity(length)
+            return sampling.max_tokens or sys.maxsize
         shortest = sampling.max_tokens or max(sampling.min_tokens, 1)
         if length + shortest > self.max_length:
             raise InvalidRequest(
@@ -227,14 +235,15 @@ class Engine:
                 f"the model's maximum length of {self.max_length}"
             )
         # An open-ended answer must have room to go on from a first token that was sampled elsewhere.
-        needed = length if prefill_only else length + (sampling.max_tokens or max(shortest, 2)) - 1
+        self._check_capacity(length + (sampling.max_tokens or max(shortest, 2)) - 1)
+        return sampling.max_tokens or min(self.max_length, self._capacity + 1) - length
+
+    def _check_capacity(self, needed: int) -> None:
         if needed > self._capacity:
             raise InvalidRequest(
                 f"the request needs KV for {needed} tokens and can never fit: "
                 f"the pool holds {self._capacity} (cache.blocks)"
             )
-        longest = self.max_length if prefill_only else min(self.max_length, self._capacity + 1)
-        return sampling.max_tokens or longest - length
 
     def _check_sent(self, sent: tuple[Sent, ...], request: Request) -> None:
         if len(sent) != request.sampling.n:

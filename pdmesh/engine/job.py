@@ -1,12 +1,13 @@
 """One request in the engine, as its caller on the event loop sees it."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Callable
 from enum import Enum
 from typing import Self
 
 from pdmesh.engine.model_thread import ModelThread, OnReady
-from pdmesh.engine.scheduler.sequence import Request
+from pdmesh.engine.scheduler.sequence import PromptSource, Request, SequenceStatus
 from pdmesh.errors import InvalidRequest
 from pdmesh.request import Token
 from pdmesh.tasks import uninterruptible
@@ -52,6 +53,12 @@ class Job:
         self._prefill_only = request.prefill_only
         self._changed = asyncio.Event()
         self._state = JobState.SUBMITTED
+        self._lead_ends: asyncio.TimerHandle | None = None
+
+    @property
+    def max_tokens(self) -> int:
+        """The most tokens that a choice may have: what was asked for, or else what this node has room for."""
+        return self._request.max_tokens
 
     @property
     def cached_tokens(self) -> int:
@@ -66,6 +73,8 @@ class Job:
 
     async def __aexit__(self, *_: object) -> None:
         self._state = JobState.CLOSED
+        if self._lead_ends:
+            self._lead_ends.cancel()
         with self._model_thread.scheduler() as scheduler:
             scheduler.abort(self._request)
         try:
@@ -74,6 +83,28 @@ class Job:
         finally:
             self._changed.set()
             self._model_thread.forget(self._request)
+
+    async def accept(self, on_peer: int = 0) -> None:
+        """Have this node compute the prompt, or raise Overloaded if its first token would come too late.
+
+        Call it before any of the prompt is computed. `on_peer` of its tokens are to be fetched from a peer.
+        """
+        await self._wait_until(lambda: self._parent.status is not SequenceStatus.PREFETCHING)
+        with self._model_thread.scheduler() as scheduler:
+            self._check("accept", allowed=self._state in (JobState.OPEN, JobState.RESERVED))
+            scheduler.accept(self._request, time.monotonic(), on_peer)
+
+    async def reserve_for_handoff(self, lead_seconds: float) -> list[int]:
+        """`reserve`, for KV that is to be read from another node, so that a prefix is read only once.
+
+        It waits for an earlier hand-off of the same prefix, and shares what that caches. For `lead_seconds`
+        after it has its blocks, later ones wait for it in turn.
+        """
+        with self._model_thread.scheduler() as scheduler:
+            scheduler.set_source(self._request, PromptSource.HANDOFF)
+        blocks = await self.reserve()
+        self._lead_ends = asyncio.get_running_loop().call_later(lead_seconds, self._stop_leading)
+        return blocks
 
     async def reserve(self) -> list[int]:
         """Wait for the whole prompt's blocks, which are pinned until `run` or the job's end.
@@ -89,6 +120,11 @@ class Job:
         self._state = JobState.RESERVED
         self.cached = self._parent.computed // self._block_size
         return list(self._parent.blocks)
+
+    def mark_started(self) -> None:
+        """Count the job as running, since another node has computed its prompt."""
+        with self._model_thread.lock:
+            self._request.started = True
 
     def fill(self, count: int) -> None:
         """Cache the reserved blocks from `cached` up to `count`, which now hold confirmed KV.
@@ -160,6 +196,11 @@ class Job:
         """End one choice. No more of its tokens are yielded, even those already computed."""
         with self._model_thread.scheduler() as scheduler:
             scheduler.stop(self._request, index)
+
+    def _stop_leading(self) -> None:
+        with self._model_thread.scheduler() as scheduler:
+            if self._request.source is PromptSource.HANDOFF:
+                scheduler.set_source(self._request, PromptSource.SLOW_HANDOFF)
 
     @property
     def _reserved(self) -> bool:

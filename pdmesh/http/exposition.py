@@ -88,8 +88,9 @@ def _node(out: "_SampleWriter", node: NodeStatus) -> None:
     blocks = node.blocks
     if not blocks:
         return
-    out.gauge("vllm:num_requests_running", "Sequences that hold blocks.", node.running)
-    out.gauge("vllm:num_requests_waiting", "Requests that wait for blocks.", node.waiting)
+    out.gauge("vllm:num_requests_running", "Sequences whose work has begun.", node.running)
+    out.gauge("vllm:num_requests_waiting", "Sequences that wait for blocks or a prefill.", node.waiting)
+    out.counters("pdmesh_requests_shed", "Requests refused by a limit of the scheduler.", "limit", node.shed)
     out.gauge(
         "vllm:kv_cache_usage_perc", "The share of blocks held, 0 to 1.", blocks.held / (blocks.total or 1)
     )

@@ -1,12 +1,13 @@
 """A list of prompts, answered as one request."""
 
 import asyncio
+from collections import deque
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from msgspec.structs import astuple, replace
 
-from pdmesh.errors import Error
+from pdmesh.errors import Error, Overloaded
 from pdmesh.mesh.protocol.messages import Chunk, Generate, Usage
 from pdmesh.mesh.service import Service
 from pdmesh.tasks import Tasks
@@ -17,25 +18,41 @@ MAX_CONCURRENT = 64  # prompts: a long list must not fill a node's queue by itse
 async def serve_all(service: Service, requests: list[Generate]) -> AsyncGenerator[list[Chunk], None]:
     """Serve each prompt, and merge their chunks. A failure ends all.
 
-    Choices are numbered through the list, and only the last chunk has a usage.
+    Choices are numbered through the list, and only the last chunk has a usage. A prompt that finds the queue
+    full waits for the list's others, which may be what fills it; with none in flight, the list is refused.
     """
-    waiting = enumerate(requests)
+    waiting = deque(enumerate(requests))
+    workers = min(MAX_CONCURRENT, len(requests))
     results: asyncio.Queue[list[Chunk] | Exception] = asyncio.Queue(MAX_CONCURRENT)
 
-    async def work() -> None:
+    async def serve(number: int, request: Generate) -> bool:
+        """False if the prompt was refused, and another worker is to try it again."""
+        first = number * request.sampling.n
+        begun = False
         try:
-            for number, request in waiting:
-                first = number * request.sampling.n
-                async with aclosing(service.serve(request)) as batches:
-                    async for batch in batches:
-                        await results.put([replace(chunk, index=first + chunk.index) for chunk in batch])
+            async with aclosing(service.serve(request)) as batches:
+                async for batch in batches:
+                    begun = True
+                    await results.put([replace(chunk, index=first + chunk.index) for chunk in batch])
+        except Overloaded:
+            if begun or workers == 1:
+                raise
+            waiting.appendleft((number, request))
+        return begun
+
+    async def work() -> None:
+        nonlocal workers
+        try:
+            while waiting and await serve(*waiting.popleft()):
+                pass
         except Exception as error:
             await results.put(error)
+        workers -= 1
 
     async def run_workers() -> None:
         try:
             async with service.admitted():
-                await asyncio.wait([tasks.spawn(work()) for _ in range(min(MAX_CONCURRENT, len(requests)))])
+                await asyncio.wait([tasks.spawn(work()) for _ in range(workers)])
         except Error as error:
             await results.put(error)
 

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from pdmesh.cache.events import Event, Stored
 from pdmesh.config import Config
+from pdmesh.engine.scheduler.sequence import PromptSource
+from pdmesh.engine.scheduler.shedding import was_shed
 from pdmesh.errors import Error, Overloaded, Timeout
 from pdmesh.mesh.protocol.membership import NodeLoad
 from pdmesh.mesh.protocol.messages import NodeRole
@@ -91,8 +93,9 @@ class VirtualMesh:
                 if node.stats_changed:
                     node.stats_changed = False
                     stats = node.scheduler.stats()
+                    free = stats.free + stats.cached
                     load = NodeLoad(
-                        stats.running, stats.waiting, stats.pending_tokens, stats.free + stats.cached
+                        stats.running, stats.waiting, stats.pending_tokens, free, stats.unallocated
                     )
                     self._placement.report(node, load)
         Task(self.clock, partial(self._serve, arrival)).resume()
@@ -117,7 +120,7 @@ class VirtualMesh:
                 yield from self._decode(routed, choice)
                 return
             except Error as error:
-                refusal = f"{type(error).__name__}: {error}"
+                refusal = f"{type(error).__name__}: {error.message}"
                 if not isinstance(error, Overloaded):
                     break
                 full.append(choice.decode)
@@ -136,10 +139,12 @@ class VirtualMesh:
             outcome = "local"
             if choice.prefill:
                 if entry.output_length > 1:
-                    yield from self._reserve(node, job)
+                    yield from self._reserve_for_handoff(node, job)
                 if entry.input_length - request.cached_tokens >= self._config.routing.min_split_tokens:
                     yield from self._split(routed, choice, job)
                     outcome = "split" if routed.loaded else "recomputed"
+            if not stream.tokens:
+                self._accept(node, job, entry.input_length if choice.peer else 0)
             if stream.tokens < entry.output_length:
                 if choice.peer and not routed.loaded:
                     yield from self._fetch_prefix(routed, node, job, choice.peer)
@@ -158,10 +163,15 @@ class VirtualMesh:
 
     def _split(self, routed: _VirtualRequest, choice: Choice[VirtualNode], reader: VirtualJob) -> Waits[None]:
         """Hand off from the chosen prefill node, or from the spare if that fails before its first token."""
+        refusal = None
         for node in (choice.prefill, choice.spare_prefill):
             if node and not routed.stream.tokens:
-                with contextlib.suppress(Error):
+                try:
                     yield from self._hand_off(routed, choice, reader, node)
+                except Error as error:
+                    refusal = error if was_shed(error) else refusal
+        if refusal and not routed.stream.tokens:
+            raise refusal
 
     def _hand_off(
         self, routed: _VirtualRequest, choice: Choice[VirtualNode], reader: VirtualJob, node: VirtualNode
@@ -186,6 +196,7 @@ class VirtualMesh:
                 read = ready
 
         with self._job(routed, node, prefill_only=True) as job:
+            self._accept(node, job, entry.input_length if choice.peer else have * size)
             yield from self._reserve(node, job, manifest_by if entry.output_length > 1 else deadline)
             peer = choice.peer
             if not peer and have * size > job.request.cached_tokens:
@@ -200,6 +211,7 @@ class VirtualMesh:
                 yield from task.sleep(clock.now + self._costs.hold(entry.input_length - have * size))
                 read_by += self._costs.handoff
             routed.stream.add(clock.now)
+            reader.request.started = True
             self._placement.first_token(choice)
             yield from self._sleep(task, read_by, deadline)
             routed.loaded = True
@@ -236,6 +248,24 @@ class VirtualMesh:
             yield job
         finally:
             node.close(job)
+
+    def _accept(self, node: VirtualNode, job: VirtualJob, on_peer: int) -> None:
+        with node.changing() as scheduler:
+            scheduler.accept(job.request, self.clock.now, on_peer)
+
+    def _reserve_for_handoff(self, node: VirtualNode, job: VirtualJob) -> Waits[None]:
+        """As `Job.reserve_for_handoff` does it."""
+        request = job.request
+
+        def stop_leading() -> None:
+            if request.sequences and request.source is PromptSource.HANDOFF:
+                with node.changing() as scheduler:
+                    scheduler.set_source(request, PromptSource.SLOW_HANDOFF)
+
+        with node.changing() as scheduler:
+            scheduler.set_source(request, PromptSource.HANDOFF)
+        yield from self._reserve(node, job)
+        self.clock.at(self.clock.now + self._config.routing.prefill_wait_seconds, stop_leading)
 
     def _reserve(self, node: VirtualNode, job: VirtualJob, deadline: float = float("inf")) -> Waits[None]:
         with node.changing() as scheduler:

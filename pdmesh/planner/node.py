@@ -36,7 +36,7 @@ def check_fits(request: Request, config: Config, costs: Costs) -> None:
     """Refuse what the engine would, in the same words for every request, so that they can be counted."""
     assert config.cache.blocks
     longest = config.model.max_length or costs.max_length
-    if request.prompt_length + request.max_tokens > longest:
+    if request.prompt_length + (0 if request.prefill_only else request.max_tokens) > longest:
         raise InvalidRequest(f"it is longer than the model's {longest:,} tokens (model.max_length)")
     capacity = config.cache.blocks * config.cache.block_size
     if request.kv_length > capacity:
@@ -124,6 +124,7 @@ class VirtualNode:
         if not step or self._clock.now < self._ends:  # the end of a run that was cut short
             return
         self._skip(self._repeats)
+        self.scheduler.meter.end(self._clock.now)
         self.scheduler.finish(step, [SAMPLE] * step.complete)
         self.busy += self._ends - self._began
         self._step = None
@@ -154,6 +155,7 @@ class VirtualNode:
     def _start(self, step: Step) -> None:
         self._step = step
         self._began = self._clock.now
+        self.scheduler.meter.begin(step.prompt_tokens, self._began)
         self._seconds = self._costs.step(step)
         self._rise = self._costs.rise(step)
         self._repeats = self.scheduler.uneventful(step)

@@ -141,13 +141,13 @@ async def test_preempted_requests_draw_the_same_tokens(model, monkeypatch):
 
 
 async def test_a_full_pool_serves_its_queue_and_refuses_the_excess():
-    async with serving(blocks=4, max_waiting=40) as engine:
+    async with serving(blocks=4, max_waiting=41) as engine:
         async with engine.submit(prompt_of(4 * BLOCK), greedily(1)) as everything:
             await everything.reserve()
             asked = asyncio.gather(
                 *(answer(engine, prompt_of(20), greedily(9)) for _ in range(64)), return_exceptions=True
             )
-            await until(lambda: engine.stats().waiting == 40)
+            await until(lambda: engine.stats().waiting == 41)  # with the one that is reserved
         results = await asked
         assert results[:40] == [await answer(engine, prompt_of(20), greedily(9))] * 40
         assert all(isinstance(each, Overloaded) for each in results[40:])
@@ -283,7 +283,7 @@ async def test_an_on_ready_that_raises_spares_its_neighbours():
         both = asyncio.gather(
             prefill(engine, prompt_of(9), lapsed), prefill(engine, prompt_of(9)), return_exceptions=True
         )
-        await until(lambda: engine.stats().running == 3)
+        await until(lambda: engine.stats().pending_tokens == 3 * 9)
         gate.opened.set()
         failed, served = await both
         assert isinstance(failed, LeaseLost)

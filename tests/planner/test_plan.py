@@ -170,3 +170,20 @@ async def test_a_real_mesh_caches_and_moves_what_the_plan_says():
     plan = planned(entries, settings=settings)
     assert plan.cached_tokens == cached > 0
     assert plan.kv_bytes == moved
+
+
+@pytest.mark.parametrize("fleet", [(1, 1), (0, 0, 1)])
+@pytest.mark.parametrize("limit", [{"scheduler.max_waiting": 2}, {"scheduler.max_wait_seconds": 1}])
+@pytest.mark.parametrize("load", [2, 5])
+def test_a_limit_keeps_an_overloaded_fleet_at_its_capacity(fleet, limit, load):
+    entries = trace(*[(number * 0.2 / load, 200, 2) for number in range(40 * load)])  # each takes 0.2 s
+    plan = planned(entries, fleet, limit, slo=Slo(2000, 2000))
+    assert all(error.startswith("Overloaded") for error in plan.errors)
+    assert plan.met_slo == plan.requests - plan.failed >= 0.9 * 40
+    assert not plan.outcomes["recomputed"]
+    assert planned(entries, fleet, slo=Slo(2000, 2000)).met_slo < 0.5 * 40
+
+
+def test_identical_prompts_are_read_once():
+    entries = trace(*[(0, 64, 2, 1, 2, 3, 4)] * 10)
+    assert planned(entries).kv_bytes == planned(entries[:1]).kv_bytes * (4 + 9) / 4

@@ -157,3 +157,19 @@ def test_a_client_calls_a_daemon_of_the_other_version(versions, first, second, r
     if role == "both":
         client.call(target, CREDENTIALS, "set_role", "decode")
         assert statuses(client, target)["decode"]["state"] == "ready"
+
+
+@both_ways
+@pytest.mark.parametrize("decode_length", [64, 512])
+def test_a_prompt_that_nearly_fills_the_prefill_node_gets_the_unsplit_answer(
+    versions, first, second, decode_length
+):
+    head = start(versions["new"], "router", nodes=2)
+    start(versions[first], "prefill", {"node.routers": [head.url], "model.max_length": 64})
+    decode = start(
+        versions[second], "decode", {"node.routers": [head.url], "model.max_length": decode_length}
+    )
+    for length in (62, 63):
+        request = {"prompt": PROMPT[:length], "temperature": 0}
+        split, alone = (generate(versions["new"], each.url, **request) for each in (head, decode))
+        assert split["answer"] == alone["answer"]

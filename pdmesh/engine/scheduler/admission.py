@@ -2,7 +2,7 @@
 
 Sequences are admitted in order of arrival. Each gets blocks for all the tokens that it has, cached ones
 first. Two kinds of waiting are outside the queue, and hold nobody up: for the tiers to look for a prefix
-(PREFETCHING), and for a running sequence that is already computing it (FOLLOWING).
+(PREFETCHING), and for a running sequence, perhaps a sibling, that is already getting it (FOLLOWING).
 """
 
 from collections.abc import Callable
@@ -38,10 +38,8 @@ class Admission:
         while queues.waiting and self._rows.free:
             sequence = next(iter(queues.waiting))
             shared = self._reusable_blocks(sequence)
-            if shared is None:
-                return
-            if producer := self._cache.find_producer(sequence, len(shared), queues.running):
-                queues.follow(sequence, producer, len(shared))
+            if awaited := self._awaited(sequence, len(shared)):
+                queues.follow(sequence, *awaited)
                 continue
             allocator = self._cache.allocator
             length = self._cache.blocks_for(len(sequence.tokens))
@@ -60,9 +58,10 @@ class Admission:
                 promised += headroom
 
     def _requeue_followers(self) -> None:
-        """Return to the front, in their order, those whose block is committed or never will be."""
+        """Return to the front, in their order, those whose block is in the pool or not to be waited for."""
         for sequence, (producer, block) in reversed(list(self._queues.following.items())):
-            if not producer.will_commit(block):
+            is_cached = self._cache.allocator.match(sequence.hashes[block : block + 1])
+            if is_cached or not sequence.may_follow(producer, block):
                 self._queues.enqueue(sequence, front=True)
 
     def _refetch(self, sequence: Sequence) -> None:
@@ -77,18 +76,25 @@ class Admission:
         self._cache.allocate(sequence, shared, length)
         self._on_admit(sequence)
 
-    def _reusable_blocks(self, sequence: Sequence) -> list[int] | None:
-        """Full blocks that already hold the start of the sequence; None if a sibling's soon will."""
-        request = sequence.request
-        prompt_blocks = request.prompt_length // self._cache.block_size
+    def _reusable_blocks(self, sequence: Sequence) -> list[int]:
+        """Full blocks that already hold the start of the sequence, in the cache or in a sibling."""
+        prompt_blocks = sequence.request.prompt_length // self._cache.block_size
         cached = self._cache.match(sequence)
-        siblings = [each for each in request.sequences if each.blocks]
-        if len(cached) >= prompt_blocks or not siblings:
-            return cached
-        for sibling in siblings:
-            if sibling.committed >= prompt_blocks:
-                return sibling.blocks[:prompt_blocks]
-        return None
+        if len(cached) < prompt_blocks:
+            for sibling in sequence.request.sequences:
+                if sibling.committed >= prompt_blocks:
+                    return sibling.blocks[:prompt_blocks]
+        return cached
+
+    def _awaited(self, sequence: Sequence, reusable: int) -> tuple[Sequence, int] | None:
+        """The running sequence that this one had better wait for, and the position of the block."""
+        prompt_blocks = sequence.request.prompt_length // self._cache.block_size
+        if reusable < prompt_blocks:
+            for sibling in sequence.request.sequences:
+                if sibling.blocks:
+                    return sibling, prompt_blocks - 1
+        producer = self._cache.find_producer(sequence, reusable, self._queues.running)
+        return (producer, reusable) if producer else None
 
     def _headroom(self, sequence: Sequence, blocks: int) -> int:
         """The blocks to leave free for a sequence that has this many, and for the forks still to come."""

@@ -6,7 +6,9 @@ from typing import Protocol
 
 from pdmesh.cache.allocator import BlockAllocator
 from pdmesh.cache.events import POOL, Event, Removed, Stored
-from pdmesh.engine.scheduler.sequence import Sequence
+from pdmesh.engine.scheduler.sequence import PromptSource, Sequence
+
+MIN_HANDOFF_SHARE = 0.25  # of what a hand-off reads: the least that another must need, to wait for all of it
 
 
 class OffloadBackend(Protocol):
@@ -44,12 +46,17 @@ class PrefixCache:
         return self.allocator.match(islice(sequence.hashes, self._max_cached_blocks(sequence)))
 
     def find_producer(self, sequence: Sequence, matched: int, others: Iterable[Sequence]) -> Sequence | None:
-        """One of `others` that is computing or loading the block after the `matched` ones."""
-        if matched >= min(self._max_cached_blocks(sequence), len(sequence.hashes)):
+        """One of `others` that will commit the block after the `matched` ones, and is worth waiting for."""
+        usable = min(self._max_cached_blocks(sequence), len(sequence.hashes))
+        if matched >= usable:
             return None
-        wanted = sequence.hashes[matched]
         for other in others:
-            if other.will_commit(matched) and matched < len(other.hashes) and other.hashes[matched] == wanted:
+            if not sequence.may_follow(other, matched):
+                continue
+            last = matched  # the two must agree up to this block
+            if other.request.source is PromptSource.HANDOFF:  # it commits nothing before its end
+                last += int(MIN_HANDOFF_SHARE * (len(other.blocks) - matched))
+            if last < min(usable, len(other.hashes)) and other.hashes[last] == sequence.hashes[last]:
                 return other
         return None
 

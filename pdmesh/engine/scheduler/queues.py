@@ -38,6 +38,11 @@ class SequenceQueues:
         """How many sequences hold no blocks."""
         return len(self.new) + len(self.waiting) + len(self.following)
 
+    @property
+    def not_started(self) -> int:
+        """How many sequences wait: for blocks, or with blocks for their first step or their hand-off."""
+        return self.unallocated + sum(not each.request.started for each in self.running)
+
     def add(self, sequence: Sequence) -> None:
         """File a sequence that has just been created."""
         self.new[sequence] = None

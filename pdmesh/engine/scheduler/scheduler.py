@@ -16,25 +16,36 @@ from pdmesh.engine.scheduler.prefill_meter import PrefillMeter
 from pdmesh.engine.scheduler.prefix_cache import PrefixCache
 from pdmesh.engine.scheduler.queues import SequenceQueues
 from pdmesh.engine.scheduler.rows import Rows
-from pdmesh.engine.scheduler.sequence import NO_TOKEN, Request, Sample, Sequence, SequenceStatus, Step
-from pdmesh.errors import EngineError, Error, Overloaded
+from pdmesh.engine.scheduler.sequence import (
+    NO_TOKEN,
+    PromptSource,
+    Request,
+    Sample,
+    Sequence,
+    SequenceStatus,
+    Step,
+)
+from pdmesh.engine.scheduler.shedding import LoadShedder
+from pdmesh.errors import EngineError, Error
 from pdmesh.request import Token
 
 
 @dataclass(frozen=True, slots=True)
 class SchedulerStats:
-    """A snapshot of the pool's blocks and the sequences. Running ones hold blocks; waiting ones do not."""
+    """A snapshot of the pool's blocks and the sequences. Each sequence is either running or waiting."""
 
     total: int
     free: int
     cached: int
     held: int
     running: int
-    waiting: int
+    waiting: int  # they hold no blocks, or none of their work has begun
+    unallocated: int  # of those, the ones that hold no blocks
     preemptions: int
-    pending_tokens: int  # of prompts, still to compute here. A waiting one's cached prefix is not yet known
+    pending_tokens: int  # of prompts, still to compute here
     prefix_queries: int  # prompt tokens looked up in the pool and the tiers
     prefix_hits: int
+    shed: dict[str, int]  # refusals, by the setting that caused them
 
 
 class Scheduler:
@@ -53,27 +64,30 @@ class Scheduler:
         self._config = config
         self._block_size = block_size
         self._admission = Admission(self.queues, self.cache, self.rows, self._on_admit)
+        self._shedder = LoadShedder(config, self.queues, self.cache, self.meter)
         self._preemptions = 0
         self._prefix_queries = 0
         self._prefix_hits = 0
 
     def stats(self) -> SchedulerStats:
+        waiting = self.queues.not_started
         return SchedulerStats(
             total=self.allocator.total,
             free=self.allocator.free,
             cached=self.allocator.cached,
             held=self.allocator.held,
-            running=len(self.queues.running),
-            waiting=self.queues.unallocated,
+            running=len(self.queues.running) + self.queues.unallocated - waiting,
+            waiting=waiting,
+            unallocated=self.queues.unallocated,
             preemptions=self._preemptions,
-            pending_tokens=self._pending_tokens(),
+            pending_tokens=self._shedder.pending_tokens(),
             prefix_queries=self._prefix_queries,
             prefix_hits=self._prefix_hits,
+            shed=dict(self._shedder.shed),
         )
 
     def check_room(self) -> None:
-        if self.queues.unallocated >= self._config.max_waiting:
-            raise Overloaded(f"the queue is full (scheduler.max_waiting is {self._config.max_waiting})")
+        self._shedder.check_room()
 
     def add(self, request: Request) -> None:
         """Give the request a place in the queue, where it stays until `reserve` or `run`."""
@@ -82,6 +96,17 @@ class Scheduler:
         self.queues.add(parent)
         if self.cache.prefetch(parent):
             self.queues.move(parent, SequenceStatus.PREFETCHING)
+
+    def accept(self, request: Request, now: float, on_peer: int = 0) -> None:
+        """Take on the prompt's computation, or raise Overloaded. A peer will lend `on_peer` of its tokens."""
+        parent = request.sequences[0]
+        parent.expected_cached = on_peer
+        self._shedder.check_wait(parent, now)
+        self.set_source(request, PromptSource.HERE)
+
+    def set_source(self, request: Request, source: PromptSource) -> None:
+        request.source = source
+        self._admission.admit()
 
     def reserve(self, request: Request) -> None:
         """Allocate and pin the prompt's blocks, now or when there is room."""
@@ -100,6 +125,7 @@ class Scheduler:
 
     def prefill(self, request: Request) -> None:
         """Compute a reserved prompt and its first tokens, and go no further."""
+        request.source = PromptSource.HERE
         request.sequences[0].runnable = True
 
     def run(self, request: Request, first: list[Token] | None = None, loaded: bool = False) -> None:
@@ -109,8 +135,10 @@ class Scheduler:
         """
         parent = request.sequences[0]
         request.pinned = False
+        request.source = PromptSource.HERE
         parent.runnable = True
         if loaded:  # without first tokens, the prompt's last token is computed again for its logits
+            request.started = True
             parent.computed = request.prompt_length - 1 if first is None else request.prompt_length
             self.cache.commit(parent)
         self._enqueue_if_new(parent)
@@ -151,6 +179,7 @@ class Scheduler:
             return
         start = sequence.prefetched.start
         sequence.prefetched = range(start, start + count)
+        self.changed.add(sequence.request)
         if sequence.runnable or sequence.request.pinned:
             self.queues.enqueue(sequence, front=sequence.refetched)
             self._admission.admit()
@@ -185,7 +214,7 @@ class Scheduler:
             if length - sequence.computed > 1:
                 prompts.append(sequence)
             elif budget:
-                sequence.in_step = True
+                sequence.in_step = sequence.request.started = True
                 sequences.append(sequence)
                 budget -= 1
 
@@ -194,7 +223,7 @@ class Scheduler:
             if not budget:
                 break
             left = len(sequence.tokens) - sequence.computed
-            sequence.in_step = True
+            sequence.in_step = sequence.request.started = True
             sequences.append(sequence)
             step.counts.append(min(left, budget))
             if left <= budget:
@@ -229,15 +258,6 @@ class Scheduler:
         for sequence in step.sequences:
             sequence.in_step = False
         self._end(list(self.queues.finishing))
-
-    def _pending_tokens(self) -> int:
-        """Prompt tokens still to compute. A prompt that is reserved for a load is another node's work."""
-        pending = 0
-        for sequence in self.queues:
-            left = len(sequence.tokens) - sequence.computed
-            if left > 1 and (sequence.runnable or sequence.request.prefill_only):
-                pending += left
-        return pending
 
     def _append(self, sequence: Sequence, sample: Sample) -> None:
         if token := self._emit(sequence, sequence.index, sample):
@@ -280,6 +300,7 @@ class Scheduler:
         for index in reversed(unfinished[1:]):
             fork = Sequence(request, parent.tokens + array("q", outputs[index]), index)
             fork.runnable = True
+            fork.expected_cached = request.prompt_length
             fork.hashes = list(parent.hashes)
             request.sequences.append(fork)
             self.queues.add(fork)

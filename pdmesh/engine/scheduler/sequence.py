@@ -4,7 +4,7 @@ from array import array
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
-from enum import IntEnum, auto
+from enum import Enum, IntEnum, auto
 
 from pdmesh.cache.hashes import block_hashes
 from pdmesh.errors import Error
@@ -20,7 +20,7 @@ class SequenceStatus(IntEnum):
     NEW = auto()  # its caller has not yet asked to reserve or run it
     PREFETCHING = auto()  # the tiers are looking for its prefix
     WAITING = auto()  # in the queue for admission, perhaps after a preemption
-    FOLLOWING = auto()  # a running sequence is computing or loading the next block of its prefix
+    FOLLOWING = auto()  # a running sequence is computing, loading or receiving the next block that it needs
     RUNNING = auto()  # admitted, even if only reserved
     FINISHING = auto()  # ended, but a step or a load still touches its blocks
     FINISHED = auto()
@@ -40,6 +40,15 @@ TRANSITIONS: dict[SequenceStatus, set[SequenceStatus]] = {
     SequenceStatus.FINISHING: {SequenceStatus.FINISHED},
     SequenceStatus.FINISHED: set(),
 }
+
+
+class PromptSource(Enum):
+    """Where a request's caller means to get the prompt's KV, as far as that is not cached."""
+
+    UNDECIDED = auto()
+    HERE = auto()  # this node computes it
+    HANDOFF = auto()  # it is read from another node, and other hand-offs of the same prefix wait for it
+    SLOW_HANDOFF = auto()  # the same, but it has taken so long that nobody waits for it
 
 
 class Request:
@@ -66,8 +75,10 @@ class Request:
         self.prefill_only = prefill_only
         # The choices that are resumed, and the tokens that each has in place of a first one.
         self.resumed = {index: choice.token_ids for index, choice in enumerate(sent) if choice.token_ids}
+        self.source = PromptSource.UNDECIDED
         self.begun = False  # it has been admitted once
         self.cached_tokens = 0  # of the prompt, those that it could reuse then
+        self.started = False  # a step has taken some of it, or another node has computed its prompt
         # The most tokens that a choice can have KV for. Its last token is never fed back.
         self.kv_length = len(tokens) + (0 if prefill_only else max_tokens - 1)
         self.sequences = [Sequence(self, tokens)]  # empty once it is over and holds nothing
@@ -93,6 +104,7 @@ class Sequence:
         self.index = index
         self.status = SequenceStatus.NEW  # changed only by `SequenceQueues.move`
         self.computed = 0
+        self.expected_cached = 0  # a forecast of `computed`, until it has blocks and is runnable
         self.blocks: list[int] = []
         self.hashes: list[bytes] = []  # of its full blocks, as far as `update_hashes` has come
         self.committed = 0  # this many of its blocks are full, confirmed, and never written again
@@ -115,9 +127,27 @@ class Sequence:
         """The choices whose next token follows from this sequence."""
         return range(self.index, self.index + 1) if self.generated else range(self.request.sampling.n)
 
-    def will_commit(self, block: int) -> bool:
-        """Whether it will commit its block at this position, with no help from its caller."""
-        return self.committed <= block < len(self.blocks) and (self.runnable or self.loading)
+    @property
+    def tokens_to_compute(self) -> int:
+        forecast = 0 if self.blocks and self.runnable else self.expected_cached
+        return len(self.tokens) - max(self.computed, forecast)
+
+    def may_follow(self, producer: "Sequence", block: int) -> bool:
+        """Whether `producer` is on its way to commit its block at this position, and may be waited for.
+
+        Only a hand-off waits for a hand-off. A prompt that is to be computed here may be the very one that
+        the other node is waiting for.
+        """
+        if not producer.committed <= block < len(producer.blocks):
+            return False
+        theirs = producer.request
+        if producer.runnable or producer.loading or theirs is self.request:
+            return True
+        if theirs.error or not theirs.pinned:
+            return False
+        if theirs.source is PromptSource.HANDOFF:
+            return self.request.source is PromptSource.HANDOFF
+        return theirs.source is PromptSource.HERE
 
     def token_ids(self, start: int, end: int) -> list[int]:
         return self.tokens[start:end].tolist()

@@ -14,7 +14,8 @@ from pdmesh.config import Config
 from pdmesh.connector.core import ConnectorCore
 from pdmesh.control.endpoint import Endpoint
 from pdmesh.engine.engine import Engine
-from pdmesh.errors import ConfigError, Error, InvalidRequest, Timeout, Unavailable, with_context
+from pdmesh.engine.scheduler.shedding import was_shed
+from pdmesh.errors import ConfigError, Error, InvalidRequest, Overloaded, Timeout, Unavailable, with_context
 from pdmesh.mesh.drain import Lifecycle
 from pdmesh.mesh.node.handoff import HandOff
 from pdmesh.mesh.node.injection import Injector
@@ -145,11 +146,16 @@ class DecodeRole:
             self._two_leg.decline(request.ticket)
 
     async def _obtain_kv(self, request: Generate, prefills: list[Address], state: RequestState) -> None:
-        """Get the prompt's KV from another node, if the request names one and that is worth it."""
+        """Get the prompt's KV from another node, if the request names one and that is worth it.
+
+        Otherwise this node takes the prompt on, or raises Overloaded.
+        """
         if request.ticket:
             await self._two_leg.redeem(request.ticket, state)
         elif prefills:
             await self._split(request, prefills, state)
+        if not (state.loaded or state.first):
+            await state.job.accept(on_peer=len(state.prompt) if request.peer else 0)
         self.outcomes[state.summary.outcome] += 1
         reason = state.summary.reason
         if reason:
@@ -158,7 +164,11 @@ class DecodeRole:
             )
 
     async def _split(self, request: Generate, prefills: list[Address], state: RequestState) -> None:
-        """Have the prefill node, or else the spare one, compute the prompt if enough of it is uncached."""
+        """Have the prefill node, or else the spare one, compute the prompt if enough of it is uncached.
+
+        A prompt that they shed is refused, since computing it here would stall this node's streams just when
+        the mesh is busiest. An answer that has begun goes on all the same.
+        """
         job = state.job
         trace = state.trace
         min_tokens = max(request.min_split_tokens, self._config.routing.min_split_tokens)
@@ -166,17 +176,21 @@ class DecodeRole:
             return
         prefill_request = PrefillRequest(
             state.prompt,
-            state.sampling,
+            _first_token_sampling(state.sampling, job.max_tokens),
             request.peer,
             request_id=trace.request_id,
             traceparent=trace.traceparent,
         )
-        blocks = await job.reserve() if prefill_request.needs_kv or min_tokens else []
+        if prefill_request.needs_kv:
+            blocks = await job.reserve_for_handoff(self._config.routing.prefill_wait_seconds)
+        else:
+            blocks = await job.reserve() if min_tokens else []
         if len(state.prompt) - job.cached * self._engine.pool.layout.block_size < min_tokens:
             return
         if job.cached:
             prefill_request = replace(prefill_request, have=job.cached, caller=self._connector.address)
         trace.stage("handoff")
+        refusal = None
         for prefill in prefills:
             if prefill in self._silent_prefills:
                 continue
@@ -203,6 +217,10 @@ class DecodeRole:
             if handoff.timed_out and prefill not in self._silent_prefills:
                 self._silent_prefills.add(prefill)
                 self._tasks.spawn(self._redial(prefill))
+            if was_shed(handoff.error):
+                refusal = handoff.error
+        if refusal and not (state.first or request.sent):
+            raise Overloaded(refusal.message, stage=refusal.stage)
 
     async def _redial(self, prefill: Address) -> None:
         """Dial a silent prefill node until it answers. Meanwhile requests pass it over.
@@ -231,6 +249,15 @@ class DecodeRole:
             trace.stage("decode")
             if output.add(token).finish_reason and not token.finish_reason:  # a stop string ended it
                 job.stop(token.index)
+
+
+def _first_token_sampling(sampling: Sampling, max_tokens: int) -> Sampling:
+    """The sampling for a prefill node, which only needs to know whether the first token is the last.
+
+    An older one holds any longer answer against its own `max_length`.
+    """
+    max_tokens = min(max_tokens, 2)
+    return replace(sampling, max_tokens=max_tokens, min_tokens=min(sampling.min_tokens, max_tokens))
 
 
 def _trace_chunk(chunk: Chunk, trace: Trace) -> None:

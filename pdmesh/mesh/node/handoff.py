@@ -56,6 +56,10 @@ class HandOff:
         self._tasks = Tasks()
 
     @property
+    def error(self) -> Error | None:
+        return self._progress.error
+
+    @property
     def timed_out(self) -> bool:
         return isinstance(self._progress.error, Timeout)
 
@@ -75,6 +79,7 @@ class HandOff:
                 case PrefillOffer() if progress.on_manifest():
                     self._start(partial(self._load, event.manifest.to_manifest()))
                 case FirstTokens() if progress.on_first_token(self._now(), event.cached_tokens):
+                    state.job.mark_started()
                     state.first = state.first or state.output.add_first(event.tokens)
                     if state.output.finished:
                         progress.on_answer_ended()

@@ -8,6 +8,7 @@ from pdmesh.control.server import Session
 from pdmesh.engine.engine import Engine
 from pdmesh.engine.job import Job
 from pdmesh.engine.model_thread import OnReady
+from pdmesh.errors import InvalidRequest
 from pdmesh.mesh.drain import Lifecycle
 from pdmesh.mesh.node.prefix_fetch import PrefixFetcher, leased
 from pdmesh.mesh.protocol.kv_transfer import FirstTokens, PrefillOffer, PrefillRequest
@@ -38,11 +39,14 @@ class PrefillRole:
         """
         with Trace("remote_prefill", request.traceparent, request.request_id) as trace:
             trace.set(prompt_tokens=len(request.prompt))
+            self._check_open_ended(request)
             async with (
                 self._lifecycle.task(),
                 self._engine.submit(request.prompt, request.sampling, prefill_only=True) as job,
             ):
                 trace.stage("queue")
+                held_by_caller = request.have * self._engine.pool.layout.block_size
+                await job.accept(on_peer=len(request.prompt) if request.peer else held_by_caller)
                 blocks = await job.reserve()
                 if not request.needs_kv:
                     yield await self._compute(job, request, trace)
@@ -51,6 +55,14 @@ class PrefillRole:
                     yield PrefillOffer(ManifestMessage.of(lease.manifest))
                     yield await self._compute(job, request, trace, lease.mark_ready)
                     await lease.wait()
+
+    def _check_open_ended(self, request: PrefillRequest) -> None:
+        """Only an older decode node sends no `max_tokens`, and it counts on this one to know its limit.
+
+        Where the two limits being equal would end the answer, it is left to compute the prompt itself.
+        """
+        if request.sampling.max_tokens is None and len(request.prompt) + 1 == self._engine.max_length:
+            raise InvalidRequest("without max_tokens, only the decode node knows if this answer may go on")
 
     async def _compute(
         self, job: Job, request: PrefillRequest, trace: Trace, on_ready: OnReady | None = None

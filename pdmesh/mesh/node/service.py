@@ -224,6 +224,7 @@ class NodeService(Service):
             tiers={name: counts._asdict() for name, counts in self.engine.tier_stats().items()},
             peer_fetches=dict(self._fetcher.fetches),
             waiting=stats.waiting,
+            shed=stats.shed,
             preemptions=stats.preemptions,
             prefix_cache={"queries": stats.prefix_queries, "hits": stats.prefix_hits},
             links={
@@ -267,7 +268,8 @@ class NodeService(Service):
 
     def _report(self) -> NodeReport:
         stats = self.engine.stats()
-        load = NodeLoad(stats.running, stats.waiting, stats.pending_tokens, stats.free + stats.cached)
+        free = stats.free + stats.cached
+        load = NodeLoad(stats.running, stats.waiting, stats.pending_tokens, free, stats.unallocated)
         return NodeReport(self._status, self._model, load, stats.total * self.engine.pool.layout.block_size)
 
     def _load(self) -> None:

@@ -51,6 +51,7 @@ class TwoLeg:
 
     async def issue(self, state: RequestState) -> None:
         """The first leg: compute the prompt, answer with a ticket, and return when its lease has ended."""
+        await state.job.accept()
         blocks = await state.job.reserve()
         state.trace.stage("prefill")
         first = await state.job.prefill()
@@ -116,7 +117,7 @@ class TwoLeg:
         seconds = self._config.routing.prefill_wait_seconds
         try:
             async with asyncio.timeout(seconds):
-                return await state.job.reserve()
+                return await state.job.reserve_for_handoff(seconds)
         except TimeoutError:
             raise Timeout(f"waited {seconds:g} s for blocks on the decode node") from None
 

@@ -24,6 +24,7 @@ class NodeLoad(Struct, frozen=True):
     waiting: Count = 0
     prompt_tokens: Count = 0  # still to compute, over both of those
     free_blocks: Count | None = None  # cached ones included
+    unallocated: Count | None = None  # of the waiting, those that hold no blocks. None: all of them
 
 
 class NodeReport(Struct, frozen=True):

@@ -166,6 +166,7 @@ class NodeStatus(Struct, frozen=True, omit_defaults=True):
     fallbacks: int | None = None  # loads that went on over TCP when their transport failed
     leases_ended: dict[str, int] | None = None  # by outcome
     rejected: dict[str, int] | None = None  # junk and strangers, on the "control" and "data" ports
+    shed: dict[str, int] | None = None  # requests refused, by the scheduler's setting that caused it
 
 
 class Drain(Struct, frozen=True):

@@ -41,9 +41,10 @@ _ROW = np.dtype(
         ("capabilities", np.intp),  # an index into Placement._capabilities
         ("ready_until", np.float64),
         ("turn", np.float64),  # when it was last chosen
-        ("max_length", np.float64),
+        ("max_length", np.float64),  # of a prompt and its answer
+        ("max_prompt", np.float64),  # of a prompt that it only prefills
         # Room in its pool at its last report, less the prompts sent there since to decode. Cached blocks
-        # count as room. It is 0 while requests wait there, and infinite until the node has reported.
+        # count as room. It is 0 while requests wait there for blocks, and infinite until it has reported.
         ("free_tokens", np.float64),
         ("routers", np.float64),  # how many send it work
         ("own_load", np.float64),  # the cost of what this object placed there, and has not seen end
@@ -147,7 +148,13 @@ class Placement(Generic[NodeKey]):
         return len(self._rows)
 
     def add(
-        self, node: NodeKey, role: NodeRole, *, capabilities: Hashable = None, max_length: float = math.inf
+        self,
+        node: NodeKey,
+        role: NodeRole,
+        *,
+        capabilities: Hashable = None,
+        max_length: float = math.inf,
+        pool_tokens: float = math.inf,
     ) -> None:
         """Add a node, which is ready and idle until a report says otherwise."""
         known = self._capabilities
@@ -162,7 +169,8 @@ class Placement(Generic[NodeKey]):
         self._nodes[index] = node
         row = self._table[index]
         row["capabilities"] = known.index(capabilities)
-        row["max_length"] = max_length
+        row["max_length"] = min(max_length, pool_tokens + 1)  # the last token needs no KV
+        row["max_prompt"] = min(max_length, pool_tokens)
         row["turn"] = -self._random.random()  # so that routers do not go round in step
         row["own_load"] = 0
         self.set_role(node, role)
@@ -188,9 +196,10 @@ class Placement(Generic[NodeKey]):
         row = self._table[self._rows[node].index]
         row["ready_until"] = until
         row["routers"] = max(routers, 1)
+        unallocated = load.waiting if load.unallocated is None else load.unallocated
         if load.free_blocks is None:
             row["free_tokens"] = math.inf
-        elif load.waiting:  # admission is in order of arrival, so what is free now is not for a newcomer
+        elif unallocated:  # admission is in order of arrival, so what is free now is not for a newcomer
             row["free_tokens"] = 0
         else:
             row["free_tokens"] = load.free_blocks * self._block_size
@@ -234,7 +243,7 @@ class Placement(Generic[NodeKey]):
         long_enough = decoders & (table["max_length"] >= tokens + answer_tokens)
         if long_enough.any():  # else any node will say that the request is too long
             decoders = long_enough
-        prefillers = ready & table["prefills"] & (table["max_length"] > tokens)
+        prefillers = ready & table["prefills"] & (table["max_prompt"] >= tokens)
 
         # A hit leaves a token to compute.
         hashes = hashes[: max(tokens - 1, 0) // block_size] if self._policy.uses_caches else ()

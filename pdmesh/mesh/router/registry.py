@@ -137,9 +137,10 @@ class Registry:
         capabilities = Capabilities(hello.versions, tuple(transports))
         member = Member(address, hello, capabilities, group, model, heartbeat)
         self._members[hello.epoch] = member
-        # The last token needs no KV.
-        longest = min(model.max_length, (heartbeat.report.pool_tokens or model.max_length) + 1)
-        group.placement.add(member, node.role, capabilities=capabilities, max_length=longest)
+        pool_tokens = heartbeat.report.pool_tokens or model.max_length
+        group.placement.add(
+            member, node.role, capabilities=capabilities, max_length=model.max_length, pool_tokens=pool_tokens
+        )
         self._models = None
         self.record_heartbeat(member, heartbeat)
         return member

@@ -16,7 +16,7 @@ from pdmesh.cache.hashes import block_hashes
 from pdmesh.config.schema import SchedulerConfig
 from pdmesh.engine.scheduler.rows import Rows
 from pdmesh.engine.scheduler.scheduler import Scheduler
-from pdmesh.engine.scheduler.sequence import Request, SequenceStatus
+from pdmesh.engine.scheduler.sequence import PromptSource, Request, SequenceStatus
 from pdmesh.errors import EngineError, Overloaded
 from pdmesh.request import Sampling, Token
 
@@ -220,6 +220,9 @@ class Callers:
             return
         self.prompts[request], self.stages[request] = prompt, stage
         if stage != "local":
+            self.scheduler.set_source(
+                request, PromptSource.HANDOFF if stage == "decode" else PromptSource.HERE
+            )
             self.scheduler.reserve(request)
 
     def proceed(self):
@@ -299,7 +302,12 @@ class Callers:
         assert all(list(map(self.machine.page, blocks)) == pages for blocks, pages in self.lent)
         stats, rows = self.scheduler.stats(), [sequence.row for sequence in live if sequence.blocks]
         assert (stats.held, stats.free + stats.cached + stats.held) == (len(holders), self.blocks)
-        assert len(set(rows)) == len(rows) == stats.running == len(live) - stats.waiting
+        assert len(set(rows)) == len(rows) == len(live) - stats.unallocated
+        assert (
+            stats.running
+            == len(live) - stats.waiting
+            == sum(each.request.started for each in live if each.blocks)
+        )
         assert self.scheduler.rows.free + len(rows) == self.scheduler.rows.total
         for request in self.stages:
             if request.pinned and request.sequences and request.sequences[0].blocks:
@@ -403,7 +411,7 @@ def test_admission_counts_reserved_blocks_and_those_still_to_grow():
     late = machine.add(range(SIZE), SIZE + 1)
     for request in (growing, small, late):
         machine.scheduler.reserve(request)
-    assert (machine.scheduler.stats().free, machine.scheduler.stats().waiting) == (8, 1)
+    assert (machine.scheduler.stats().free, machine.scheduler.stats().unallocated) == (8, 1)
     machine.scheduler.abort(small)
     assert late.sequences[0].blocks
 
