@@ -38,6 +38,20 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of hand-offs end in a recompute."
 
+      - alert: PdmeshLinkDown
+        expr: max by (model_name, node_id, address) (pdmesh_links_down) > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "The node {{ $labels.node_id }} cannot read KV from {{ $value }} of its peers."
+
+      - alert: PdmeshRequestsDetoured
+        expr: max by (model_name, node_id, address, reason) (rate(pdmesh_detours_total[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Requests on the node {{ $labels.node_id }} keep going round their prefill node: {{ $labels.reason }}."
+
       - alert: PdmeshTransportFellBack
         expr: max by (model_name, node_id, address) (increase(pdmesh_fallbacks_total[10m])) > 0
         labels: {severity: warning}

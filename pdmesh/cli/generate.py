@@ -124,6 +124,8 @@ async def _show(client: "Client", reporter: Reporter, **request: Any) -> None:
 
 
 def _describe(handoff: Summary) -> str:
+    if handoff.outcome == "local" and handoff.reason:
+        return f"none, so the decode node computed the prompt: {handoff.reason}"
     if handoff.outcome == "local":
         return "none; one node did both the prefill and the decode"
     if handoff.outcome == "recomputed":
@@ -134,4 +136,5 @@ def _describe(handoff: Summary) -> str:
         f"{handoff.nbytes:,} bytes ({size(handoff.nbytes)}) of KV over {handoff.transport} in "
         f"{duration(handoff.seconds)}, alongside the prefill; "
         f"{duration(handoff.wait_seconds)} of it after the first token"
+        + (f" ({handoff.reason})" if handoff.reason else "")
     )

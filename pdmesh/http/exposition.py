@@ -114,6 +114,9 @@ def _node(out: "_SampleWriter", node: NodeStatus) -> None:
     links = Counter(link.transport for link in (node.links or {}).values())
     for name in TRANSPORTS:
         out.gauge("pdmesh_links", "Peers that the node reads from.", links[name], transport=name)
+    down = sum(link.state == "down" for link in (node.links or {}).values())
+    out.gauge("pdmesh_links_down", "Peers that the node cannot read from, and probes.", down)
+    out.counters("pdmesh_detours", "Requests that went round their prefill node.", "reason", node.detours)
 
     fetches = dict(node.peer_fetches or {})
     out.counter(

@@ -27,6 +27,13 @@ async def ip(*commands, through=()):
     assert process.returncode == 0, commands
 
 
+async def shape(device, rate, through=()):
+    """Limit what leaves a device to a rate such as "100mbit"."""
+    command = f"tc qdisc replace dev {device} root tbf rate {rate} burst 128kb latency 50ms"
+    process = await asyncio.create_subprocess_exec(*through, *command.split())
+    assert await process.wait() == 0, command
+
+
 class Host:
     """Its namespace lasts as long as a `cat` that reads from this process."""
 
@@ -71,3 +78,17 @@ class Host:
         for other in others:
             for source, target in ((self, other), (other, self)):
                 yield f"rule {verb} pref {preference} from {source.address} to {target.address} blackhole"
+
+    async def cut_port(self, port):
+        """Packets to and from one of this host's TCP ports vanish, as behind a firewall."""
+        await ip(*self._port_rules("add", port))
+
+    async def mend_port(self, port):
+        await ip(*self._port_rules("delete", port))
+
+    def _port_rules(self, verb, port):
+        yield f"rule {verb} pref 50 to {self.address} ipproto tcp dport {port} blackhole"
+        yield f"rule {verb} pref 50 from {self.address} ipproto tcp sport {port} blackhole"
+
+    async def slow_down(self, rate):
+        await shape("eth0", rate, through=self.enter)

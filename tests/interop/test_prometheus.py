@@ -112,6 +112,8 @@ SYMPTOMS = {
         'pdmesh_requests_total{outcome="recomputed"}': (GROWING, STILL),
         'pdmesh_requests_total{outcome="split"}': (GROWING, GROWING),
     },
+    "PdmeshLinkDown": {"pdmesh_links_down": ("1x40", STILL)},
+    "PdmeshRequestsDetoured": {'pdmesh_detours_total{reason="slow_link"}': (GROWING, STILL)},
     "PdmeshTransportFellBack": {"pdmesh_fallbacks_total": (GROWING, STILL)},
     "PdmeshLeasesExpiring": {'pdmesh_leases_ended_total{outcome="expired"}': (GROWING, STILL)},
     "PdmeshPoolFull": {

@@ -118,7 +118,7 @@ async def test_a_new_role_calls_off_a_drain_and_its_time_out():
             daemon._service.set_role("router")
 
 
-async def test_an_open_lease_is_waited_for_and_no_new_one_is_given():
+async def test_an_open_lease_is_waited_for_and_no_new_one_is_given(caplog):
     async with pair(relayed=True) as mesh:
         reference = await warm(mesh.prefill, PROMPT)
         mesh.relay.hold(after=100)
@@ -126,7 +126,8 @@ async def test_an_open_lease_is_waited_for_and_no_new_one_is_given():
         await asyncio.to_thread(mesh.relay.holding.wait)
         drain = await draining(mesh.prefill)
         refused = await asked(mesh.decode, PROMPT, prefill=mesh.prefill.address)
-        assert "the node is draining" in refused.handoff.reason
+        assert refused.handoff.reason.endswith("takes no work")
+        assert "computes the prompt: 'the node is draining" in caplog.text
         assert (await warm(mesh.decode, PROMPT, peer=mesh.prefill.address)).cached == 0
         assert not drain.done()
         mesh.relay.resume()

@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
+import time
 import typing
 from collections.abc import AsyncGenerator
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from functools import partial
 
 from msgspec.structs import replace
@@ -12,11 +13,11 @@ from msgspec.structs import replace
 from pdmesh.address import Address
 from pdmesh.config import Config
 from pdmesh.connector.core import ConnectorCore
-from pdmesh.control.endpoint import Endpoint
 from pdmesh.engine.engine import Engine
 from pdmesh.engine.scheduler.shedding import was_shed
-from pdmesh.errors import ConfigError, Error, InvalidRequest, Overloaded, Timeout, Unavailable, with_context
+from pdmesh.errors import ConfigError, Error, InvalidRequest, Overloaded, Unavailable, with_context
 from pdmesh.mesh.drain import Lifecycle
+from pdmesh.mesh.node.detours import DetourPolicy
 from pdmesh.mesh.node.handoff import HandOff
 from pdmesh.mesh.node.injection import Injector
 from pdmesh.mesh.node.output import OutputStream
@@ -33,8 +34,6 @@ from pdmesh.tracing import Trace
 
 log = logging.getLogger(__name__)
 
-REDIALS = 30  # of a silent prefill node. After so many it may be gone for good, and is forgotten
-
 
 class DecodeRole:
     """The server of `generate` on a node.
@@ -46,26 +45,25 @@ class DecodeRole:
         self,
         config: Config,
         engine: Engine,
-        endpoint: Endpoint,
         connector: ConnectorCore,
         lifecycle: Lifecycle,
         fetcher: PrefixFetcher,
         two_leg: TwoLeg,
         injector: Injector,
+        detours: DetourPolicy,
     ) -> None:
         self.outcomes = dict.fromkeys(typing.get_args(Outcome), 0)
         self.spare_prefills = 0
         self._config = config
         self._engine = engine
-        self._endpoint = endpoint
         self._connector = connector
         self._lifecycle = lifecycle
         self._fetcher = fetcher
         self._two_leg = two_leg
         self._injector = injector
+        self._detours = detours
         self._seeds = DefaultSeeds(config)
         self._outputs: set[OutputStream] = set()
-        self._silent_prefills: set[Address] = set()  # prefill nodes that are passed over
         self._tasks = Tasks()
 
     def fail_all(self, error: Error) -> None:
@@ -154,13 +152,18 @@ class DecodeRole:
             await self._two_leg.redeem(request.ticket, state)
         elif prefills:
             await self._split(request, prefills, state)
+        elif request.links_down:
+            state.take_detour("link_down")
         if not (state.loaded or state.first):
             await state.job.accept(on_peer=len(state.prompt) if request.peer else 0)
         self.outcomes[state.summary.outcome] += 1
-        reason = state.summary.reason
-        if reason:
+        for detour in state.detours:
+            self._detours.counts[detour] += 1
+        if state.failure and state.summary.outcome == "recomputed":
             log.warning(
-                "a hand-off failed, so this node computes the prompt: %r", reason, extra=state.trace.extra
+                "a hand-off failed, so this node computes the prompt: %r",
+                str(state.failure),
+                extra=state.trace.extra,
             )
 
     async def _split(self, request: Generate, prefills: list[Address], state: RequestState) -> None:
@@ -190,51 +193,49 @@ class DecodeRole:
         if job.cached:
             prefill_request = replace(prefill_request, have=job.cached, caller=self._connector.address)
         trace.stage("handoff")
-        refusal = None
-        for prefill in prefills:
-            if prefill in self._silent_prefills:
-                continue
-            reason = state.summary.reason
-            if reason:  # the last attempt's
-                self.spare_prefills += 1
-                log.warning("a hand-off failed, so %s is asked: %r", prefill, reason, extra=trace.extra)
-            handoff = HandOff(
-                self._config,
-                self._endpoint,
-                self._connector,
-                self._injector,
-                prefill,
-                prefill_request,
-                blocks,
-                state,
-            )
-            try:
-                await handoff.run()
-            finally:
-                await handoff.close()
-            if not state.summary.reason:
-                return
-            if handoff.timed_out and prefill not in self._silent_prefills:
-                self._silent_prefills.add(prefill)
-                self._tasks.spawn(self._redial(prefill))
-            if was_shed(handoff.error):
-                refusal = handoff.error
+        refusal = await self._try_prefills(prefills, prefill_request, blocks, state)
         if refusal and not (state.first or request.sent):
             raise Overloaded(refusal.message, stage=refusal.stage)
 
-    async def _redial(self, prefill: Address) -> None:
-        """Dial a silent prefill node until it answers. Meanwhile requests pass it over.
-
-        A router that reaches both nodes keeps pairing them, so requests must not each wait it out.
-        """
-        try:
-            with suppress(Error):
-                for _ in range(REDIALS):
-                    with suppress(Timeout):
-                        await self._endpoint.connect(prefill)
-                        return
-        finally:
-            self._silent_prefills.remove(prefill)
+    async def _try_prefills(
+        self, prefills: list[Address], request: PrefillRequest, blocks: list[int], state: RequestState
+    ) -> Error | None:
+        """Ask each prefill node with a good link, until one succeeds. If none does, return any refusal."""
+        block_size = self._engine.pool.layout.block_size
+        tokens_to_move = len(state.prompt) - request.have * block_size if request.needs_kv else 0
+        began = time.monotonic()
+        refusal = None
+        for prefill in prefills:
+            link = self._connector.owners.health(prefill)
+            if detour := self._detours.detour(link, tokens_to_move):
+                state.take_detour(detour)
+                continue
+            if state.failure:
+                self.spare_prefills += 1
+                log.warning(
+                    "a hand-off failed, so %s is asked: %r",
+                    prefill,
+                    str(state.failure),
+                    extra=state.trace.extra,
+                )
+            earlier_reason = state.summary.reason
+            seconds_lost = time.monotonic() - began
+            handoff = HandOff(self._config, self._connector, self._injector, prefill, request, blocks, state)
+            try:
+                await handoff.run()
+                self._detours.heard(handoff.prefill_rate)
+                if handoff.error:
+                    state.fail(handoff.error, link, time.monotonic() - began)
+                elif earlier_reason:
+                    state.note_spare(earlier_reason, seconds_lost)
+                state.close()
+            finally:
+                await handoff.close()
+            if not handoff.error:
+                return None
+            if was_shed(handoff.error):
+                refusal = handoff.error
+        return refusal
 
     async def _decode(self, request: Generate, state: RequestState) -> None:
         job = state.job

@@ -1,6 +1,7 @@
 """The I/O of a hand-off, on the decode node: the call to a prefill node, and the load beside it."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 
@@ -11,8 +12,7 @@ from pdmesh.config import Config
 from pdmesh.connector.core import ConnectorCore
 from pdmesh.connector.manifest import Manifest
 from pdmesh.connector.reader.load import Loaded
-from pdmesh.control.endpoint import Endpoint
-from pdmesh.errors import Error, ProtocolError, Timeout, with_context
+from pdmesh.errors import Error, ProtocolError, with_context
 from pdmesh.mesh.node.handoff_state import HandOffState
 from pdmesh.mesh.node.injection import Injector
 from pdmesh.mesh.node.request import RequestState
@@ -29,7 +29,6 @@ class HandOff:
     def __init__(
         self,
         config: Config,
-        endpoint: Endpoint,
         connector: ConnectorCore,
         injector: Injector,
         prefill: Address,
@@ -37,6 +36,7 @@ class HandOff:
         blocks: list[int],
         state: RequestState,
     ) -> None:
+        self.prefill_rate: float | None = None  # the prefill node's, once it has answered
         self._now = asyncio.get_running_loop().time
         self._progress = HandOffState(
             self._now(),
@@ -44,7 +44,6 @@ class HandOff:
             wait=config.routing.prefill_wait_seconds,
             budget=config.transfer.timeout_seconds,
         )
-        self._endpoint = endpoint
         self._connector = connector
         self._injector = injector
         self._injected_delay = 0.0  # seconds that the injector added to the transfer
@@ -59,12 +58,8 @@ class HandOff:
     def error(self) -> Error | None:
         return self._progress.error
 
-    @property
-    def timed_out(self) -> bool:
-        return isinstance(self._progress.error, Timeout)
-
     async def run(self) -> None:
-        """Run the hand-off, and leave what came of it in the request's state. A finished answer is closed."""
+        """Run the hand-off, and leave what came of it in the request's state."""
         progress = self._progress
         state = self._state
         self._start(self._call)
@@ -80,7 +75,10 @@ class HandOff:
                     self._start(partial(self._load, event.manifest.to_manifest()))
                 case FirstTokens() if progress.on_first_token(self._now(), event.cached_tokens):
                     state.job.mark_started()
-                    state.first = state.first or state.output.add_first(event.tokens)
+                    self.prefill_rate = event.prefill_rate
+                    if not state.first:
+                        state.first = state.output.add_first(event.tokens)
+                        state.first_at = time.monotonic()
                     if state.output.finished:
                         progress.on_answer_ended()
                 case Loaded():
@@ -96,7 +94,6 @@ class HandOff:
                 seconds=state.summary.seconds + self._injected_delay,
                 wait_seconds=state.summary.wait_seconds + self._injected_delay,
             )
-        state.close()
 
     async def close(self) -> None:
         """End the call, which revokes a lease that is still open. Return once nothing writes the blocks."""
@@ -116,14 +113,17 @@ class HandOff:
 
     async def _call(self) -> None:
         request = self._request
-        peer = await self._endpoint.connect(self._prefill)
-        with peer.open(PREFILL, request, self._progress.ends_at - self._now()) as replies:
-            for _ in range(2 if request.needs_kv else 1):
-                reply = await replies.one()
-                if isinstance(reply, FirstTokens):
-                    await self._on_first_tokens(reply)
-                self._events.put_nowait(reply)
+        budget = self._progress.ends_at - self._now()
+        async with self._connector.owners.call(self._prefill, PREFILL, request, budget) as (reply, replies):
+            await self._on_reply(reply)
+            if request.needs_kv:
+                await self._on_reply(await replies.one())
             await anext(replies, None)  # the lease lasts only as long as the call
+
+    async def _on_reply(self, reply: PrefillOffer | FirstTokens) -> None:
+        if isinstance(reply, FirstTokens):
+            await self._on_first_tokens(reply)
+        self._events.put_nowait(reply)
 
     async def _on_first_tokens(self, first: FirstTokens) -> None:
         request = self._request

@@ -95,7 +95,7 @@ class HandOffState:
 
     def summary(self) -> Summary:
         if self.error:
-            return Summary.recomputed(self.error)
+            return Summary("recomputed")
         return self._summary
 
     def _step(self, event: str) -> bool:

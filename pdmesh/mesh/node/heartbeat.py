@@ -67,7 +67,7 @@ class HeartbeatSender:
         await self._tasks.close()
 
     def announce(self) -> None:
-        """Send a heartbeat now, since the node's state or role has changed."""
+        """Send a heartbeat now, since the node's state, role or links have changed."""
         for _, changed in self._joined.values():
             changed.set()
 

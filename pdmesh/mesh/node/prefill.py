@@ -72,7 +72,7 @@ class PrefillRole:
         if peer:
             await self._fetcher.fetch(peer, job, request.prompt, request.sampling.cache_salt, trace)
         trace.stage("prefill")
-        first = FirstTokens(await job.prefill(on_ready), job.cached_tokens)
+        first = FirstTokens(await job.prefill(on_ready), job.cached_tokens, self._engine.prefill_rate())
         trace.set(cached_tokens=job.cached_tokens)
         trace.end()  # what is left is the reader's work
         return first

@@ -9,7 +9,6 @@ from pdmesh.address import Address
 from pdmesh.connector.core import ConnectorCore
 from pdmesh.connector.manifest import ManifestMessage
 from pdmesh.connector.owner.lease import Lease
-from pdmesh.control.endpoint import Endpoint
 from pdmesh.control.server import Session
 from pdmesh.engine.engine import Engine
 from pdmesh.engine.job import Job
@@ -43,14 +42,12 @@ class PrefixFetcher:
     def __init__(
         self,
         engine: Engine,
-        endpoint: Endpoint,
         connector: ConnectorCore,
         lifecycle: Lifecycle,
         timeout: float,
     ) -> None:
         self.fetches = dict.fromkeys(("hits", "misses", "errors", "blocks"), 0)
         self._engine = engine
-        self._endpoint = endpoint
         self._connector = connector
         self._lifecycle = lifecycle
         self._timeout = timeout
@@ -103,9 +100,7 @@ class PrefixFetcher:
 
     async def _read(self, address: Address, request: Lend, blocks: list[int]) -> int:
         """How many of `blocks` then hold confirmed KV. However it ends, nothing writes to them afterwards."""
-        peer = await self._endpoint.connect(address)
-        with peer.open(LEND, request, self._timeout) as replies:
-            offer = await replies.one()
+        async with self._connector.owners.call(address, LEND, request, self._timeout) as (offer, _):
             if not offer:
                 return request.have
             manifest = offer.to_manifest()

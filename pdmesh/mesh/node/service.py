@@ -47,6 +47,7 @@ if TYPE_CHECKING:
     from pdmesh.connector.core import ConnectorCore
     from pdmesh.engine.engine import Engine
     from pdmesh.mesh.node.decode import DecodeRole
+    from pdmesh.mesh.node.detours import DetourPolicy
     from pdmesh.mesh.node.prefix_fetch import PrefixFetcher
     from pdmesh.mesh.node.two_leg import TwoLeg
     from pdmesh.text.tokenizer import Tokenizer
@@ -67,6 +68,7 @@ class NodeService(Service):
     connector: "ConnectorCore"
     injector: Injector
     _decode_role: "DecodeRole"
+    _detours: "DetourPolicy"
     _fetcher: "PrefixFetcher"
     _two_leg: "TwoLeg"
     _model: Model
@@ -117,6 +119,7 @@ class NodeService(Service):
         from pdmesh.connector.core import ConnectorCore, endpoint_for
         from pdmesh.engine.sim.runner import SimRunner
         from pdmesh.mesh.node.decode import DecodeRole
+        from pdmesh.mesh.node.detours import DetourPolicy
         from pdmesh.mesh.node.prefill import PrefillRole
         from pdmesh.mesh.node.prefix_fetch import PrefixFetcher
         from pdmesh.mesh.node.two_leg import TwoLeg
@@ -140,12 +143,13 @@ class NodeService(Service):
         self.endpoint = endpoint
         self.connector = connector
         engine.after_step = connector.flush
-        self._fetcher = PrefixFetcher(
-            engine, endpoint, connector, lifecycle, config.routing.peer_wait_seconds
-        )
-        self._two_leg = TwoLeg(config, endpoint, connector, self.injector)
+        self._fetcher = PrefixFetcher(engine, connector, lifecycle, config.routing.peer_wait_seconds)
+        connector.owners.on_change = self._announce
+        layout = engine.pool.layout
+        self._detours = DetourPolicy(engine.prefill_rate, layout.block_bytes / layout.block_size)
+        self._two_leg = TwoLeg(config, endpoint, connector, self.injector, self._detours)
         self._decode_role = DecodeRole(
-            config, engine, endpoint, connector, lifecycle, self._fetcher, self._two_leg, self.injector
+            config, engine, connector, lifecycle, self._fetcher, self._two_leg, self.injector, self._detours
         )
         server = endpoint.server
         self.register_methods(server)
@@ -231,6 +235,7 @@ class NodeService(Service):
                 address: LinkStatus(transport, reason, "down" if down else "up", rate)
                 for address, (transport, reason, down, rate) in transfers.links.items()
             },
+            detours=dict(self._detours.counts),
             fallbacks=transfers.fallbacks,
             leases_ended=transfers.leases_ended,
             rejected=transfers.rejected,
@@ -270,7 +275,9 @@ class NodeService(Service):
         stats = self.engine.stats()
         free = stats.free + stats.cached
         load = NodeLoad(stats.running, stats.waiting, stats.pending_tokens, free, stats.unallocated)
-        return NodeReport(self._status, self._model, load, stats.total * self.engine.pool.layout.block_size)
+        pool_tokens = stats.total * self.engine.pool.layout.block_size
+        links_down = tuple(str(address) for address in self.connector.owners.down())
+        return NodeReport(self._status, self._model, load, pool_tokens, links_down)
 
     def _load(self) -> None:
         """Load the engine, on a thread. Importing torch alone would hold up `/live` for seconds."""

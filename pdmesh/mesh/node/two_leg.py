@@ -7,6 +7,7 @@ sign where there is no secret, so the owner also checks that the lease is for th
 import asyncio
 import logging
 import math
+import time
 from contextlib import suppress
 from hashlib import sha256
 
@@ -20,6 +21,7 @@ from pdmesh.connector.manifest import Manifest, ManifestMessage
 from pdmesh.control.endpoint import Endpoint
 from pdmesh.control.server import Session
 from pdmesh.errors import Error, LeaseLost, Mismatch, Timeout, Unauthorized
+from pdmesh.mesh.node.detours import DetourPolicy
 from pdmesh.mesh.node.injection import Injector
 from pdmesh.mesh.node.prefix_fetch import leased
 from pdmesh.mesh.node.request import RequestState
@@ -37,12 +39,18 @@ class TwoLeg:
     """Both legs of a request that someone else's router splits: `issue` a ticket, and `redeem` one."""
 
     def __init__(
-        self, config: Config, endpoint: Endpoint, connector: ConnectorCore, injector: Injector
+        self,
+        config: Config,
+        endpoint: Endpoint,
+        connector: ConnectorCore,
+        injector: Injector,
+        detours: DetourPolicy,
     ) -> None:
         self._config = config
         self._endpoint = endpoint
         self._connector = connector
         self._injector = injector
+        self._detours = detours
         self._open_tickets: dict[Claim, Claimed] = {}
         self._releases = Tasks()
 
@@ -60,7 +68,9 @@ class TwoLeg:
             claim = Claim(manifest.lease, _prompt_hash(state))
             address = Address.parse(manifest.address)
             ticket = Ticket(*address, manifest.epoch, claim.lease, blocks, "", claim.prompt_hash)
-            self._open_tickets[claim] = Claimed(ManifestMessage.of(manifest), state.job.cached_tokens)
+            self._open_tickets[claim] = Claimed(
+                ManifestMessage.of(manifest), state.job.cached_tokens, self._detours.own_rate()
+            )
             try:
                 state.output.ticket = replace(
                     ticket, signature=self._endpoint.keys.sign("ticket", _signed_bytes(ticket))
@@ -79,14 +89,18 @@ class TwoLeg:
 
     async def redeem(self, ticket: Ticket, state: RequestState) -> None:
         """The second leg: load what the job lacks, or say in the request's summary why not."""
+        began = time.monotonic()
+        link = None
         try:
             owner = self._owner(ticket)
             if ticket.prompt_hash != _prompt_hash(state):
                 raise Mismatch("the ticket is for another prompt or cache_salt")
+            link = self._connector.owners.health(owner)
             blocks = await self._reserve(state)
             await self._load(owner, Claim(ticket.lease, ticket.prompt_hash), blocks, state)
         except Error as error:
-            state.summary = Summary.recomputed(error)
+            state.fail(error, link, time.monotonic() - began)
+        if not state.loaded:
             self.decline(ticket)
 
     def decline(self, ticket: Ticket) -> None:
@@ -123,12 +137,17 @@ class TwoLeg:
 
     async def _load(self, owner: Address, claim: Claim, blocks: list[int], state: RequestState) -> None:
         state.trace.stage("transfer")
-        peer = await self._endpoint.connect(owner)
-        claimed = await peer.call(CLAIM, claim, self._config.transfer.timeout_seconds)
+        owners = self._connector.owners
+        async with owners.call(owner, CLAIM, claim, self._config.transfer.timeout_seconds) as (claimed, _):
+            self._detours.heard(claimed.prefill_rate)
         # The last token is computed here, for its logits, so a block that has no other is not read.
         size = self._connector.pool.layout.block_size
         have = state.job.cached
         into = blocks[have : math.ceil((len(state.prompt) - 1) / size)]
+        if detour := self._detours.detour(owners.health(owner), len(into) * size):
+            state.summary = Summary("recomputed")
+            state.take_detour(detour)
+            return
         manifest = replace(claimed.manifest, address=str(owner)).to_manifest()
         done = await self._connector.load(manifest, into, skip=have)
         seconds = done.seconds

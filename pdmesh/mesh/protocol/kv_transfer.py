@@ -1,11 +1,15 @@
 """The calls by which one node gets KV from another: a hand-off, a prefix fetch, and a ticket's claim."""
 
-from msgspec import Struct
+from typing import Annotated
+
+from msgspec import Meta, Struct
 
 from pdmesh.connector.manifest import ManifestMessage
 from pdmesh.control.messages import Method
 from pdmesh.mesh.protocol.messages import Count, Name, Nothing
 from pdmesh.request import Sampling, Token, TokenId
+
+PrefillRate = Annotated[float, Meta(ge=0)]  # the prompt tokens that the sender computes in a second
 
 
 class PrefillRequest(Struct, frozen=True, omit_defaults=True):
@@ -35,6 +39,7 @@ class FirstTokens(Struct, frozen=True, tag="first"):
 
     tokens: list[Token]  # one for each choice
     cached_tokens: Count = 0
+    prefill_rate: PrefillRate | None = None
 
 
 PREFILL: Method[PrefillRequest, PrefillOffer | FirstTokens] = Method(
@@ -71,6 +76,7 @@ class Claimed(Struct, frozen=True):
 
     manifest: ManifestMessage
     cached_tokens: Count
+    prefill_rate: PrefillRate | None = None
 
 
 CLAIM: Method[Claim, Claimed] = Method("claim", Claim, Claimed, needs_same_kv=True)

@@ -34,6 +34,7 @@ class NodeReport(Struct, frozen=True):
     model: Model
     load: NodeLoad
     pool_tokens: Annotated[int, Meta(ge=0)] | None = None
+    links_down: Annotated[tuple[Name, ...], Meta(max_length=4096)] = ()  # the nodes that it cannot read from
 
 
 class Heartbeat(Struct, frozen=True):

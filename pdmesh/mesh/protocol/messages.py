@@ -5,7 +5,6 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from pdmesh.control.messages import Method
-from pdmesh.errors import Error
 from pdmesh.request import FinishReason, Sampling, Sent, TokenId
 
 MAX_MESSAGES = 16384
@@ -49,6 +48,7 @@ class Generate(Struct, frozen=True, omit_defaults=True):
     ticket: Ticket | None = None  # the second leg
     request_id: Name = ""  # for logs and spans; a client may choose it, so nothing is keyed by it
     traceparent: Name | None = None  # W3C trace context
+    links_down: bool = False  # the router names no prefill node, because the links to all of them are down
 
 
 class Logprob(Struct, frozen=True, omit_defaults=True):
@@ -79,7 +79,8 @@ class Summary(Struct, frozen=True):
     """An account of where the prompt's KV came from, as a request's last chunk gives it in `handoff`.
 
     `outcome` is "split" if a prefill node computed the prompt, "local" if the node that answered did, and
-    "recomputed" if that node did so because a hand-off failed, for the `reason` given.
+    "recomputed" if that node did so because a hand-off failed. With any of them, `reason` names the kind
+    of failure or detour, if the usual way was not taken.
     """
 
     outcome: Outcome = "local"
@@ -87,11 +88,7 @@ class Summary(Struct, frozen=True):
     nbytes: int = 0
     seconds: float = 0.0  # the whole load, which follows the prefill layer by layer
     wait_seconds: float = 0.0  # the part of it that came after the first token
-    reason: str | None = None  # why the prompt was recomputed
-
-    @classmethod
-    def recomputed(cls, error: Error) -> "Summary":
-        return cls("recomputed", reason=f"{type(error).__name__}: {error}")
+    reason: str | None = None  # why the prefill node that was chosen first did not serve
 
 
 class Chunk(Struct, frozen=True, omit_defaults=True):
@@ -163,6 +160,7 @@ class NodeStatus(Struct, frozen=True, omit_defaults=True):
     preemptions: int | None = None
     prefix_cache: dict[str, int] | None = None  # prompt tokens: "queries", and of those, "hits"
     links: dict[str, LinkStatus] | None = None  # by the peer's control address
+    detours: dict[str, int] | None = None  # requests, by "link_down", "slow_link" and "spare_used"
     fallbacks: int | None = None  # loads that went on over TCP when their transport failed
     leases_ended: dict[str, int] | None = None  # by outcome
     rejected: dict[str, int] | None = None  # junk and strangers, on the "control" and "data" ports

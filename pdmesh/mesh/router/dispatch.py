@@ -127,6 +127,7 @@ class RoutedRequest:
             spare_prefill=_address_of(choice.spare_prefill),
             peer=request.peer or _address_of(choice.peer),
             sent=sent,
+            links_down=choice.links_down,
         )
         assert choice.decode.peer  # only a node that has been reached is chosen
         return choice.decode.peer.open(GENERATE, request)

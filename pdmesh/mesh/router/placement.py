@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from pdmesh.config.schema import RoutingConfig
 from pdmesh.mesh.protocol.membership import NodeLoad
 from pdmesh.mesh.protocol.messages import NodeRole
-from pdmesh.mesh.router.prefix_index import Flags, PrefixIndex
+from pdmesh.mesh.router.prefix_index import Flags, PrefixIndex, pack, unpack
 
 MISS_COST = 4.0  # a token that is not cached: it delays this request and those behind it, and evicts another
 MOVE_COST = 0.25  # a token whose KV is only read from another node
@@ -112,6 +112,7 @@ class Choice(Generic[NodeKey]):
     spare_prefill: NodeKey | None = None
     peer: NodeKey | None = None  # it has a longer prefix than either of those two, and lends it
     cached_tokens: int = 0  # of the prompt, by the index
+    links_down: bool = False  # there is no `prefill` only because `decode` can read from none
     _prefill_charges: _Charges = field(default_factory=list, repr=False)  # until the first token
     _decode_charges: _Charges = field(default_factory=list, repr=False)  # until the end
 
@@ -141,6 +142,7 @@ class Placement(Generic[NodeKey]):
         self._rows: dict[NodeKey, _NodeRow] = {}
         self._nodes: dict[int, NodeKey] = {}  # by row
         self._free_rows: list[int] = []
+        self._links_down: dict[int, int] = {}  # by row: a bit for each row that it cannot read from
         self._capabilities: list[Hashable] = []  # all that have been seen
         self._pairs = np.zeros((0, 0), np.bool_)  # `can_pair` of every two of those
 
@@ -190,6 +192,19 @@ class Placement(Generic[NodeKey]):
         row.in_use = False
         del self._nodes[row.index]
         self._free_rows.append(row.index)
+        others = ~(1 << row.index)
+        self._links_down = {
+            reader: owners & others
+            for reader, owners in self._links_down.items()
+            if reader != row.index and owners & others
+        }
+
+    def set_links_down(self, node: NodeKey, owners: Iterable[NodeKey]) -> None:
+        """Record the nodes that this one cannot read from. It is paired with none of them."""
+        reader = self._rows[node].index
+        self._links_down.pop(reader, None)
+        if bits := sum({1 << self._rows[owner].index for owner in owners if owner in self._rows}):
+            self._links_down[reader] = bits
 
     def report(self, node: NodeKey, load: NodeLoad, *, routers: int = 1, until: float = math.inf) -> None:
         """Record a heartbeat. `routers` send the node work; it gets none after `until`, unless it reports."""
@@ -257,6 +272,9 @@ class Placement(Generic[NodeKey]):
                 table["splits"] & self._has_partner(prefillers) & (missing >= self._min_split_tokens)
             )
             cost = np.where(would_split, read_cost + compute_cost[prefillers].min(), compute_cost)
+            # One that is cut off would compute the prompt in the way of its streams, so that counts again.
+            if cut_off := self._cut_off(prefillers):
+                cost[cut_off] += np.where(would_split, compute_cost - read_cost, 0)[cut_off]
         decode = self._cheapest(cost, decoders)
         choice = Choice(self._nodes[decode])
         self._assign(decode, choice._decode_charges)
@@ -267,6 +285,9 @@ class Placement(Generic[NodeKey]):
         worker = decode
         prefillers &= self._partners(decode)
         splits = table["splits"][decode] and tokens - block_size * cached_blocks >= self._min_split_tokens
+        if splits and prefillers.any():
+            prefillers &= self._readable(decode)
+            choice.links_down = not prefillers.any()
         if splits and prefillers.any():
             worker = self._cheapest(compute_cost, prefillers)
             choice.prefill = self._nodes[worker]
@@ -280,7 +301,9 @@ class Placement(Generic[NodeKey]):
         # A peer that can lend the worker a longer prefix.
         if block_size * (len(hashes) - cached_blocks) >= MIN_PEER_TOKENS:
             working = ready & (table["decodes"] | table["prefills"])
-            depth, lenders = self._index.lenders(working & self._partners(worker), hashes)
+            depth, lenders = self._index.lenders(
+                working & self._partners(worker) & self._readable(worker), hashes
+            )
             if block_size * (depth - cached_blocks) >= MIN_PEER_TOKENS:
                 choice.peer = self._nodes[self._cheapest(table["load"], lenders)]
                 cached_blocks = depth
@@ -310,6 +333,16 @@ class Placement(Generic[NodeKey]):
         capabilities = self._table["capabilities"]
         partners: Flags = self._pairs[capabilities[index]][capabilities]
         return partners
+
+    def _readable(self, index: int) -> Flags:
+        """The nodes to which the one in this row has reported no link down."""
+        down: Flags = unpack([self._links_down.get(index, 0)], len(self._table))[0]
+        return ~down
+
+    def _cut_off(self, among: Flags) -> list[int]:
+        """The rows whose links to all of these nodes are down."""
+        wanted = pack(among) if self._links_down else 0
+        return [reader for reader, owners in self._links_down.items() if owners & wanted == wanted]
 
     def _has_partner(self, among: Flags) -> Flags:
         """The nodes that can exchange KV with at least one of these."""

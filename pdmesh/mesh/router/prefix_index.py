@@ -70,15 +70,15 @@ class PrefixIndex:
         for probe in range(1, probes + 1):
             holders &= self._holders.get(hashes[probe * longest // probes - 1], 0)
             sets.append(holders)
-        passed: NDArray[np.int64] = _unpack(sets, nodes).sum(axis=0, dtype=np.int64)
+        passed: NDArray[np.int64] = unpack(sets, nodes).sum(axis=0, dtype=np.int64)
         return passed * longest // probes
 
     def lenders(self, among: Flags, hashes: Sequence[Hashable]) -> tuple[int, Flags]:
         """The longest prefix that any of these nodes has in its pool, and those that have it."""
-        wanted = int.from_bytes(np.packbits(among, bitorder="little").tobytes(), "little")
+        wanted = pack(among)
         depth = _depth(self._lenders, wanted, hashes)
         holders = self._lenders[hashes[depth - 1]] & wanted if depth else 0
-        return depth, _unpack([holders], len(among))[0]
+        return depth, unpack([holders], len(among))[0]
 
 
 def _depth(table: dict[Hashable, int], nodes: int, hashes: Sequence[Hashable]) -> int:
@@ -94,7 +94,12 @@ def _clear(table: dict[Hashable, int], node: int, hashes: Iterable[Hashable]) ->
             del table[key]
 
 
-def _unpack(sets: list[int], nodes: int) -> Flags:
+def pack(nodes: Flags) -> int:
+    """A set of nodes, as the bits of one integer."""
+    return int.from_bytes(np.packbits(nodes, bitorder="little").tobytes(), "little")
+
+
+def unpack(sets: list[int], nodes: int) -> Flags:
     """A row for each set, and a column for each node."""
     data = b"".join(bits.to_bytes((nodes + 7) // 8, "little") for bits in sets)
     rows = np.frombuffer(data, np.uint8).reshape(len(sets), -1)

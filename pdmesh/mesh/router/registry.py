@@ -75,6 +75,7 @@ class Member:
     heartbeat: Heartbeat  # the latest
     peer: Peer | None = None  # the router's own connection to it
     dial_error: str | None = None  # why there is none, once that has been tried
+    links_applied: tuple[tuple[str, ...], int] = ((), 0)  # see `Registry._apply_links_down`
 
     @property
     def node(self) -> NodeStatus:
@@ -92,6 +93,8 @@ class Registry:
         self.wait_until = JOIN_SECONDS  # until when a node that can answer is worth waiting for
         self._routing = routing
         self._members: dict[str, Member] = {}
+        self._by_address: dict[str, Member] = {}  # the last to join at each
+        self._joins = 0
         self._groups: dict[Identity, ModelGroup] = {}
         self._turns = itertools.count(1)
         self._models: list[Model] | None = None  # kept, since every HTTP request asks
@@ -136,7 +139,8 @@ class Registry:
         transports = sorted(name for name, why_not in hello.transports.items() if not why_not)
         capabilities = Capabilities(hello.versions, tuple(transports))
         member = Member(address, hello, capabilities, group, model, heartbeat)
-        self._members[hello.epoch] = member
+        self._members[hello.epoch] = self._by_address[str(address)] = member
+        self._joins += 1
         pool_tokens = heartbeat.report.pool_tokens or model.max_length
         group.placement.add(
             member, node.role, capabilities=capabilities, max_length=model.max_length, pool_tokens=pool_tokens
@@ -148,6 +152,8 @@ class Registry:
     def remove(self, member: Member) -> None:
         group = self._members.pop(member.hello.epoch).group
         group.placement.remove(member)
+        if self._by_address.get(str(member.address)) is member:
+            del self._by_address[str(member.address)]
         self._models = None
         group.names -= Counter([member.model.name])
         if not group.placement:
@@ -160,6 +166,15 @@ class Registry:
         until = self.now + MISSED_BEATS * heartbeat.seconds
         member.group.placement.report(member, heartbeat.report.load, routers=heartbeat.routers, until=until)
         self._update_availability(member)
+        self._apply_links_down(member)
+
+    def _apply_links_down(self, member: Member) -> None:
+        """Tell placement of a node's down links, if they changed or one of their owners may have joined."""
+        addresses = member.heartbeat.report.links_down
+        if member.links_applied != (addresses, self._joins):
+            member.links_applied = (addresses, self._joins)
+            owners = (self._by_address[each] for each in addresses if each in self._by_address)
+            member.group.placement.set_links_down(member, owners)
 
     def mark_reached(self, member: Member, peer: Peer) -> None:
         member.peer = peer

@@ -51,7 +51,12 @@ async def test_the_spare_node_takes_over(trouble, caplog):
             if trouble == "overloaded":
                 await stack.enter_async_context(first._service.engine.submit(PROMPT, Sampling()))
         result = await asked(mesh.decode, PROMPT, SEEDED, prefill=address, spare_prefill=mesh.prefill.address)
-        assert (result, result.handoff.outcome, result.handoff.reason) == (reference, "split", None)
+        assert (result, result.handoff.outcome) == (reference, "split")
+        kind = {"silent": "Timeout", "full": "Timeout", "overloaded": "Overloaded"}
+        kind["broken"] = ("EngineError", "LeaseLost")  # whichever of the call and the load hears first
+        assert result.handoff.reason.startswith(kind.get(trouble, "Unavailable"))
+        assert result.handoff.reason.endswith("; the spare prefill node was used")
+        assert "127.0.0.1" not in result.handoff.reason
         assert mesh.decode._service.counts() == {"spare_prefills": 1}
         assert (await status_of(mesh.decode))["requests"] == {"split": 1, "local": 1, "recomputed": 0}
         assert f"so {mesh.prefill.address} is asked" in caplog.text
@@ -74,12 +79,13 @@ async def test_first_tokens_that_were_sent_stand_when_the_spare_node_takes_over(
         assert sum(here) < B + 1
 
 
-async def test_with_both_gone_the_decode_node_computes():
+async def test_with_both_gone_the_decode_node_computes(caplog):
     async with node("decode") as decode:
         first, spare = (f"127.0.0.1:{free_port()}" for _ in range(2))
         result = await asked(decode, PROMPT, prefill=first, spare_prefill=spare)
         assert (result, result.handoff.outcome) == (await ask(decode, PROMPT), "recomputed")
-        assert spare in result.handoff.reason
+        assert result.handoff.reason == "Unavailable: the other node cannot be reached, or takes no work"
+        assert f"peer {spare}" in caplog.text
         with pytest.raises(pdmesh.InvalidRequest, match="control address"):
             await asked(decode, PROMPT, spare_prefill="no port")
 

@@ -3,6 +3,7 @@
 import itertools
 
 import pytest
+from msgspec.structs import replace
 
 from pdmesh.errors import LeaseLost
 from pdmesh.mesh.node.handoff_state import HandOffState
@@ -46,7 +47,9 @@ def test_how_it_ends(events, summary):
     *before, _ = events = events.split()
     assert not after(*before).settled
     assert after(*events).settled
-    assert after(*events).summary() == summary
+    handoff = after(*events)
+    error = handoff.error and f"{type(handoff.error).__name__}: {handoff.error}"
+    assert replace(handoff.summary(), reason=error) == summary
 
 
 def test_one_token_needs_no_manifest():

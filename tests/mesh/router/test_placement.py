@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pdmesh.cache.events import POOL
 from pdmesh.config.schema import RoutingConfig
 from pdmesh.mesh.protocol.membership import NodeLoad
 from pdmesh.mesh.router.placement import POLICIES, Placement, Policy
@@ -272,3 +273,36 @@ def test_the_index_agrees_with_a_plain_count(changes):
 
 def test_the_config_allows_exactly_the_policies_that_exist():
     assert set(typing.get_args(typing.get_type_hints(RoutingConfig)["policy"])) == set(POLICIES)
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_a_pair_whose_link_is_down_is_not_chosen_until_it_is_up_again(policy):
+    placement = placement_of(policy, d="decode", p="prefill", q="prefill")
+
+    def chosen():
+        choices = [peek(placement) for _ in range(4)]
+        return {(choice.prefill, choice.spare_prefill, choice.links_down) for choice in choices}
+
+    placement.set_links_down("d", ["p", "a stranger"])
+    assert chosen() == {("q", None, False)}
+    placement.set_links_down("d", ["p", "q"])
+    assert chosen() == {(None, None, True)}
+    placement.remove("p")
+    placement.add("new", "prefill")  # in the same row
+    assert chosen() == {("new", None, False)}
+    placement.set_links_down("d", [])
+    assert chosen() == {("new", "q", False), ("q", "new", False)}
+
+
+def test_a_node_that_can_split_is_preferred_to_one_that_is_cut_off():
+    placement = placement_of(cut="decode", whole="decode", p="prefill")
+    placement.set_links_down("cut", ["p"])
+    assert {peek(placement).decode for _ in range(4)} == {"whole"}
+
+
+def test_no_peer_is_named_that_the_worker_cannot_read_from():
+    placement = placement_of(d="both", lender="prefill")
+    placement.stored("lender", POOL, HASHES)
+    assert peek(placement).peer == "lender"
+    placement.set_links_down("d", ["lender"])
+    assert peek(placement).peer is None
