@@ -42,5 +42,5 @@ class SimConfig(Section, frozen=True):
 
 def milliseconds(text: str) -> float | None:
     """What a duration such as "50ms" or "1.5s" comes to, if the text is one."""
-    match = re.fullmatch(r"(\d+(?:\.\d*)?|\.\d+) ?(\w+)", text.lower())
+    match = re.fullmatch(r"(\d++(?:\.\d*+)?|\.\d++) ?(\w+)", text.lower())
     return float(match[1]) * UNITS[match[2]] if match and match[2] in UNITS else None

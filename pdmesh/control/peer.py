@@ -38,8 +38,10 @@ from pdmesh.errors import (
     Unavailable,
     with_context,
 )
+from pdmesh.pacing import Pacer
 
 MAX_UNREAD = 1 << 18  # replies to one call
+MAX_UNREAD_BYTES = 16 << 20
 NEVER_MS = 1 << 29  # turning reconnection off would also drop the last replies of a peer that closes
 
 
@@ -56,6 +58,8 @@ class Replies(Generic[Response]):
         self._number = number
         self._method = method
         self._unread: deque[msgspec.Raw] = deque()
+        self._unread_bytes = 0
+        self._pacer = Pacer()
         self._changed = asyncio.Event()
         self._error: Error | None = None
         self._timer = None
@@ -73,11 +77,15 @@ class Replies(Generic[Response]):
         return self
 
     async def __anext__(self) -> Response:
+        if len(self._unread) > 1:
+            await self._pacer.pace()
         while not self._unread and self._number in self._peer.calls:
             self._changed.clear()
             await self._changed.wait()
         if self._unread:
-            return decode(self._method.response, self._unread.popleft())
+            body = self._unread.popleft()
+            self._unread_bytes -= len(body)
+            return decode(self._method.response, body)
         if self._error:
             raise with_context(self._error, self._peer.address, self._method.name)
         raise StopAsyncIteration
@@ -91,11 +99,12 @@ class Replies(Generic[Response]):
         )
 
     def deliver(self, body: msgspec.Raw) -> None:
-        if len(self._unread) < MAX_UNREAD:
+        if len(self._unread) < MAX_UNREAD and self._unread_bytes < MAX_UNREAD_BYTES:
             self._unread.append(body)
+            self._unread_bytes += len(body)
             self._changed.set()
         else:
-            self.cancel(Overloaded(f"{MAX_UNREAD} replies were left unread"))
+            self.cancel(Overloaded(f"{len(self._unread)} replies were left unread"))
 
     def end(self, error: Error | None = None) -> None:
         if self._peer.calls.pop(self._number, None):
@@ -149,7 +158,11 @@ class Peer:
         if self._untried_keys:
             self._curve.call_as(self._raw, self._untried_keys.pop(0))
         events = zmq.EVENT_CLOSED | zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_FAILED_AUTH
-        self._monitor = Monitor(self._raw, events, self._on_event)
+        try:
+            self._monitor = Monitor(self._raw, events, self._on_event)
+        except zmq.ZMQError:  # out of descriptors
+            self._raw.close(0)
+            raise
         self._socket = AsyncSocket(self._raw, self._on_message)
         self._raw.connect(f"tcp://{self.numeric}")
         self._socket.send(encode(self._own))  # if it fails, the monitor says why

@@ -10,6 +10,7 @@ from zmq.utils.monitor import parse_monitor_message
 from pdmesh.control.messages import MAX_FRAME_BYTES
 
 BATCH = 64  # messages handled before the loop gets a turn
+BATCH_BYTES = 256 << 10  # or fewer, once they come to this: a long prompt takes long to decode
 QUEUE = 65536  # messages that may wait for one peer
 LINGER_MS = 500
 CURVE_BYTES = 33  # that encryption adds to a frame
@@ -66,6 +67,7 @@ class AsyncSocket:
     def drain(self) -> None:
         """Handle a batch of what has arrived."""
         self._scheduled = True  # the loop below polls after every message, so a send need not
+        nbytes = 0
         try:
             for _ in range(BATCH):
                 if self._sock.closed or not int(self._sock.get(_EVENTS)) & _POLLIN:
@@ -75,6 +77,9 @@ class AsyncSocket:
                     frames.append(self._sock.recv(_DONTWAIT, copy=False))
                 self._last = frames[-1]
                 self._on_message([frame.bytes for frame in frames])
+                nbytes += len(frames[-1])
+                if nbytes >= BATCH_BYTES:
+                    break
         finally:
             self._scheduled, self._last = False, None
         self._schedule_drain()

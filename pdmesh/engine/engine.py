@@ -31,8 +31,8 @@ STALL_POLLS = 20  # how often the model thread is polled in one `stall_seconds`
 class Engine:
     """A model that serves requests from its own KV pool.
 
-    `async with engine:` opens the tiers and runs the model thread. Call everything but `load` and
-    `cached_hashes` from that event loop.
+    `async with engine:` opens the tiers and runs the model thread. Call everything but `load`,
+    `submit`, `hashes_of` and `cached_hashes` from that event loop.
     """
 
     def __init__(self, config: Config, runner: Runner, tokenizer: Tokenizer) -> None:
@@ -139,11 +139,14 @@ class Engine:
             pool = self._scheduler.allocator.hashes()
         return {POOL: pool, **self._contents.snapshot()}
 
-    @contextmanager
-    def lend(self, prompt: list[int], cache_salt: str | None = None) -> Iterator[list[int]]:
-        """Hold the full blocks of the longest prefix that is in the pool, maybe none, for a peer to read."""
+    def hashes_of(self, prompt: list[int], cache_salt: str | None = None) -> list[bytes]:
+        """The hashes under which the prompt's full blocks would be cached."""
         root = self._root(cache_salt)
-        hashes = block_hashes(root, prompt[: self.max_length], self.pool.layout.block_size) if root else []
+        return block_hashes(root, prompt[: self.max_length], self.pool.layout.block_size) if root else []
+
+    @contextmanager
+    def lend(self, hashes: list[bytes]) -> Iterator[list[int]]:
+        """Hold the full blocks of the longest prefix that is in the pool, maybe none, for a peer to read."""
         with self._model_thread.scheduler() as scheduler:
             blocks = scheduler.lend(hashes)
         try:

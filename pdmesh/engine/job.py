@@ -9,6 +9,7 @@ from typing import Self
 from pdmesh.engine.model_thread import ModelThread, OnReady
 from pdmesh.engine.scheduler.sequence import PromptSource, Request, SequenceStatus
 from pdmesh.errors import InvalidRequest
+from pdmesh.pacing import Pacer
 from pdmesh.request import Token
 from pdmesh.tasks import uninterruptible
 
@@ -180,6 +181,7 @@ class Job:
         if on_begin:
             await self._wait_until(lambda: request.begun or self._finished)
             on_begin()
+        pacer = Pacer()
         while True:
             # Read first: the model thread adds the last token, and then ends the request.
             finished = self._finished
@@ -187,6 +189,8 @@ class Job:
                 token = request.output.popleft()
                 if token.index not in request.stopped:
                     yield token
+                if request.output:
+                    await pacer.pace()
             if finished:
                 self._check_state("run", JobState.RUNNING)
                 return

@@ -1,8 +1,8 @@
 """OpenAI's routes, and vLLM's two for tokens."""
 
-import asyncio
 import functools
 import os
+import sys
 import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
@@ -12,32 +12,34 @@ from aiohttp import web
 from msgspec.structs import replace
 
 from pdmesh.errors import Error, InvalidRequest, NotFound
-from pdmesh.http.bodies import json_response, read_object, send_stream
+from pdmesh.http.bodies import CLAIM, MAX_BODY_BYTES, json_response, read_object, send_json, send_stream
 from pdmesh.http.context import request_id, with_context
 from pdmesh.http.errors import ErrorResponse
+from pdmesh.http.json_text import SLICE_BYTES, GrowingJson
 from pdmesh.http.kv_transfer_params import KVTransferParams
 from pdmesh.http.prompts import serve_all
-from pdmesh.http.replies import ApiReply, ChatReply, CompletionReply
+from pdmesh.http.replies import ApiReply, ChatReply, CompletionReply, check_reply_size
 from pdmesh.http.requests import (
     ApiRequest,
     Body,
-    optional,
+    model_of,
     parse_request,
-    read_messages,
+    parse_tokenize,
+    prompt_bytes,
     required,
     without_nulls,
 )
-from pdmesh.http.unsupported import check_supported
 from pdmesh.mesh.node.service import NodeService
 from pdmesh.mesh.protocol.http import ModelCard
 from pdmesh.mesh.protocol.messages import Chunk, Generate, Model
-from pdmesh.mesh.protocol.validation import checked, make_request
+from pdmesh.mesh.protocol.validation import checked
 from pdmesh.mesh.service import Service
+from pdmesh.pacing import Pacer
 from pdmesh.request import TokenId
-from pdmesh.text.tokenizer import Tokenizer, tokenize
+from pdmesh.text.tokenizer import Tokenizer, detokenize, tokenize
 
 CHAT_PATH = "/v1/chat/completions"
-INLINE_CHUNKS = 1024  # a longer reply is put together on a thread, or its logprobs would hold up streams
+MAX_TOKENIZED = 2_000_000  # tokens, unless the model takes more
 
 
 class OpenAIRoutes:
@@ -66,82 +68,94 @@ class OpenAIRoutes:
     async def _complete(self, request: web.Request) -> web.StreamResponse:
         service = self._service
         with service.metrics.counting_errors():  # `serve` counts those that come later
-            body = without_nulls(await read_object(request))
-            transfer = KVTransferParams(
-                body if isinstance(service, NodeService) else {}
-            )  # a router chooses its own pairs
-            try:
-                parsed, reply = await self._prepare(request, body, transfer)
-            except Error:
-                if transfer.ticket:  # or the prefill node would hold the blocks until the lease lapsed
-                    service.decline(transfer.ticket)
-                raise
+            parsed, reply, transfer = await self._accept(request)
         requests = parsed.requests
         batches = service.serve(requests[0]) if len(requests) == 1 else serve_all(service, requests)
         async with aclosing(batches):
             if parsed.stream:
                 events = _events(batches, reply, parsed.include_usage)
                 return await send_stream(request, "text/event-stream", events)
-            chunks = [chunk async for batch in batches for chunk in batch]
-        is_short = len(chunks) <= INLINE_CHUNKS
-        whole = reply.whole(chunks) if is_short else await asyncio.to_thread(reply.whole, chunks)
-        return json_response(
-            transfer.prefill_reply(whole, chunks[-1].ticket) if transfer.is_prefill else whole
-        )
+            claim = request[CLAIM]
+            prompts_bytes = claim.nbytes
+            async for batch in batches:
+                reply.collect(batch)
+                claim.resize(prompts_bytes + reply.nbytes)
+        last = batch[-1]
+        whole = reply.whole(last)
+        if transfer.is_prefill:
+            whole = transfer.prefill_reply(whole, last.ticket)
+        return await send_json(request, whole)
+
+    async def _accept(self, request: web.Request) -> tuple[ApiRequest, ApiReply, KVTransferParams]:
+        transfer = KVTransferParams({})
+
+        def parse(body: Body) -> ApiRequest:
+            nonlocal transfer
+            body = without_nulls(body)
+            if isinstance(self._service, NodeService):  # a router chooses its own pairs
+                transfer = KVTransferParams(body)
+            return parse_request(body, chat=request.path == CHAT_PATH)
+
+        try:
+            parsed = await read_object(request, parse)
+            return *await self._prepare(request, parsed, transfer), transfer
+        except Error:
+            if transfer.ticket:  # or the prefill node would hold the blocks until the lease lapsed
+                self._service.decline(transfer.ticket)
+            raise
 
     async def _prepare(
-        self, request: web.Request, body: Body, transfer: KVTransferParams
+        self, request: web.Request, parsed: ApiRequest, transfer: KVTransferParams
     ) -> tuple[ApiRequest, ApiReply]:
-        chat = request.path == CHAT_PATH
-        parsed = parse_request(body, chat=chat)
-        model = await self._resolve_model(optional(body, "model", str, ""))
+        request[CLAIM].resize(sum(map(prompt_bytes, parsed.requests)))
+        if not (parsed.stream or transfer.is_prefill):
+            check_reply_size(parsed.requests[0].sampling, len(parsed.requests))
+        model = await self._resolve_model(parsed.model)
         requests = [replace(with_context(each, request), model=model.name) for each in parsed.requests]
         requests = transfer.apply(requests)
-        prompts = []
+        prompts: list[GrowingJson] = []
         if parsed.return_token_ids or not parsed.add_special_tokens:
+            pacer = Pacer()
             for number, each in enumerate(requests):
-                tokens = await self._tokens(each, model, parsed.add_special_tokens)
+                tokens = await self._tokens(each, model.max_length, parsed.add_special_tokens)
                 requests[number] = replace(each, prompt=tokens, messages=None)
-                prompts += [tokens] * each.sampling.n
-        reply_class = ChatReply if chat else CompletionReply
-        reply = reply_class(model.name, request_id(request), prompts if parsed.return_token_ids else None)
-        return parsed._replace(requests=requests), reply
+                if parsed.return_token_ids:
+                    prompts += [await GrowingJson.of(tokens, pacer)] * each.sampling.n
+        reply_class = ChatReply if request.path == CHAT_PATH else CompletionReply
+        return parsed._replace(requests=requests), reply_class(model.name, request_id(request), prompts)
 
-    async def _tokenize(self, request: web.Request) -> web.Response:
-        body, model = await self._read(request)
-        chat = "messages" in body
-        check_supported(body, chat=chat)
-        if chat:
-            generation = make_request(None, read_messages(body["messages"]), {})
-        else:
-            generation = Generate(checked("prompt", required(body, "prompt"), str))
-        with_texts = optional(body, "return_token_strs", bool)
-        tokens = await self._tokens(
-            generation, model, chat or optional(body, "add_special_tokens", bool, True)
-        )
+    async def _tokenize(self, request: web.Request) -> web.StreamResponse:
+        parsed = await read_object(request, lambda body: parse_tokenize(without_nulls(body)))
+        request[CLAIM].resize(prompt_bytes(parsed.request))
+        model = await self._resolve_model(parsed.model)
+        limit = max(MAX_TOKENIZED, model.max_length)
+        tokens = await self._tokens(parsed.request, limit, parsed.add_special_tokens)
+        pacer = Pacer()
+        ids = await GrowingJson.of(tokens, pacer)
         texts = None
-        if with_texts:
+        if parsed.return_token_strs:
             text_of = functools.cache((await self._tokenizer()).token_text)
-            texts = await asyncio.to_thread(lambda: [text_of(token) for token in tokens])
-        return json_response(
-            {"count": len(tokens), "max_model_len": model.max_length, "tokens": tokens, "token_strs": texts}
+            texts = await GrowingJson.of(map(text_of, tokens), pacer)
+        return await send_json(
+            request,
+            {"count": len(tokens), "max_model_len": model.max_length, "tokens": ids, "token_strs": texts},
         )
 
-    async def _detokenize(self, request: web.Request) -> web.Response:
-        body, _ = await self._read(request)
-        tokens = checked("tokens", required(body, "tokens"), list[TokenId])
-        tokenizer = await self._tokenizer()
-        return json_response({"prompt": await asyncio.to_thread(tokenizer.decode, tokens, special=True)})
+    async def _detokenize(self, request: web.Request) -> web.StreamResponse:
+        def parse(body: Body) -> tuple[str, list[int]]:
+            return model_of(body), checked("tokens", required(without_nulls(body), "tokens"), list[TokenId])
 
-    async def _read(self, request: web.Request) -> tuple[Body, Model]:
-        body = without_nulls(await read_object(request))
-        return body, await self._resolve_model(optional(body, "model", str, ""))
+        name, tokens = await read_object(request, parse)
+        claim = request[CLAIM]
+        claim.resize(prompt_bytes(Generate(tokens)))
+        await self._resolve_model(name)
+        text = await detokenize(await self._tokenizer(), tokens, MAX_BODY_BYTES)
+        claim.resize(claim.nbytes + 2 * sys.getsizeof(text))  # and once more as JSON
+        return await send_json(request, {"prompt": await GrowingJson.of_text(text, Pacer())})
 
-    async def _tokens(self, generation: Generate, model: Model, special: bool) -> list[int]:
+    async def _tokens(self, generation: Generate, max_length: int, special: bool) -> list[int]:
         tokenizer = await self._tokenizer()
-        return await tokenize(
-            tokenizer, generation.prompt, generation.messages, model.max_length, special=special
-        )
+        return await tokenize(tokenizer, generation.prompt, generation.messages, max_length, special=special)
 
     async def _tokenizer(self) -> Tokenizer:
         if len(self._service.models()) > 1:
@@ -190,9 +204,13 @@ async def _events(
     begun = False
     try:
         async for batch in batches:
-            events = b"".join(_event(each) for chunk in batch for each in reply.events(chunk, include_usage))
-            begun = True
-            yield events
+            events = bytearray()
+            for chunk in batch:
+                events += b"".join(map(_event, reply.events(chunk, include_usage)))
+                if len(events) >= SLICE_BYTES or chunk is batch[-1]:  # each may repeat a long prompt's ids
+                    begun = True
+                    yield bytes(events)
+                    events.clear()
     except Exception as error:
         if not begun:
             raise
@@ -201,4 +219,4 @@ async def _events(
 
 
 def _event(body: object) -> bytes:
-    return b"data: %b\n\n" % msgspec.json.encode(body)
+    return b"data: %b\n\n" % msgspec.json.encode(body, enc_hook=GrowingJson.raw)

@@ -1,48 +1,92 @@
-"""Request and response bodies, with limits on their size, depth and stalls."""
+"""Request and response bodies, with limits on their size, their stalls, and the memory that all take."""
 
 import asyncio
 import codecs
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
-from typing import Any
+from collections.abc import AsyncGenerator, Callable, Iterable
+from contextlib import aclosing, suppress
+from typing import Any, TypeVar
 
 import msgspec
 from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
 
-from pdmesh.errors import InvalidRequest
+from pdmesh.host_memory import MemoryBudget, MemoryClaim
+from pdmesh.http.json_text import SLICE_BYTES, Census, decode_object, encode_in_pieces
+from pdmesh.pacing import Lanes, Pacer
+
+T = TypeVar("T")
 
 MAX_BODY_BYTES = 16 << 20
-MAX_DEPTH = 128
-STALL_SECONDS = 60.0  # for a client to send its body, or to make room for more of its stream
+STALL_SECONDS = 60.0  # for a client to send its body, or to make room for more of its reply
+LINGER_SECONDS = 10.0  # for a refused client to finish sending, so that it gets to read the refusal
+
+CLAIM = web.RequestKey("claim", MemoryClaim)
+_LANES = web.RequestKey("lanes", Lanes)
 
 
-async def read_object(request: web.Request) -> dict[str, Any]:
+def sharing(budget: MemoryBudget) -> Middleware:
+    """The middleware that gives each request its CLAIM on `budget`, and threads to decode its body."""
+    lanes = Lanes()
+
+    @web.middleware
+    async def share(request: web.Request, handler: Handler) -> web.StreamResponse:
+        request[_LANES] = lanes
+        with budget.claim() as request[CLAIM]:
+            response = await handler(request)
+        if "Content-Encoding" in request.headers and not request.content.is_eof():
+            await _discard_rest(request, response)
+        return response
+
+    return share
+
+
+async def _discard_rest(request: web.Request, response: web.StreamResponse) -> None:
+    """Reply, and drop the rest of a compressed body. aiohttp would inflate it all without a pause."""
+    pacer = Pacer()
+    left = 2 * MAX_BODY_BYTES
+    with suppress(TimeoutError, ConnectionError, web.RequestPayloadError):
+        async with asyncio.timeout(LINGER_SECONDS):
+            await response.prepare(request)
+            await response.write_eof()
+            while left > 0 and (piece := await request.content.read(SLICE_BYTES)):
+                left -= len(piece)
+                await pacer.pace()
+    if not request.content.is_eof():
+        request.protocol.force_close()
+
+
+async def read_object(
+    request: web.Request, parse: Callable[[dict[str, Any]], T], max_bytes: int = MAX_BODY_BYTES
+) -> T:
+    """What `parse` makes of the body. It may run on a thread, and all that it does not return is freed."""
     try:
         async with asyncio.timeout(STALL_SECONDS):
-            data = await request.read()
+            text = await _read(request, max_bytes)
     except TimeoutError:
         raise web.HTTPRequestTimeout(text=f"the body did not arrive in {STALL_SECONDS:g} s") from None
     except web.RequestPayloadError:
         raise web.HTTPBadRequest(text="the body does not match its length or its encoding") from None
-    try:
-        body = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=dict[str, Any])
-        if data.count(b"[") + data.count(b"{") > MAX_DEPTH:
-            _check_depth(body)
-    except RecursionError:
-        raise InvalidRequest(f"the body is nested too deeply: the limit is {MAX_DEPTH} levels") from None
-    except (msgspec.DecodeError, UnicodeError) as error:
-        raise InvalidRequest(f"the body is not a JSON object: {error}") from None
-    return body
+    if text.startswith(codecs.BOM_UTF8):
+        del text[: len(codecs.BOM_UTF8)]
+    if len(text) <= SLICE_BYTES:
+        return parse(decode_object(text))
+    return await request[_LANES].run(len(text), lambda: parse(decode_object(text)))
 
 
-def _check_depth(body: dict[str, Any]) -> None:
-    level: list[Any] = [body]
-    for _ in range(MAX_DEPTH):
-        groups = (each.values() if isinstance(each, dict) else each for each in level)
-        level = [item for group in groups for item in group if isinstance(item, (dict, list))]
-        if not level:
-            return
-    raise RecursionError
+async def _read(request: web.Request, max_bytes: int) -> bytearray:
+    """The body, inflated. It is refused at the first slice that passes a limit."""
+    text = bytearray()
+    census = Census()
+    pacer = Pacer()
+    while piece := await request.content.read(SLICE_BYTES):
+        text += piece
+        if len(text) > max_bytes:
+            raise web.HTTPRequestEntityTooLarge(max_bytes, len(text))
+        census.add(piece)
+        request[CLAIM].resize(len(text))
+        if not request.content.at_eof():
+            await pacer.pace()
+    return text
 
 
 def json_response(body: object, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:
@@ -50,12 +94,45 @@ def json_response(body: object, status: int = 200, headers: dict[str, str] | Non
     return web.Response(body=data, status=status, headers=headers, content_type="application/json")
 
 
+async def send_json(request: web.Request, body: object) -> web.StreamResponse:
+    """Send a body that has GrowingJson in it. A long one goes out in slices, as the client takes them."""
+    pacer = Pacer()
+    pieces = []
+    for piece in encode_in_pieces(body):
+        pieces.append(piece)
+        if len(pieces) % 1024 == 0:
+            await pacer.pace()
+    length = sum(map(len, pieces))
+    if length <= SLICE_BYTES:
+        return web.Response(body=b"".join(pieces), content_type="application/json")
+    headers = {"Content-Type": "application/json", "Content-Length": str(length)}
+    return await _send(request, headers, _slices(pieces))
+
+
+async def _slices(pieces: Iterable[bytes | bytearray]) -> AsyncGenerator[bytes, None]:
+    waiting = b""
+    for piece in pieces:
+        for start in range(0, len(piece), SLICE_BYTES):
+            waiting += piece[start : start + SLICE_BYTES]
+            if len(waiting) >= SLICE_BYTES:
+                yield waiting
+                waiting = b""
+    yield waiting
+
+
 async def send_stream(
     request: web.Request, content_type: str, pieces: AsyncGenerator[bytes, None]
 ) -> web.StreamResponse:
     """Stream a response. The status waits for the first piece, so an earlier failure gets its own status."""
     headers = {"Content-Type": content_type, "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    return await _send(request, headers, pieces)
+
+
+async def _send(
+    request: web.Request, headers: dict[str, str], pieces: AsyncGenerator[bytes, None]
+) -> web.StreamResponse:
     response = web.StreamResponse(headers=headers)
+    pacer = Pacer()  # a write waits only for a client that is slower than this end
     async with aclosing(pieces):
         async for piece in pieces:
             try:
@@ -67,4 +144,5 @@ async def send_stream(
                 if request.transport:
                     request.transport.abort()
                 break
+            await pacer.pace()
     return response

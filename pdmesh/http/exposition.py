@@ -1,6 +1,5 @@
 """`GET /metrics`. docs/operate/observability.md explains each metric. The vllm: ones have vLLM's meaning."""
 
-import asyncio
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from itertools import accumulate
@@ -11,11 +10,13 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from pdmesh.config import Config
+from pdmesh.descriptors import DescriptorWatch
 from pdmesh.errors import Unavailable
 from pdmesh.mesh.metrics import BOUNDS, TRANSPORTS, Histogram, Metrics
 from pdmesh.mesh.node.service import NodeService
 from pdmesh.mesh.protocol.messages import NodeStatus
 from pdmesh.mesh.service import Service
+from pdmesh.threads import in_thread
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 TIER_COUNTS = {
@@ -26,7 +27,7 @@ TIER_COUNTS = {
 }
 
 
-def routes(service: Service, config: Config) -> list[web.RouteDef]:
+def routes(service: Service, config: Config, descriptors: DescriptorWatch) -> list[web.RouteDef]:
     model = "sim" if config.model.engine == "sim" else config.model.name
     is_node = isinstance(service, NodeService)
 
@@ -43,6 +44,7 @@ def routes(service: Service, config: Config) -> list[web.RouteDef]:
         for name, count in service.counts().items():
             own.counter(f"{prefix}_{name}", f"The daemon's count of {name.replace('_', ' ')}.", count)
         _requests(own, service.metrics)
+        _descriptors(own, descriptors)
 
         def render() -> bytes:  # a thousand nodes take long enough to hold up streams
             for node in nodes:
@@ -57,7 +59,7 @@ def routes(service: Service, config: Config) -> list[web.RouteDef]:
             registry.register(scrape)
             return generate_latest(registry)
 
-        return web.Response(body=await asyncio.to_thread(render), headers={"Content-Type": CONTENT_TYPE})
+        return web.Response(body=await in_thread(render), headers={"Content-Type": CONTENT_TYPE})
 
     return [web.get("/metrics", metrics)]
 
@@ -78,6 +80,16 @@ def _requests(out: "_SampleWriter", seen: Metrics) -> None:
         whole, wait = seen.handoff_seconds[name], seen.handoff_wait[name]
         out.histogram("pdmesh_handoff_seconds", "A hand-off's whole load.", whole, transport=name)
         out.histogram("pdmesh_handoff_wait_seconds", "The load after the first token.", wait, transport=name)
+
+
+def _descriptors(out: "_SampleWriter", watch: DescriptorWatch) -> None:
+    out.gauge("pdmesh_descriptors_limit", "The limit of open files (ulimit -n).", watch.limit)
+    out.counter("pdmesh_descriptors_refused_connections", "HTTP clients refused at ulimit -n.", watch.refused)
+    out.counter(
+        "pdmesh_descriptors_exhausted_seconds",
+        "Time at ulimit -n, when no port accepts.",
+        watch.exhausted_seconds,
+    )
 
 
 def _node(out: "_SampleWriter", node: NodeStatus) -> None:

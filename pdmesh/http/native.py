@@ -8,9 +8,10 @@ from typing import Any
 from aiohttp import web
 
 from pdmesh.control.messages import Failure
-from pdmesh.http.bodies import read_object, send_stream
+from pdmesh.http.bodies import CLAIM, read_object, send_stream
 from pdmesh.http.context import with_context
 from pdmesh.http.errors import as_pdmesh_error
+from pdmesh.http.requests import prompt_bytes
 from pdmesh.mesh.protocol.http import FRAMES_TYPE, GENERATE_PATH, PING_SECONDS, Frame
 from pdmesh.mesh.protocol.messages import Generate
 from pdmesh.mesh.protocol.validation import checked, make_request
@@ -20,14 +21,18 @@ from pdmesh.tasks import Tasks
 
 def routes(service: Service) -> list[web.RouteDef]:
     async def generate(request: web.Request) -> web.StreamResponse:
-        # Not decoded as a Generate, whose other fields would have a node dial where the client likes.
         with service.metrics.counting_errors():
-            body = await read_object(request)
-            options = checked("sampling", body.get("sampling") or {}, dict[str, Any])
-            parsed = with_context(make_request(body.get("prompt"), body.get("messages"), options), request)
+            parsed = with_context(await read_object(request, _parse), request)
+            request[CLAIM].resize(prompt_bytes(parsed))
         return await send_stream(request, FRAMES_TYPE, _frames(service, parsed))
 
     return [web.post(GENERATE_PATH, generate)]
+
+
+def _parse(body: dict[str, Any]) -> Generate:
+    # Not decoded as a Generate, whose other fields would have a node dial where the client likes.
+    options = checked("sampling", body.get("sampling") or {}, dict[str, Any])
+    return make_request(body.get("prompt"), body.get("messages"), options)
 
 
 async def _frames(service: Service, request: Generate) -> AsyncGenerator[bytes, None]:

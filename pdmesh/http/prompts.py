@@ -10,6 +10,7 @@ from msgspec.structs import astuple, replace
 from pdmesh.errors import Error, Overloaded
 from pdmesh.mesh.protocol.messages import Chunk, Generate, Usage
 from pdmesh.mesh.service import Service
+from pdmesh.pacing import Pacer
 from pdmesh.tasks import Tasks
 
 MAX_CONCURRENT = 64  # prompts: a long list must not fill a node's queue by itself
@@ -57,6 +58,7 @@ async def serve_all(service: Service, requests: list[Generate]) -> AsyncGenerato
             await results.put(error)
 
     tasks = Tasks()
+    pacer = Pacer()
     remaining = len(requests)
     total = Usage(0, 0)
     tasks.spawn(run_workers())
@@ -70,5 +72,6 @@ async def serve_all(service: Service, requests: list[Generate]) -> AsyncGenerato
                 total = Usage(*(a + b for a, b in zip(astuple(total), astuple(usage), strict=True)))
                 batch[-1] = replace(batch[-1], usage=None if remaining else total, handoff=None)
             yield batch
+            await pacer.pace()
     finally:
         await tasks.close()

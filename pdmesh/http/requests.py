@@ -14,6 +14,8 @@ Messages = Annotated[list[dict[str, Any]], msgspec.Meta(max_length=MAX_MESSAGES)
 
 COMPLETION_TOKENS = 16  # OpenAI's default for max_tokens; a chat has none
 MAX_CHOICES = 2048  # prompts times n
+MAX_MODEL_NAME = 8192  # characters: longer than any that is served
+CHARACTER_BYTES, TOKEN_BYTES, MESSAGE_BYTES = 12, 48, 320
 TEXT_PARTS = (None, "text", "input_text", "output_text")
 
 
@@ -21,10 +23,20 @@ class ApiRequest(NamedTuple):
     """A parsed completion or chat request."""
 
     requests: list[Generate]  # one for each prompt
+    model: str
     stream: bool
     include_usage: bool
     return_token_ids: bool
     add_special_tokens: bool  # whether a text gets the tokens that start a prompt
+
+
+class TokenizeRequest(NamedTuple):
+    """A parsed request to `/tokenize`."""
+
+    request: Generate
+    model: str
+    return_token_strs: bool
+    add_special_tokens: bool
 
 
 def without_nulls(body: Body) -> Body:
@@ -61,7 +73,36 @@ def parse_request(body: Body, *, chat: bool) -> ApiRequest:
         include_usage=optional(optional(body, "stream_options", dict, {}), "include_usage", bool, False),
         return_token_ids=optional(body, "return_token_ids", bool, False),
         add_special_tokens=chat or optional(body, "add_special_tokens", bool, True),
+        model=model_of(body),
     )
+
+
+def parse_tokenize(body: Body) -> TokenizeRequest:
+    """Parse a body of `/tokenize`, from which nulls have been removed."""
+    chat = "messages" in body
+    check_supported(body, chat=chat)
+    if chat:
+        request = make_request(None, read_messages(body["messages"]), {})
+    else:
+        request = Generate(checked("prompt", required(body, "prompt"), str))
+    return TokenizeRequest(
+        request,
+        model_of(body),
+        return_token_strs=optional(body, "return_token_strs", bool, False),
+        add_special_tokens=chat or optional(body, "add_special_tokens", bool, True),
+    )
+
+
+def model_of(body: Body) -> str:
+    return str(optional(body, "model", str, ""))[:MAX_MODEL_NAME]
+
+
+def prompt_bytes(request: Generate) -> int:
+    """About how much memory a prompt takes while it is served, with its ids and its blocks' hashes."""
+    if request.messages:
+        characters = sum(len(text) for message in request.messages for text in message.values())
+        return CHARACTER_BYTES * characters + MESSAGE_BYTES * len(request.messages)
+    return len(request.prompt) * (CHARACTER_BYTES if isinstance(request.prompt, str) else TOKEN_BYTES)
 
 
 def read_messages(messages: object) -> list[dict[str, object]]:

@@ -8,6 +8,7 @@ from pdmesh.http.bodies import json_response, read_object
 from pdmesh.mesh.node.service import NodeService
 
 PATH = "/admin/config"
+MAX_SETTINGS_BYTES = 16 << 10
 
 
 def routes(service: NodeService) -> list[web.RouteDef]:
@@ -20,7 +21,7 @@ def routes(service: NodeService) -> list[web.RouteDef]:
         return json_response(simulation().settings)
 
     async def change(request: web.Request) -> web.Response:
-        values = await read_object(request)
+        values = await read_object(request, dict, MAX_SETTINGS_BYTES)
         simulation().change(values)
         return await show(request)
 

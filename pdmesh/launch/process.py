@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 import resource
@@ -113,6 +114,7 @@ def serve(
         nonlocal ready
         async with daemon as ready:
             adopt_libraries()
+            gc.freeze()  # or each full collection would walk every object of torch, and hold the loop
             on_ready(ready)
             await asyncio.Future()
 

@@ -11,6 +11,7 @@ from pdmesh.address import Address
 from pdmesh.config import Config
 from pdmesh.config.sources import override
 from pdmesh.errors import ConfigError
+from pdmesh.host_memory import free_host_bytes
 from pdmesh.launch.embed import Router, bound_address
 
 MAX_NODES = 256
@@ -83,9 +84,7 @@ def share_memory(config: Config, index: int, count: int, gpus: int) -> Config:
     elif device.startswith("cuda"):
         fraction = pool_size.CUDA_SHARE / sharing
     else:
-        fraction = min(
-            pool_size.HOST_SHARE / sharing, pool_size.HOST_MOST / max(1, pool_size.free_host_bytes())
-        )
+        fraction = min(pool_size.HOST_SHARE / sharing, pool_size.HOST_MOST / max(1, free_host_bytes()))
     return override(config, {"model.device": device, "cache.memory_fraction": fraction})
 
 

@@ -1,6 +1,10 @@
 """The incremental detokenizer: tokens to text, one at a time, up to a stop string."""
 
+import copy
+from typing import Self
+
 from pdmesh.request import Sampling, Token
+from pdmesh.text.stop_strings import StopStrings
 from pdmesh.text.tokenizer import Tokenizer
 
 REPLACEMENT = "\ufffd"  # what the start of a character decodes to, until the rest of it comes
@@ -13,9 +17,9 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer, prompt: list[int], sampling: Sampling) -> None:
         self._decode = tokenizer.decode
-        self._stops = sampling.stop
+        self._stops = StopStrings(sampling.stop)
         self._min_tokens_left = sampling.min_tokens  # tokens to go before a stop string counts
-        self._held = ""  # it may turn out to be the start of a stop string
+        self._held = b""  # it may turn out to be the start of a stop string
         self._window: list[int] = []
         # Start from the shortest end of the prompt that is whole characters.
         for length in range(1, 2 * MAX_CHARACTER_TOKENS + 1):
@@ -26,21 +30,28 @@ class Detokenizer:
         self._context = len(self._window)  # tokens of the window whose text is all taken
         self._read_offset = len(self._decode(self._window))  # characters
 
+    def fork(self) -> Self:
+        """A detokenizer for another choice that has had the same tokens so far."""
+        other = copy.copy(self)
+        other._window = list(self._window)
+        return other
+
     def push(self, token: Token) -> tuple[str, bool]:
         """The text that is now safe to send, and whether a stop string has ended the choice."""
         if token.finish_reason != "stop":  # EOS and stop ids are not part of the answer
             self._window.append(token.id)
         last = token.finish_reason is not None
-        text = self._held + self._read_new_text(last)
+        new = self._read_new_text(last)
+        if not self._stops:
+            return new, False
+        text = self._held + new.encode()
         self._min_tokens_left -= 1
-        if self._min_tokens_left < 0:
-            found = (text.find(stop, max(0, len(self._held) - len(stop) + 1)) for stop in self._stops)
-            if starts := [start for start in found if start >= 0]:
-                self._held = ""
-                return text[: min(starts)], True
-        safe = len(text) if last else min((_overlap(text, stop) for stop in self._stops), default=len(text))
+        if self._min_tokens_left < 0 and (start := self._stops.find(text, len(self._held))) is not None:
+            self._held = b""
+            return text[:start].decode(), True
+        safe = len(text) if last else self._stops.find_partial(text)
         self._held = text[safe:]
-        return text[:safe], False
+        return text[:safe].decode(), False
 
     def _read_new_text(self, last: bool) -> str:
         """The characters that the window has gained. It then slides, if it can or must."""
@@ -61,11 +72,3 @@ class Detokenizer:
         self._context = 0 if unfinished else len(keep)
         self._read_offset = max(0, len(self._decode(keep)) - unfinished)
         return new
-
-
-def _overlap(text: str, stop: str) -> int:
-    """Where the longest end of `text` that could grow into `stop` begins."""
-    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return start if start >= 0 else len(text)

@@ -1,17 +1,21 @@
 """Tokenizers: text to token ids and back. Every method may be called from any thread."""
 
-import asyncio
 from collections.abc import Sequence
-from functools import partial
+from functools import cache
+from itertools import accumulate
 from typing import Any, Protocol
 
 from msgspec import Struct
 
 from pdmesh.config.schema import ModelConfig
 from pdmesh.errors import ConfigError, InvalidRequest
+from pdmesh.pacing import Lanes
 from pdmesh.text.hub import LOADING, loading
 
 LONGEST_TOKEN = 256  # characters: a text of more than this for each token that fits is refused untokenised
+LONG_BYTES = 1 << 20  # a longer text is first counted in slices
+SLICE = 16384  # characters or tokens
+MESSAGE_COST = 64  # a template spends about as long on a message as a tokenizer does on so many characters
 
 
 class TokenizerFiles(Struct, frozen=True):
@@ -26,13 +30,18 @@ class TokenizerFiles(Struct, frozen=True):
 class Tokenizer(Protocol):
     """What nodes and routers need of a tokenizer and its chat template."""
 
+    lanes: Lanes  # the threads for its work on prompts
+
     def encode(self, text: str, special: bool = True) -> list[int]:
         """A prompt; `special` adds the tokens that the model expects at its start."""
         ...
 
-    def encode_chat(self, messages: list[dict[str, str]]) -> list[int]:
-        """A conversation, up to where the assistant's answer begins."""
+    def render_chat(self, messages: list[dict[str, str]]) -> str:
+        """A conversation, up to where the assistant's answer begins. It has its own special tokens."""
         ...
+
+    def encode_chat(self, messages: list[dict[str, str]]) -> list[int]:
+        return self.encode(self.render_chat(messages), special=False)
 
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
         """Special tokens are left out unless `special`, and bytes that are not UTF-8 become U+FFFD."""
@@ -85,22 +94,55 @@ async def tokenize(
     *,
     special: bool = True,
 ) -> list[int]:
-    """The ids of `messages` if there are any, else of `prompt`. The work is done off the loop."""
+    """The ids of `messages` if there are any, else of `prompt`. The work is done off the loop.
+
+    A text far over `max_length` tokens is refused, for about the cost of one that fits.
+    """
     if messages:
         if not all(turn.keys() >= {"role", "content"} for turn in messages):
             raise InvalidRequest("every message needs a role and a content")
         length = sum(len(text) for turn in messages for text in turn.values())
-        encode = partial(tokenizer.encode_chat, messages)
     elif isinstance(prompt, str):
         length = len(prompt)
-        encode = partial(tokenizer.encode, prompt, special)
     else:
         return prompt
-    if length > LONGEST_TOKEN * max_length:
-        raise InvalidRequest(
-            f"a prompt of {length} characters exceeds the model's maximum length of {max_length} tokens"
-        )
-    return await asyncio.to_thread(encode)
+
+    def encode() -> list[int]:
+        text = tokenizer.render_chat(messages) if messages else str(prompt)
+        if length > LONGEST_TOKEN * max_length or _is_far_too_long(tokenizer, text, max_length):
+            raise InvalidRequest(
+                f"a prompt of {length} characters exceeds the maximum length of {max_length} tokens"
+            )
+        return tokenizer.encode(text, special and not messages)
+
+    return await tokenizer.lanes.run(length + MESSAGE_COST * len(messages or ()), encode)
+
+
+def _is_far_too_long(tokenizer: Tokenizer, text: str, max_length: int) -> bool:
+    """Count a long text's tokens in slices, since tokenizing takes over 100 bytes of memory for each byte."""
+    if len(text) <= LONG_BYTES and len(_utf8(text)) <= LONG_BYTES:
+        return False
+    count = 0
+    for start in range(0, len(text), SLICE):
+        # A cut changes the tokens near it, so each is allowed some.
+        count += len(tokenizer.encode(text[start : start + SLICE], False)) - LONGEST_TOKEN
+        if count > max_length:
+            return True
+    return False
+
+
+async def detokenize(tokenizer: Tokenizer, ids: list[int], max_characters: int) -> str:
+    """The text of `ids`, with special tokens spelled out. The work is done off the loop."""
+
+    def decode() -> str:
+        if len(ids) * LONGEST_TOKEN > max_characters:
+            slices = (ids[start : start + SLICE] for start in range(0, len(ids), SLICE))
+            lengths = accumulate(len(tokenizer.decode(each, special=True)) for each in slices)
+            if any(length > max_characters for length in lengths):
+                raise InvalidRequest(f"the tokens make too long a text: the limit is {max_characters:,}")
+        return tokenizer.decode(ids, special=True)
+
+    return await tokenizer.lanes.run(len(ids), decode)
 
 
 def _utf8(text: str) -> bytes:
@@ -110,24 +152,29 @@ def _utf8(text: str) -> bytes:
         raise InvalidRequest(f"the text has a lone surrogate at character {error.start}") from None
 
 
-class ByteTokenizer:
+class ByteTokenizer(Tokenizer):
     """The sim engine's tokenizer: a token is a byte of UTF-8, and one more ends a text."""
 
     EOS = 256
 
+    def __init__(self) -> None:
+        self.lanes = Lanes()
+
     def encode(self, text: str, special: bool = True) -> list[int]:
         return list(_utf8(text))
 
-    def encode_chat(self, messages: list[dict[str, str]]) -> list[int]:
+    def render_chat(self, messages: list[dict[str, str]]) -> str:
         turns = "".join(f"{message['role']}: {message['content']}\n" for message in messages)
-        return self.encode(f"{turns}assistant: ")
+        return f"{turns}assistant: "
 
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
-        if special:
-            return b"".join(
-                b"<eos>" if id == self.EOS else bytes([id]) for id in ids if id <= self.EOS
-            ).decode(errors="replace")
-        return bytes(id for id in ids if id < self.EOS).decode(errors="replace")
+        data = bytearray()
+        for id in ids:
+            if id < self.EOS:
+                data.append(id)
+            elif special and id == self.EOS:
+                data += b"<eos>"
+        return data.decode(errors="replace")
 
     def token_text(self, id: int) -> str:
         return self.decode([id], special=True)
@@ -136,11 +183,15 @@ class ByteTokenizer:
         return TokenizerFiles()
 
 
-class ModelTokenizer:
+class ModelTokenizer(Tokenizer):
     """A Hugging Face model's own tokenizer."""
 
     def __init__(self, inner: Any, name: str) -> None:
+        self.lanes = Lanes()
         self._inner = inner
+        # For a long input the backend is called directly, in ways that do not keep the GIL.
+        self._backend = None if _has_own_code(inner) else inner.backend_tokenizer
+        self._token_text = cache(self._decode_token)
         # The first call switches off any saved truncation and padding. Later ones change nothing,
         # which is what makes them safe in threads.
         self._anchor = self.encode("a", special=False)
@@ -150,36 +201,47 @@ class ModelTokenizer:
 
     def encode(self, text: str, special: bool = True) -> list[int]:
         _utf8(text)  # refuses a lone surrogate
+        if self._backend and len(text) > SLICE:
+            return list(self._backend.encode_batch_fast([text], add_special_tokens=special)[0].ids)
         return list(self._inner.encode(text, add_special_tokens=special, verbose=False))
 
-    def encode_chat(self, messages: list[dict[str, str]]) -> list[int]:
+    def render_chat(self, messages: list[dict[str, str]]) -> str:
         if not self._inner.chat_template:
             raise InvalidRequest("the model has no chat template: send it a plain prompt")
         try:
-            text = self._inner.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+            return str(self._inner.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
         except Exception as error:  # a template is a program, and refuses by raising what it likes
             raise InvalidRequest(f"the model's chat template refused the messages: {error}") from None
-        return self.encode(text, special=False)
 
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
+        if self._backend and len(ids) > SLICE:
+            return str(self._backend.decode_batch([ids], skip_special_tokens=not special)[0])
         return str(
             self._inner.decode(list(ids), skip_special_tokens=not special, clean_up_tokenization_spaces=False)
         )
 
     def token_text(self, id: int) -> str:
+        return self._token_text(id)
+
+    def _decode_token(self, id: int) -> str:
         # SentencePiece drops the space that starts a text, so put a token before this one.
         return self.decode([*self._anchor, id], special=True)[self._anchor_length :]
 
     def files(self) -> TokenizerFiles | None:
-        with LOADING:
-            from transformers import PreTrainedTokenizerFast
-
-        inner = self._inner
-        used = ("encode", "_encode_plus", "apply_chat_template", "decode", "_decode")
-        if any(
-            getattr(type(inner), name, None) is not getattr(PreTrainedTokenizerFast, name) for name in used
-        ):
+        if not self._backend:
             return None
+        inner = self._inner
         special = {role: token for role, token in inner.special_tokens_map.items() if isinstance(token, str)}
-        definition = inner.backend_tokenizer.to_str()
+        definition = self._backend.to_str()
         return TokenizerFiles(definition, inner.chat_template, special, bool(inner.split_special_tokens))
+
+
+def _has_own_code(inner: Any) -> bool:
+    """Whether a tokenizer's class does more than call its backend and its template."""
+    with LOADING:
+        from transformers import PreTrainedTokenizerFast
+
+    used = ("encode", "_encode_plus", "apply_chat_template", "decode", "_decode")
+    return any(
+        getattr(type(inner), name, None) is not getattr(PreTrainedTokenizerFast, name) for name in used
+    )

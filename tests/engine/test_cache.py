@@ -80,7 +80,7 @@ async def test_only_the_same_salt_model_and_dtype_share_a_disk(tmp_path):
 async def test_with_prefix_caching_off_nothing_is_kept():
     async with serving(cache={"prefix_caching": False, **HOST}) as engine:
         assert [(await reuse(engine))[1] for _ in range(2)] == [0, 0]
-        with engine.lend(PROMPT) as blocks:
+        with engine.lend(engine.hashes_of(PROMPT)) as blocks:
             assert (blocks, engine.stats().cached, engine.tier_stats()) == ([], 0, {})
 
 
@@ -88,7 +88,10 @@ async def test_a_lent_prefix_outlasts_pressure_and_fills_another_engine():
     async with serving(cache={}, blocks=8) as owner, serving(cache={}) as reader:
         expected, _ = await reuse(owner)
         await reuse(reader, PROMPT[:BLOCK], greedily(1))
-        with owner.lend(PROMPT) as lent, owner.lend(PROMPT, "other") as salted:
+        with (
+            owner.lend(owner.hashes_of(PROMPT)) as lent,
+            owner.lend(owner.hashes_of(PROMPT, "other")) as salted,
+        ):
             assert (len(lent), salted, owner.stats().held) == (3, [], 3)
             await reuse(owner, prompt_of(4 * BLOCK, 1))
             async with reader.submit(PROMPT, SAMPLING) as job:
@@ -125,7 +128,7 @@ async def test_the_first_layer_is_computed_while_the_last_is_still_being_loaded(
         before_loading(monkeypatch, last, lambda: overlapped.append(announced.wait(10)))
         async with engine.submit(PROMPT, SAMPLING, prefill_only=True) as job:
             await job.reserve()
-            with engine.lend(PROMPT) as early:
+            with engine.lend(engine.hashes_of(PROMPT)) as early:
                 assert (job.cached, early) == (3, [])
             assert await job.prefill(lambda layers, blocks: announced.set()) == expected[:1]
     assert overlapped == [True]

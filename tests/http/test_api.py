@@ -3,14 +3,13 @@
 import asyncio
 import codecs
 import json
-import threading
 from pathlib import Path
 
 import openai
 import pytest
 
 import pdmesh
-from pdmesh.http import api, bodies, prompts, replies
+from pdmesh.http import bodies, prompts
 from pdmesh.http.unsupported import UNSUPPORTED
 from pdmesh.mesh.protocol.messages import Chunk
 from pdmesh.mesh.protocol.validation import OPTIONS
@@ -181,18 +180,6 @@ async def test_a_long_list_does_not_overflow_the_queue_and_one_bad_prompt_ends_i
     async with node("both", {"sim.inter_token_latency": FOREVER}) as daemon:
         status, reply = await fetch(daemon, "/v1/completions", {"prompt": ["a", [999]]})
         assert (status, "vocabulary" in reply["error"]["message"]) == (400, True)
-
-
-async def test_a_long_reply_is_put_together_off_the_loop(mesh, monkeypatch):
-    threads, whole = [], replies.ApiReply.whole
-    monkeypatch.setattr(api, "INLINE_CHUNKS", 4)
-    monkeypatch.setattr(
-        replies.ApiReply, "whole", lambda *a: threads.append(threading.get_ident()) or whole(*a)
-    )
-    for count in (4, 5):
-        _, reply = await fetch(mesh.router, TEXT, A | {"max_tokens": count, "temperature": 0})
-        assert reply["choices"][0]["text"] == (await ask(mesh.decode, "a", max_tokens=count)).text
-    assert [thread == threading.get_ident() for thread in threads] == [True, False]
 
 
 async def test_token_ids_come_back_on_request(mesh):

@@ -85,8 +85,8 @@ async def test_a_router_tokenises_for_a_real_model_without_torch(tmp_path, monke
             await shows(pdmesh.Client(url), "both", lambda status: status["state"] == "ready")
             async with http.post(f"{url}/tokenize", json={"prompt": "Hi"}) as response:
                 assert response.ok  # so its copy of the tokenizer has come
-            for method in ("encode", "encode_chat"):
-                monkeypatch.delattr(ModelTokenizer, method)
+            for method in ("encode", "render_chat"):
+                monkeypatch.setattr(ModelTokenizer, method, None)
             assert [await ask(pdmesh.Client(url), **each) for each in asks] == references
         libraries = await asyncio.to_thread(Path(f"/proc/{router.pid}/maps").read_text)
     assert "tokenizers" in libraries

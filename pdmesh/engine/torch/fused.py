@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import Linear, Module
 
 from pdmesh.data.memory import allocate
-from pdmesh.engine.pool_size import free_host_bytes
+from pdmesh.host_memory import free_host_bytes
 
 PANEL = 16  # output features: one cache line of float32
 FEW_TOKENS = 32  # beyond this, the plain product is as fast

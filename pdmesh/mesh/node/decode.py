@@ -1,6 +1,5 @@
 """The decode role: take a request, get its prompt's KV from a prefill node or compute it, and answer."""
 
-import asyncio
 import logging
 import time
 import typing
@@ -26,6 +25,7 @@ from pdmesh.mesh.node.request import RequestState
 from pdmesh.mesh.node.two_leg import TwoLeg
 from pdmesh.mesh.protocol.kv_transfer import PrefillRequest
 from pdmesh.mesh.protocol.messages import Chunk, Generate, Outcome
+from pdmesh.pacing import off_loop_if_long
 from pdmesh.request import Sampling
 from pdmesh.seeds import DefaultSeeds
 from pdmesh.tasks import Tasks
@@ -103,10 +103,12 @@ class DecodeRole:
         prompt = await tokenize(engine.tokenizer, request.prompt, request.messages, engine.max_length)
         sampling = self._sampling(request)
         trace.set(prompt_tokens=len(prompt), resumed=bool(request.sent) or None)
-        job = engine.submit(prompt, sampling, prefill_only=request.remote_decode, sent=request.sent)
+        job = await off_loop_if_long(
+            len(prompt) + sum(len(choice.token_ids) for choice in request.sent),
+            partial(engine.submit, prompt, sampling, prefill_only=request.remote_decode, sent=request.sent),
+        )
         output = OutputStream(engine.tokenizer, prompt, sampling)
-        if request.sent:
-            await asyncio.to_thread(output.resume, request.sent)
+        await output.resume(request.sent)
         self._lifecycle.check()
         return RequestState(prompt, sampling, job, output, trace)
 

@@ -1,17 +1,21 @@
 """One request's tokens, on their way to its client as chunks of text."""
 
 import asyncio
+from collections import deque
 from collections.abc import AsyncGenerator
 
+from msgspec import msgpack
 from msgspec.structs import replace
 
 from pdmesh.errors import Error, InvalidRequest, Overloaded
 from pdmesh.mesh.protocol.messages import Chunk, Logprob, Summary, Ticket, Usage
+from pdmesh.pacing import Pacer
 from pdmesh.request import Sampling, Sent, Token
 from pdmesh.text.detokenizer import Detokenizer
 from pdmesh.text.tokenizer import Tokenizer
 
 MAX_BACKLOG = 65536  # chunks
+BATCH_ENTRIES = 512  # tokens and their alternatives: no later stage then spends long on one batch
 
 
 class OutputStream:
@@ -27,9 +31,12 @@ class OutputStream:
         self._tokenizer = tokenizer
         self._prompt_tokens = len(prompt)
         self._completion_tokens = 0
-        self._unfinished = {index: Detokenizer(tokenizer, prompt, sampling) for index in range(sampling.n)}
+        detokenizer = Detokenizer(tokenizer, prompt, sampling)
+        self._unfinished = {index: detokenizer.fork() for index in range(sampling.n)}
         self._resumed: set[int] = set()
-        self._unread: list[Chunk] = []
+        self._batch_size = BATCH_ENTRIES // (1 + (sampling.logprobs or 0))
+        self._full_batches: deque[bytes] = deque()  # as msgpack, which takes a quarter of the memory
+        self._batch: list[Chunk] = []  # the chunks after those
         self._last: Chunk | None = None  # kept back for `close`
         self._ended = False
         self._error: Error | None = None
@@ -40,16 +47,20 @@ class OutputStream:
         """Whether every choice has had its last token."""
         return not self._unfinished
 
-    def resume(self, sent: tuple[Sent, ...]) -> None:
-        """Catch up with what the client has, so that text that was held back still comes. This is slow."""
+    async def resume(self, sent: tuple[Sent, ...]) -> None:
+        """Catch up with what the client has, so that text that was held back still comes."""
+        pacer = Pacer()
         for index, choice in enumerate(sent):
             self._completion_tokens += len(choice.token_ids)
             if choice.token_ids:
                 self._resumed.add(index)
             if choice.finished:
                 del self._unfinished[index]
-            elif any(self._unfinished[index].push(Token(each))[1] for each in choice.token_ids):
-                raise InvalidRequest(f"sent[{index}] is not finished, but has a stop string")
+                continue
+            for id in choice.token_ids:
+                if self._unfinished[index].push(Token(id))[1]:
+                    raise InvalidRequest(f"sent[{index}] is not finished, but has a stop string")
+                await pacer.pace()
 
     def add_first(self, tokens: list[Token]) -> list[Token]:
         """`add` another node's first tokens, but for those of resumed choices."""
@@ -57,7 +68,7 @@ class OutputStream:
 
     def add(self, token: Token) -> Token:
         """Queue a token's chunk. The token comes back, ended if it completed a stop string."""
-        if len(self._unread) >= MAX_BACKLOG:
+        if len(self._full_batches) * self._batch_size + len(self._batch) >= MAX_BACKLOG:
             raise Overloaded(f"the client left {MAX_BACKLOG} tokens unread")
         text, stopped = self._unfinished[token.index].push(token)
         if stopped:
@@ -69,7 +80,10 @@ class OutputStream:
         if self.finished:
             self._last = chunk
         else:
-            self._unread.append(chunk)
+            if len(self._batch) == self._batch_size:
+                self._full_batches.append(msgpack.encode(self._batch))
+                self._batch = []
+            self._batch.append(chunk)
             self._changed.set()
         return token
 
@@ -78,7 +92,7 @@ class OutputStream:
         if self._last and not self._ended:
             cached_tokens = min(cached_tokens, self._prompt_tokens)  # it may be another node's word
             usage = Usage(self._prompt_tokens, self._completion_tokens, cached_tokens)
-            self._unread.append(replace(self._last, usage=usage, handoff=handoff, ticket=self.ticket))
+            self._batch.append(replace(self._last, usage=usage, handoff=handoff, ticket=self.ticket))
             self._ended = True
             self._changed.set()
 
@@ -89,9 +103,13 @@ class OutputStream:
             self._changed.set()
 
     async def batches(self) -> AsyncGenerator[list[Chunk], None]:
-        while self._unread or not self._ended:
-            if self._unread:
-                batch, self._unread = self._unread, []
+        pacer = Pacer()
+        while self._batch or not self._ended:
+            if self._full_batches:
+                yield msgpack.decode(self._full_batches.popleft(), type=list[Chunk])
+                await pacer.pace()
+            elif self._batch:
+                batch, self._batch = self._batch, []
                 if batch[-1].usage:
                     self.taken.set()
                 yield batch

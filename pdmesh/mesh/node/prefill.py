@@ -1,6 +1,7 @@
 """The prefill role: compute what it lacks of a prompt, and lend the blocks to a decode node."""
 
 from collections.abc import AsyncGenerator
+from functools import partial
 
 from pdmesh.connector.core import ConnectorCore
 from pdmesh.connector.manifest import ManifestMessage
@@ -12,6 +13,7 @@ from pdmesh.errors import InvalidRequest
 from pdmesh.mesh.drain import Lifecycle
 from pdmesh.mesh.node.prefix_fetch import PrefixFetcher, leased
 from pdmesh.mesh.protocol.kv_transfer import FirstTokens, PrefillOffer, PrefillRequest
+from pdmesh.pacing import off_loop_if_long
 from pdmesh.tracing import Trace
 
 
@@ -40,10 +42,8 @@ class PrefillRole:
         with Trace("remote_prefill", request.traceparent, request.request_id) as trace:
             trace.set(prompt_tokens=len(request.prompt))
             self._check_open_ended(request)
-            async with (
-                self._lifecycle.task(),
-                self._engine.submit(request.prompt, request.sampling, prefill_only=True) as job,
-            ):
+            submit = partial(self._engine.submit, request.prompt, request.sampling, prefill_only=True)
+            async with self._lifecycle.task(), await off_loop_if_long(len(request.prompt), submit) as job:
                 trace.stage("queue")
                 held_by_caller = request.have * self._engine.pool.layout.block_size
                 await job.accept(on_peer=len(request.prompt) if request.peer else held_by_caller)

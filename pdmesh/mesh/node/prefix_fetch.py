@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 
 from pdmesh.address import Address
 from pdmesh.connector.core import ConnectorCore
@@ -16,6 +17,7 @@ from pdmesh.errors import Error
 from pdmesh.mesh.drain import Lifecycle
 from pdmesh.mesh.protocol.kv_transfer import LEND, Lend
 from pdmesh.mesh.protocol.messages import Nothing
+from pdmesh.pacing import off_loop_if_long
 from pdmesh.tasks import uninterruptible
 from pdmesh.tracing import Trace
 
@@ -56,7 +58,8 @@ class PrefixFetcher:
         """Lease the prompt's longest cached prefix. The call lasts as long as the lease."""
         with Trace("lend", request.traceparent, request.request_id) as trace:
             async with self._lifecycle.task():
-                with self._engine.lend(request.prompt, request.cache_salt) as blocks:
+                hash_prompt = partial(self._engine.hashes_of, request.prompt, request.cache_salt)
+                with self._engine.lend(await off_loop_if_long(len(request.prompt), hash_prompt)) as blocks:
                     trace.set(blocks=max(0, len(blocks) - request.have))
                     trace.end()  # what is left is the reader's work
                     if len(blocks) <= request.have:

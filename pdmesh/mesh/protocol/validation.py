@@ -36,6 +36,7 @@ def make_request(prompt: object, messages: object, options: Mapping[str, object]
     sampling = {}
     for name, value in options.items():
         if name not in OPTIONS:
+            name = name[:256]  # a suggestion for a long one would take long
             raise invalid(name, f"unknown option {name!r}{suggestion(name, OPTIONS)}")
         if name == "stop" and isinstance(value, str):
             value = [value]

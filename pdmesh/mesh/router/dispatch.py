@@ -3,7 +3,9 @@
 import asyncio
 import itertools
 import logging
+from array import array
 from collections.abc import AsyncGenerator
+from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -26,6 +28,7 @@ from pdmesh.mesh.protocol.membership import retry_backoff
 from pdmesh.mesh.protocol.messages import GENERATE, Chunk, Generate
 from pdmesh.mesh.router.placement import POLICIES, Choice
 from pdmesh.mesh.router.registry import Identity, Member, ModelGroup, Registry
+from pdmesh.pacing import off_loop_if_long
 from pdmesh.request import Sent
 from pdmesh.text.tokenizer import tokenize
 from pdmesh.tracing import Trace
@@ -34,7 +37,6 @@ log = logging.getLogger(__name__)
 
 CLIENT_ERRORS = (InvalidRequest, NotFound, Unauthorized)  # every node would say the same
 POLL_SECONDS = 0.05  # while no node can answer
-INLINE_TOKENS = 4096  # hashing so many takes about as long as a hop to a thread
 CHARACTERS_PER_TOKEN = 4  # a guess, for text that the router does not tokenise
 
 
@@ -73,7 +75,7 @@ class RoutedRequest:
         self._routing = routing
         self._counts = counts
         self._prompts: dict[Identity, PreparedPrompt] = {}
-        self._sent: list[list[int]] = [[] for _ in range(request.sampling.n)]
+        self._sent = [array("i") for _ in range(request.sampling.n)]
         self._finished: set[int] = set()
         self._started_on: Identity | None = None  # of the nodes that sent the first token
         self._ended = False
@@ -120,7 +122,7 @@ class RoutedRequest:
     def _send(self, request: Generate, choice: Choice[Member]) -> Replies[list[Chunk]]:
         sent: tuple[Sent, ...] = ()
         if self._started_on:
-            sent = tuple(Sent(ids, index in self._finished) for index, ids in enumerate(self._sent))
+            sent = tuple(Sent(ids.tolist(), index in self._finished) for index, ids in enumerate(self._sent))
         request = replace(
             request,
             prefill=_address_of(choice.prefill),
@@ -137,7 +139,7 @@ class RoutedRequest:
         if not batch or any(not 0 <= chunk.index < len(self._sent) for chunk in batch):
             raise ProtocolError("a node sent no chunk, or one of a choice that was not asked for")
         for chunk in batch:
-            self._sent[chunk.index] += chunk.token_ids
+            self._sent[chunk.index].extend(chunk.token_ids)
             if chunk.finish_reason:
                 self._finished.add(chunk.index)
         self._started_on = group.identity
@@ -225,14 +227,15 @@ class RoutedRequest:
                 else len(prompt)
             )
             return PreparedPrompt(request, length // CHARACTERS_PER_TOKEN + 1, [])
-        if not POLICIES[self._routing.policy].uses_caches or len(prompt) > group.max_length:
+        if len(prompt) > group.max_length:  # a node would say so too, after decoding it all
+            raise InvalidRequest(
+                f"a prompt of {len(prompt)} tokens exceeds the model's maximum length of {group.max_length}"
+            )
+        if not POLICIES[self._routing.policy].uses_caches:
             return PreparedPrompt(request, len(prompt), [])
         model_id, layout, _ = group.identity
         root = root_hash(model_id, layout, request.sampling.cache_salt)
-        if len(prompt) <= INLINE_TOKENS:
-            hashes = block_hashes(root, prompt, layout.block_size)
-        else:
-            hashes = await asyncio.to_thread(block_hashes, root, prompt, layout.block_size)
+        hashes = await off_loop_if_long(len(prompt), partial(block_hashes, root, prompt, layout.block_size))
         return PreparedPrompt(request, len(prompt), hashes)
 
 
