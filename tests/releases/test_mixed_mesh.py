@@ -169,6 +169,7 @@ def test_a_prompt_that_nearly_fills_the_prefill_node_gets_the_unsplit_answer(
     decode = start(
         versions[second], "decode", {"node.routers": [head.url], "model.max_length": decode_length}
     )
+    versions["new"].joined(head.address)
     for length in (62, 63):
         request = {"prompt": PROMPT[:length], "temperature": 0}
         split, alone = (generate(versions["new"], each.url, **request) for each in (head, decode))
