@@ -9,7 +9,7 @@ import sys
 from array import array
 from hashlib import sha256
 
-from pdmesh.layout import KVLayout
+from pdmesh.layout import KVLayout, newer_fields
 
 VERSION = 1  # raise it whenever the same hash could come to mean other bytes
 
@@ -22,6 +22,8 @@ def root_hash(model_id: str, layout: KVLayout, salt: str | None = None) -> bytes
     shape = [layout.layers, layout.kv_heads, layout.head_dim, layout.block_size]
     page = [layout.dtype, layout.page_format, layout.page_bytes]
     fields = ["pdmesh", VERSION, model_id, *shape, *page, layout.tp_size, layout.tp_rank, salt]
+    if newer := newer_fields(layout):  # without any, the hash is what it was before they existed
+        fields.append(newer)
     return sha256(json.dumps(fields, separators=(",", ":")).encode()).digest()
 
 

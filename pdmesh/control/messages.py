@@ -3,29 +3,34 @@
 Everything is a msgpack map. Unknown fields are ignored, so a later version can add some.
 """
 
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Annotated, Any, Generic, TypeVar
 
 import msgspec
-from msgspec import Meta, Raw, Struct
+from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 
 from pdmesh.errors import Error, InvalidRequest, Mismatch, ProtocolError, error_class
-from pdmesh.layout import KVLayout, check_compatible, check_equal
+from pdmesh.layout import NEWER_FIELDS, KVLayout, Sharing, check_compatible, check_equal, newer_fields
 
-VERSIONS = (1, 1)  # the oldest and the newest that this release speaks
+VERSIONS = (1, 2)  # the oldest and the newest that this release speaks
 MAX_FRAME_BYTES = 64 << 20
+MAX_GROUPS = 256
+MAX_GROUP_NAME = 128
+NEEDS_PROTOCOL_2 = " (needs protocol 2)"
 
 Request = TypeVar("Request")
 Response = TypeVar("Response")
 T = TypeVar("T")
 Budget = Annotated[float, Meta(ge=0, le=1e9)]  # seconds left: clocks never cross the wire
+GroupName = Annotated[str, Meta(max_length=MAX_GROUP_NAME)]
 
 
 class LayoutMessage(Struct, frozen=True, kw_only=True, dict=True):
     """A KVLayout on the wire. One that describes no valid layout fails to decode.
 
-    An older peer ignores a field that it does not know, and would read the wrong bytes. So a field that
-    changes what a page means needs a higher protocol version, and may be sent only to peers that have it.
+    An older peer ignores a field that it does not know, and would read the wrong bytes. So a layout that
+    has one of protocol 2's fields also has NEEDS_PROTOCOL_2 after its `page_format`, which that peer refuses.
     """
 
     layers: int
@@ -37,56 +42,82 @@ class LayoutMessage(Struct, frozen=True, kw_only=True, dict=True):
     tp_rank: int = 0
     page_bytes: int = 0
     page_format: str = ""
+    first_layer: int | UnsetType = UNSET
+    total_layers: int | UnsetType = UNSET
+    sharing: Sharing | UnsetType = UNSET
+    v_head_dim: int | UnsetType = UNSET
 
     def __post_init__(self) -> None:
         self.to_layout()  # KVLayout checks its fields, once
 
     @classmethod
     def of(cls, layout: KVLayout) -> "LayoutMessage":
-        return cls(**{name: getattr(layout, name) for name in cls.__struct_fields__})
+        fields = {name: getattr(layout, name) for name in cls.__struct_fields__ if name not in NEWER_FIELDS}
+        if newer := newer_fields(layout):
+            fields |= {**newer, "page_format": layout.page_format + NEEDS_PROTOCOL_2}
+        return cls(**fields)
 
     def to_layout(self) -> KVLayout:
         return self._layout
 
     @cached_property
     def _layout(self) -> KVLayout:
-        return KVLayout(**msgspec.structs.asdict(self))
+        fields = msgspec.to_builtins(self)  # without what is unset
+        if fields.keys() & NEWER_FIELDS:
+            fields["page_format"] = self.page_format.removesuffix(NEEDS_PROTOCOL_2)
+        return KVLayout(**fields)
 
 
-class Hello(Struct, frozen=True, kw_only=True, tag="hello"):
+class Hello(Struct, frozen=True, kw_only=True, dict=True, tag="hello"):
     """Each end's first frame, which says who it is and what it can do."""
 
     versions: tuple[int, int] = VERSIONS
     epoch: str  # fresh for every endpoint, so that a restart shows
-    layout_message: LayoutMessage | None = msgspec.field(default=None, name="layout")
+    layout_message: LayoutMessage | None = msgspec.field(default=None, name="layout")  # of a lone pool
+    groups: Annotated[dict[GroupName, LayoutMessage], Meta(max_length=MAX_GROUPS)] | UnsetType = UNSET
     model_id: str = ""
     transports: dict[str, str] = {}  # by name: empty if this end has it, else why not
     silence_seconds: Annotated[float, Meta(gt=0)] = 10.0  # this end hangs up after so long a silence
     challenge: Annotated[str, Meta(max_length=64)] = ""  # a caller's, fresh for each connection
     proofs: Annotated[tuple[str, ...], Meta(max_length=8)] = ()  # that challenge, signed with each secret
 
+    @cached_property
+    def layouts(self) -> Mapping[str, KVLayout]:
+        """This end's groups by name, a lone pool's being "". Reads name a group by its position here."""
+        messages = self.groups or ({"": self.layout_message} if self.layout_message else {})
+        return {name: message.to_layout() for name, message in messages.items()}
+
     @property
     def layout(self) -> KVLayout | None:
-        """The layout of this end's pool, or None if it holds no KV."""
-        return self.layout_message.to_layout() if self.layout_message else None
+        """The layout of this end's lone pool, or None if it has groups or holds no KV."""
+        return self.layouts.get("")
 
     @property
     def ranks(self) -> int:
         """How many tensor-parallel ranks this end's engine has."""
-        return self.layout.tp_size if self.layout else 1
+        return max((layout.tp_size for layout in self.layouts.values()), default=1)
 
     def version_with(self, peer: "Hello") -> int:
         """The highest version that both speak."""
         version = min(self.versions[1], peer.versions[1])
         if version < max(self.versions[0], peer.versions[0]):
-            raise Mismatch(f"protocol differs: versions {self.versions} here, {peer.versions} at the peer")
+            raise Mismatch(
+                f"protocol differs: versions {self.versions} here, {peer.versions} at the peer: "
+                "upgrade the older end"
+            )
         return version
 
     def check_kv(self, peer: "Hello") -> None:
-        """Raise Mismatch unless KV means the same at both ends."""
-        if self.layout is None or peer.layout is None:
+        """Raise Mismatch unless KV means the same at both ends. A pipeline stage may lack some groups."""
+        ours, theirs = self.layouts, peer.layouts
+        if not ours or not theirs:
             raise Mismatch("layout differs: one of the two holds no KV")
-        check_compatible(self.layout, peer.layout)
+        if ("" in ours) != ("" in theirs):
+            here, there = ("a lone pool" if "" in names else list(names) for names in (ours, theirs))
+            raise Mismatch(f"groups differ: {here} here, {there} at the peer")
+        for name, layout in ours.items():
+            if name in theirs:
+                check_compatible(layout, theirs[name], name)
         check_equal("model_id", self.model_id, peer.model_id)
 
 

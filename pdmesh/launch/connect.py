@@ -22,7 +22,7 @@ class DaemonConnection(NamedTuple):
 
     @property
     def is_router(self) -> bool:
-        return self.peer.hello.layout is None
+        return not self.peer.hello.layouts
 
     async def nodes(self) -> list[NodeStatus]:
         return await self.peer.call(STATUS, Nothing(), REPLY_SECONDS)

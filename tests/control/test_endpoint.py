@@ -181,9 +181,9 @@ async def test_a_restarted_peer_has_a_new_epoch_and_a_dead_one_fails_at_once(cal
 
 
 async def test_the_hello_takes_the_highest_shared_version_or_names_both_ranges(caller):
-    async with serving(versions=(1, 3)) as newer, serving(versions=(2, 3)) as too_new:
-        assert caller.hello.version_with((await caller.connect(newer.address)).hello) == 1
-        with pytest.raises(Mismatch, match=r"protocol differs: versions \(1, 1\) here, \(2, 3\) at the peer"):
+    async with serving(versions=(1, 3)) as newer, serving(versions=(3, 4)) as too_new:
+        assert caller.hello.version_with((await caller.connect(newer.address)).hello) == 2
+        with pytest.raises(Mismatch, match=r"protocol differs: versions \(1, 2\) here, \(3, 4\) at the peer"):
             await caller.connect(too_new.address)
         assert not too_new.endpoint.server.sessions
 
@@ -196,6 +196,45 @@ async def test_both_ends_keep_the_version_that_they_agreed_on():
         assert await peer.call(Method("echo", bytes, bytes, since=2), b"x") == b"x"
         with pytest.raises(Mismatch, match="echo needs version 3, and the peer shares only 2"):
             await peer.call(Method("echo", bytes, bytes, since=3), b"x")
+
+
+SMALL = KVLayout(layers=1, kv_heads=1, head_dim=8)
+STAGE = KVLayout(layers=1, kv_heads=1, head_dim=8, total_layers=2)
+
+
+@pytest.mark.parametrize("layouts", [{"": STAGE}, {"full": SMALL}])
+async def test_what_version_1_cannot_express_is_refused_to_it_in_both_directions(layouts):
+    async with serving(layouts=layouts) as new, serving(layout=SMALL, versions=(1, 1)) as old:
+        for caller, server in ((new, old), (old, new)):
+            with pytest.raises(Mismatch, match=r"protocol differs.*upgrade the older end"):
+                await caller.endpoint.connect(server.address)
+
+
+async def test_groups_keep_their_order_and_those_that_both_ends_have_are_compared(caller):
+    layouts = {"window": SMALL, "full": STAGE, "state": SMALL}
+    async with serving(layouts=layouts) as service:
+        theirs = (await caller.connect(service.address)).hello
+    assert list(theirs.layouts.items()) == list(layouts.items())
+    for ours, complaint in [
+        ({"other": STAGE, "state": SMALL}, None),
+        ({"window": SMALL, "full": SMALL}, "group 'full': total_layers differs: 1 here, 2 at the peer"),
+        ({"": SMALL}, r"groups differ: a lone pool here, \['window', 'full', 'state'\] at the peer"),
+    ]:
+        async with Endpoint(layouts=ours) as endpoint:
+            with pytest.raises(Mismatch, match=complaint) if complaint else contextlib.nullcontext():
+                endpoint.hello.check_kv(theirs)
+
+
+async def test_a_lone_pools_hello_has_no_groups():
+    async with Endpoint(layouts={"": SMALL}) as endpoint:
+        sent = msgspec.msgpack.decode(messages.encode(endpoint.hello))
+    assert (sent["versions"], sent["layout"]["layers"], "groups" in sent) == ([1, 2], 1, False)
+
+
+@pytest.mark.parametrize("names", [["", "full"], [1], ["x" * 129], list(map(str, range(257)))])
+def test_groups_that_no_peer_would_accept_are_refused(names):
+    with pytest.raises(ConfigError, match="group"):
+        Endpoint(layouts=dict.fromkeys(names, SMALL))
 
 
 @pytest.mark.parametrize("checking", ["caller", "server"])

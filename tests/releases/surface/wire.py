@@ -114,8 +114,10 @@ def _message(path, info, outer):
         traits["sent"] = "unless default" if omits and not field.required else "always"
         if field.required:
             traits["required"] = True
+        elif field.default is field.default_factory is msgspec.NODEFAULT:  # it is UNSET
+            traits |= {"sent": "unless default", "default": None}
         else:
             default = field.default_factory() if field.default is msgspec.NODEFAULT else field.default
-            traits["default"] = None if default is msgspec.UNSET else msgspec.to_builtins(default)
+            traits["default"] = msgspec.to_builtins(default)
         yield own, traits
         yield from inner
