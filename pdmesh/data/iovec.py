@@ -160,9 +160,10 @@ class Sender:
             self._pipes = None
             return 0
         try:
-            with contextlib.suppress(BlockingIOError):
-                while left:
-                    left -= os.splice(pipe.out, self._fd, left)
+            while left:
+                left -= os.splice(pipe.out, self._fd, left)
+        except BlockingIOError:
+            pass  # the reader has stalled
         finally:
             if left:  # they are only references, and the next call takes those pages again
                 pipes.discard(pipe)

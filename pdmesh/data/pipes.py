@@ -51,8 +51,7 @@ class PipePool:
             return pipe
 
     def give_back(self, empty: Pipe) -> None:
-        with self._lock:
-            self._idle.append(empty)
+        self._idle.append(empty)
 
     def discard(self, pipe: Pipe) -> None:
         """Close a pipe that may still hold pages, and make room for another."""

@@ -14,7 +14,7 @@ from pdmesh.data.memory import Memory
 from pdmesh.data.staging import copier
 from pdmesh.data.staging.receive import SLOTS
 from tests.connector.conformance import connected
-from tests.pools import LAYOUT, filled, same, untouched
+from tests.pools import LAYOUT, filled, refill, same, untouched
 from tests.waiting import until
 
 STAGED = {"force_staging": True}
@@ -71,6 +71,14 @@ async def test_each_mode_waits_where_it_says_and_gives_the_same_bytes(monkeypatc
         for block, lease in enumerate(leases):
             await decode.load(lease.manifest, [block, block + 8])
     assert same(prefill.pool, range(16), decode.pool, range(16))
+
+
+async def test_a_sync_offer_of_a_whole_small_pool_returns_with_all_of_it_staged():
+    async with connected(owner={**STAGED, "staging": "sync"}) as (prefill, decode):
+        lease = await prefill.offer(range(32))
+        refill(prefill.pool, seed=1)
+        await decode.load(lease.manifest, range(32))
+    assert same(filled(), range(32), decode.pool, range(32))
 
 
 async def test_a_layer_is_announced_and_its_blocks_are_freed_only_after_the_copy(monkeypatch):

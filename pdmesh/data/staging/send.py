@@ -16,7 +16,8 @@ class SendStaging:
     def __init__(self, pool: Memory, layout: KVLayout, nbytes: int, copier: Copier) -> None:
         self._pool = pool
         self._copier = copier
-        capacity = min(pool.blocks, max(1, nbytes // layout.block_bytes))
+        # Twice the pool is enough for the shared part alone to hold all of it.
+        capacity = min(2 * pool.blocks, max(1, nbytes // layout.block_bytes))
         memory = allocate_host(capacity * layout.block_bytes, pool.device)
         self._pages = memory.view(layout.layers, capacity, *page_shape(layout))
         self._slice_pages = SLICE_BYTES // layout.page_bytes

@@ -216,7 +216,7 @@ class WindowTable:
 
     def _open_shared(self, load: StagedLoad) -> Window | None:
         """Open a window of up to a reader's fair share, evicting for it. None if a reserve is longer."""
-        readers = len({load.key.reader, *self._pins, *self._waiting})
+        readers = max(len(self._pins) + (load.key.reader not in self._pins), len(self._waiting))
         share = max(self.reserve_blocks, self.shared_blocks // readers)
         positions = self._wanted(load.lease, load.position)[:share]
         while self._shared.longest < len(positions) and self._evictable:

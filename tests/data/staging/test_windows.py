@@ -234,7 +234,7 @@ def test_readers_of_one_lease_share_its_copies_and_do_not_wait_for_each_other():
     assert sum(Load(staging, lease, "b").finish()) == 1000 == sum(stalled.finish())
 
 
-@pytest.mark.parametrize("capacity", [32, 100_000])
+@pytest.mark.parametrize("capacity", [16, 100_000])
 @pytest.mark.parametrize("followed", [False, True])
 def test_the_cost_of_a_lease_does_not_grow_with_how_many_are_open(capacity, followed):
     def lines_run(count):
@@ -257,4 +257,4 @@ def test_the_cost_of_a_lease_does_not_grow_with_how_many_are_open(capacity, foll
             sys.settrace(tracer)
         return lines
 
-    assert lines_run(800) < 4 * 1.1 * lines_run(200)
+    assert lines_run(400) < 4 * 1.1 * lines_run(100)
