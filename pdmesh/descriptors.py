@@ -11,6 +11,10 @@ RESERVE = 16  # kept from HTTP clients, so that the daemon can still reach its p
 POLL_SECONDS = 0.25
 
 
+def descriptor_limit() -> int:
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
 class DescriptorWatch:
     """The counts of a daemon's shortages of descriptors, each kind of which it also logs."""
 
@@ -20,7 +24,7 @@ class DescriptorWatch:
 
     @property
     def limit(self) -> int:
-        return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        return descriptor_limit()
 
     @property
     def exhausted_seconds(self) -> float:

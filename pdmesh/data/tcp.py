@@ -9,7 +9,6 @@ import asyncio
 import contextlib
 import hmac
 import logging
-import resource
 import secrets
 import socket
 import struct
@@ -25,6 +24,7 @@ from pdmesh.data import iovec
 from pdmesh.data.pipes import PipePool
 from pdmesh.data.plan import Order, Pages, runs
 from pdmesh.data.transport import Cutoff, Disconnect, Link, Read, ThreadedLink, Transport, TransportContext
+from pdmesh.descriptors import descriptor_limit
 from pdmesh.errors import ConfigError, LeaseLost, ProtocolError, Unavailable
 from pdmesh.tasks import Tasks
 from pdmesh.threads import THREAD_LIMITS, in_thread
@@ -134,8 +134,8 @@ class TcpTransport(Transport[TcpHandshakeRequest, TcpHandshakeReply]):
         while True:
             try:
                 sock, _ = await asyncio.get_running_loop().sock_accept(self._listener)
-            except OSError as error:  # out of descriptors, most likely
-                limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+            except OSError as error:  # out of descriptors, most likely, which a DescriptorWatch counts
+                limit = descriptor_limit()
                 self._complain("cannot accept a data connection", f"{error.strerror} (ulimit -n is {limit})")
                 await asyncio.sleep(ACCEPT_RETRY_SECONDS)  # the peer waits in the backlog meanwhile
                 continue
