@@ -3,6 +3,7 @@
 import difflib
 import json
 import os
+import re
 import tomllib
 import typing
 from collections.abc import Iterable, Iterator, Mapping
@@ -18,6 +19,11 @@ from pdmesh.errors import ConfigError
 MAX_FILE_BYTES = 1 << 20
 PREFIX = "PDMESH_"
 PRIVATE = ("security.", "cache.store_url")  # keys whose values no error may show
+# What Kubernetes sets for each Service, after the Service's name, as NAME=VALUE.
+SERVICE_LINK = re.compile(
+    r"\w+_(SERVICE_HOST=|SERVICE_PORT(_\w+)?=|PORT=(tcp|udp|sctp)://"
+    r"|PORT_\d+_(TCP|UDP|SCTP)(_ADDR|_PORT|_PROTO)?=)"
+)
 
 ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str]
 
@@ -109,9 +115,9 @@ def read_text(path: str | os.PathLike[str], kind: str) -> str:
 
 
 def from_environment(environment: Mapping[str, str]) -> Iterator[Setting]:
-    """Read PDMESH_SECTION_KEY variables. Those that name no section are skipped: Kubernetes makes such."""
+    """Read PDMESH_SECTION_KEY variables. Skip those of no section, and those of a Kubernetes Service."""
     for variable, value in environment.items():
-        if not variable.startswith(PREFIX):
+        if not variable.startswith(PREFIX) or SERVICE_LINK.match(f"{variable}={value}"):
             continue
         suffix = variable.removeprefix(PREFIX).lower()
         section, _, name = suffix.partition("_")

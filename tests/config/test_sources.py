@@ -78,6 +78,27 @@ def test_variables_are_strings_and_may_be_someone_elses():
         sources.apply(Config(), sources.from_environment({"PDMESH_CACHE_BLOKS": "1"}))
 
 
+@pytest.mark.parametrize("service", [*sorted(sources.SECTIONS), "node-0", "node-control", "cache-store-1"])
+def test_the_variables_of_a_kubernetes_service_are_no_settings(service):
+    prefix = f"PDMESH_{service.upper().replace('-', '_')}"
+    links = {
+        "SERVICE_HOST": "10.0.0.7",
+        "SERVICE_PORT": "8000",
+        "SERVICE_PORT_HTTP_ALT": "8000",
+        "PORT": "tcp://10.0.0.7:8000",
+        "PORT_8000_TCP": "tcp://10.0.0.7:8000",
+        "PORT_8000_TCP_ADDR": "10.0.0.7",
+        "PORT_8000_TCP_PORT": "8000",
+        "PORT_4791_UDP_PROTO": "udp",
+    }
+    environment = {f"{prefix}_{name}": value for name, value in links.items()}
+    own = {"PDMESH_NODE_DATA_PORT": "9002", "PDMESH_EVENTS_ENDPOINT": "tcp://127.0.0.1:5557"}
+    assert [each.source for each in sources.from_environment(environment | own)] == list(own)
+    for typo in ("SERVICE", "HOTS", "PORT_8000", "PORT"):
+        with pytest.raises(ConfigError, match=f"{prefix}_{typo}: "):
+            sources.apply(Config(), sources.from_environment(environment | {f"{prefix}_{typo}": "80a"}))
+
+
 def test_a_dict_may_be_nested_or_dotted_and_a_config_is_checked_too():
     expected = Config(cache=CacheConfig(blocks=8))
     for config in ({"cache": {"blocks": 8}}, {"cache.blocks": 8}, expected):
