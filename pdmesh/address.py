@@ -6,7 +6,7 @@ import re
 import socket
 from typing import NamedTuple
 
-from pdmesh.errors import ConfigError, Unavailable
+from pdmesh.errors import ConfigError, Remedy, Unavailable
 
 _HOST_AND_PORT = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<name>[\w.-]{1,253}))(?::(?P<port>\d{1,5}))?", re.A)
 
@@ -69,9 +69,11 @@ class Address(NamedTuple):
         numeric = await self.resolve()
         if not insecure and not numeric.is_loopback:
             raise ConfigError(
-                f"{self.host} is not a loopback address, and anyone who can reach it could read the KV "
-                "cache: set a secret (PDMESH_SECRET, or secret= in Python), or, if the network is trusted, "
-                "pass --insecure (insecure=True)"
+                f"{self.host} is not a loopback address, and anyone who can reach it could read the KV cache",
+                remedy=Remedy(
+                    "set a secret (secret=, or security.secret), or insecure=True if the network is trusted",
+                    "set a secret (--secret-file or PDMESH_SECRET), or --insecure if the network is trusted",
+                ),
             )
         return numeric
 

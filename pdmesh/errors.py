@@ -1,19 +1,32 @@
 """Every failure that pdmesh reports. A class's name is also its code on the wire."""
 
+from typing import NamedTuple
+
+
+class Remedy(NamedTuple):
+    """What to do about an error, where a program has a keyword for it and a command has a flag."""
+
+    in_python: str
+    in_commands: str
+
 
 class Error(Exception):
     """A failure, with the peer that it concerns and the stage that it stopped, where those are known."""
 
-    def __init__(self, message: str, *, peer: str | None = None, stage: str | None = None) -> None:
+    def __init__(
+        self, message: str, *, peer: str | None = None, stage: str | None = None, remedy: Remedy | None = None
+    ) -> None:
         super().__init__(message)
         self.message = message
         self.peer = peer
         self.stage = stage
+        self.remedy = remedy
 
     def __str__(self) -> str:
+        text = f"{self.message}: {self.remedy.in_python}" if self.remedy else self.message
         known = (("stage", self.stage), ("peer", self.peer))
         where = ", ".join(f"{name} {value}" for name, value in known if value)
-        return f"{self.message} ({where})" if where else self.message
+        return f"{text} ({where})" if where else text
 
 
 class ConfigError(Error, ValueError):
@@ -66,7 +79,16 @@ class EngineError(Error):
 
 def with_context(error: Error, peer: object, stage: str) -> Error:
     """A copy that names a peer and a stage. Those already named are nearer the cause, and stay."""
-    return type(error)(error.message, peer=error.peer or str(peer), stage=error.stage or stage)
+    return type(error)(
+        error.message, peer=error.peer or str(peer), stage=error.stage or stage, remedy=error.remedy
+    )
+
+
+def for_operator(error: Error) -> str:
+    """The error as a command or a daemon tells it: with flags and variables, and not keywords."""
+    if error.remedy:
+        return f"{error.message}: {error.remedy.in_commands}"
+    return str(error)
 
 
 def error_class(code: str) -> type[Error]:

@@ -33,7 +33,7 @@ def test_nonsense_is_refused(text):
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "192.0.2.7"])
 async def test_only_loopback_listens_without_insecure(host):
-    with pytest.raises(ConfigError, match="--insecure"):
+    with pytest.raises(ConfigError, match="insecure=True"):
         await Address(host, 1).for_listening(insecure=False)
     assert await Address(host, 1).for_listening(insecure=True) == (host, 1)
     assert await Address("localhost", 1).for_listening(insecure=False) == ("127.0.0.1", 1)

@@ -183,6 +183,8 @@ async def _prefetched(requests: Iterable[TimedRequest]) -> AsyncGenerator[TimedR
 
 
 async def _http_error(response: aiohttp.ClientResponse) -> str:
+    if response.status == 401:  # the endpoint's own message asks for a header
+        return "HTTP 401: the API key is missing or wrong: set PDMESH_API_KEY, or pass --api-key"
     detail = (await response.content.read(65536)).decode(errors="replace")
     with contextlib.suppress(msgspec.DecodeError, LookupError, TypeError, RecursionError):
         detail = msgspec.json.decode(detail)["error"]["message"]

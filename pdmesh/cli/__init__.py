@@ -13,7 +13,7 @@ from pdmesh.cli.plan import plan
 from pdmesh.cli.replay import replay
 from pdmesh.cli.status import status
 from pdmesh.cli.terminal import printable
-from pdmesh.errors import Error
+from pdmesh.errors import Error, for_operator
 
 
 class _CommandGroup(click.Group):
@@ -23,7 +23,7 @@ class _CommandGroup(click.Group):
         try:
             return super().invoke(ctx)
         except Error as error:
-            raise click.ClickException(printable(" ".join(str(error).splitlines()))) from None
+            raise click.ClickException(printable(" ".join(for_operator(error).splitlines()))) from None
 
 
 @click.group(

@@ -8,6 +8,7 @@ that signed: CURVE's session keys are ephemeral, and only a caller's secret key 
 
 import asyncio
 import contextlib
+from collections.abc import Callable
 from typing import NamedTuple
 
 import zmq
@@ -16,12 +17,16 @@ from zmq.utils import z85
 from pdmesh.address import Address
 from pdmesh.control.keys import Keys
 from pdmesh.control.sockets import AsyncSocket, Socket
-from pdmesh.errors import ConfigError, Unauthorized
+from pdmesh.errors import ConfigError, Remedy, Unauthorized
 
 PROOF = "hello"  # the purpose of a server's signature
 PROBE_SECONDS = 2.0
+LINGER_SECONDS = 0.1  # for a server to see who is calling, which it can only while the connection is open
 # The start of ZMTP 3's greeting. A peer answers it with its own, whose next bytes name its mechanism.
 _GREETING = b"\xff" + bytes(8) + b"\x7f\x03"
+_GIVE_SECRET = Remedy(
+    "pass secret=, or under vLLM set PDMESH_SECRET", "pass --secret-file, or set PDMESH_SECRET"
+)
 
 
 class KeyPair(NamedTuple):
@@ -54,7 +59,7 @@ class Curve:
         sock.curve_serverkey = self._server.public
         sock.curve_publickey, sock.curve_secretkey = caller
 
-    def guard(self, sock: Socket) -> AsyncSocket | None:
+    def guard(self, sock: Socket, before_refusal: Callable[[], None]) -> AsyncSocket | None:
         """Have a server's socket admit only our callers, for as long as the result is open.
 
         Close the socket first: without an authenticator, ZeroMQ admits any key.
@@ -66,6 +71,8 @@ class Curve:
         def authenticate(request: list[bytes]) -> None:
             version, number, _domain, _host, _identity, mechanism, *key = request
             status = b"200" if mechanism == b"CURVE" and key[0] in admitted else b"400"
+            if status != b"200":
+                before_refusal()
             authenticator.send(version, number, status, b"", b"", b"")
 
         zap = sock.context.socket(zmq.REP)
@@ -87,10 +94,10 @@ class Curve:
                 with contextlib.closing(writer):
                     writer.write(_GREETING)
                     mechanism = (await reader.readexactly(32))[12:].rstrip(b"\0")
+                    if mechanism == (b"NULL" if self.callers else b"CURVE"):
+                        await asyncio.sleep(LINGER_SECONDS)
         if mechanism == b"CURVE" and not self.callers:
-            return Unauthorized(
-                "the peer needs a secret, and none is set here: set PDMESH_SECRET, or secret="
-            )
+            return Unauthorized("the peer needs a secret, and none is set here", remedy=_GIVE_SECRET)
         if mechanism == b"NULL" and self.callers:
             return Unauthorized("a secret is set here, but the peer has none: give both ends the same")
         return None

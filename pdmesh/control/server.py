@@ -10,6 +10,7 @@ import msgspec
 import zmq
 
 from pdmesh.address import Address
+from pdmesh.control.callers import Callers, RefusalLog
 from pdmesh.control.curve import PROOF, Curve
 from pdmesh.control.messages import (
     Call,
@@ -27,7 +28,7 @@ from pdmesh.control.messages import (
     decode,
     encode,
 )
-from pdmesh.control.sockets import AsyncSocket, Keepalive, Monitor, Socket, new_socket
+from pdmesh.control.sockets import AsyncSocket, Keepalive, Socket, new_socket
 from pdmesh.errors import ConfigError, Error, Mismatch, Overloaded, ProtocolError, Timeout
 from pdmesh.tasks import Tasks
 
@@ -35,13 +36,16 @@ log = logging.getLogger(__name__)
 
 MAX_SESSIONS = 16384
 MAX_STREAMS = 65536  # for one session
+SAID_GOODBYE = "it hung up"
 
 
 class Session:
     """One connected peer, from its hello until it leaves or falls silent. Its streams end with it."""
 
-    def __init__(self, server: "Server", route: bytes, hello: Hello, version: int) -> None:
+    def __init__(self, server: "Server", route: bytes, host: str, hello: Hello, version: int) -> None:
+        self.host = host  # that it calls from; empty if that is not known
         self.hello = hello
+        self.why_ended = ""
         self.version = version  # of the protocol: the highest that both ends speak
         self.streams: dict[int, asyncio.Task[None]] = {}
         self.on_end = contextlib.ExitStack()
@@ -55,10 +59,11 @@ class Session:
 
     def send(self, frame: Frame) -> None:
         if self._route in self._server.sessions and not self._server.send(self._route, frame):
-            self.end("it is gone, or does not read")
+            self.end("its connection closed, or is not read")
 
     def end(self, reason: str) -> None:
         if self._server.sessions.pop(self._route, None):
+            self.why_ended = reason
             log.debug("ended the session of %s: %s", self.hello.epoch, reason)
             self._server.send(self._route, Goodbye(reason))
             self.keepalive.stop()
@@ -73,24 +78,28 @@ class Server:
     def __init__(self, context: zmq.Context[Socket], curve: Curve, hello: Hello) -> None:
         self.hello = hello
         self.sessions: dict[bytes, Session] = {}
-        self.rejected = 0  # strangers and junk
+        self._refusals = RefusalLog()
         self._context = context
         self._curve = curve
         self._frames: msgspec.msgpack.Decoder[Frame] = msgspec.msgpack.Decoder(Frame)
         self._handlers: dict[str, Callable[[Session, Call], None]] = {}
         self._tasks = Tasks()
         self._socket: AsyncSocket | None = None
-        self._monitor: Monitor | None = None
+        self._callers: Callers | None = None
         self._authenticator: AsyncSocket | None = None
-        self._heard_from: set[int] = set()  # the descriptors of the connections that have sent a message
+
+    @property
+    def rejected(self) -> int:
+        """How many strangers and junk messages it has refused."""
+        return self._refusals.count
 
     def listen(self, address: Address) -> Address:
         """Bind a numeric address, and return it with the port that it got."""
         sock = new_socket(self._context, zmq.ROUTER, ipv6=":" in address.host)
         sock.router_mandatory = True  # or a send to a peer that is gone would seem to succeed
         sock.backlog = 1024
-        self._authenticator = self._curve.guard(sock)
-        self._monitor = Monitor(sock, zmq.EVENT_DISCONNECTED, self._on_disconnect)
+        self._callers = Callers(sock, self._refusals)
+        self._authenticator = self._curve.guard(sock, self._callers.update)
         self._socket = AsyncSocket(sock, self._on_message)
         try:
             sock.bind(f"tcp://{address}")
@@ -145,7 +154,9 @@ class Server:
         await self._tasks.join()
 
     def _stop_listening(self) -> None:
-        for sock in (self._monitor, self._socket, self._authenticator):
+        if self._callers:
+            self._callers.close()
+        for sock in (self._socket, self._authenticator):
             if sock:
                 sock.close(flush=sock is self._socket)
 
@@ -163,9 +174,9 @@ class Server:
     def _on_message(self, frames: list[bytes]) -> None:
         route = frames[0]
         session = self.sessions.get(route)
-        if not session and self._socket and self._monitor:
-            self._monitor.drain()  # first hear of any closed connection that had this descriptor
-            self._heard_from.add(self._socket.source())
+        host = session.host if session else ""
+        if not session and self._socket and self._callers:
+            host = self._callers.heard(self._socket.source())
         try:
             if len(frames) != 2:
                 raise ProtocolError("a message is one frame")
@@ -173,37 +184,24 @@ class Server:
             if session:
                 self._on_frame(session, frame)
             elif isinstance(frame, Hello):
-                self._greet(route, frame)
+                self._greet(route, host, frame)
             elif not isinstance(frame, Goodbye):
                 self.send(route, Goodbye("it has no session for this connection"))
         except (ProtocolError, Mismatch, Overloaded) as error:
-            self._reject(error.message)
+            self._refusals.add(host, error.message)
             if session:
                 session.end(error.message)
             else:
                 self.send(route, Goodbye(error.message))
 
-    def _on_disconnect(self, event: int, descriptor: int) -> None:
-        """ZeroMQ itself drops a wrong key, junk and an oversized frame, and says only that they are gone."""
-        if descriptor in self._heard_from:
-            self._heard_from.remove(descriptor)
-        else:
-            self._reject("it left or was dropped before its hello, as with a wrong or missing secret")
-
-    def _reject(self, reason: str) -> None:
-        self.rejected += 1
-        loud = self.rejected.bit_count() == 1  # so that no stranger can flood the log
-        level = logging.WARNING if loud else logging.DEBUG
-        log.log(level, "refused a peer on the control port (%d so far): %r", self.rejected, reason[:256])
-
-    def _greet(self, route: bytes, hello: Hello) -> None:
+    def _greet(self, route: bytes, host: str, hello: Hello) -> None:
         if len(self.sessions) >= MAX_SESSIONS:
             raise Overloaded(f"it already has {MAX_SESSIONS} peers")
         keys = self._curve.keys
         proofs = tuple(keys.signatures(PROOF, hello.challenge.encode())) if keys else ()
         # Sent even if the versions differ, so that the peer's error can name both.
         self.send(route, msgspec.structs.replace(self.hello, proofs=proofs))
-        self.sessions[route] = Session(self, route, hello, self.hello.version_with(hello))
+        self.sessions[route] = Session(self, route, host, hello, self.hello.version_with(hello))
 
     def _on_frame(self, session: Session, frame: Frame) -> None:
         session.keepalive.heard()
@@ -218,12 +216,12 @@ class Server:
             case Cancel() if frame.id in session.streams:
                 session.streams[frame.id].cancel()
             case Goodbye():
-                session.end("it said goodbye")
+                session.end(SAID_GOODBYE)
 
     def _fail(self, session: Session, call: Call, error: Exception) -> None:
         if not isinstance(error, Error):
             log.error("the handler of %r failed", call.method, exc_info=error)
             error = Error(f"internal error ({type(error).__name__}): see the peer's log")
         elif isinstance(error, ProtocolError) and not error.peer:  # the caller's fault, not a third party's
-            self._reject(f"{call.method[:64]}: {error.message}")
+            self._refusals.add(session.host, f"{call.method[:64]}: {error.message}")
         session.send(Failure.of(call.id, error))

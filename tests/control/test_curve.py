@@ -66,7 +66,7 @@ async def test_a_server_that_admits_anyone_but_lacks_the_secret_gets_no_call(mon
             await echo(impostor.address, OLD)
 
 
-def admit_anyone(self, sock):
+def admit_anyone(self, sock, before_refusal):
     sock.curve_server, sock.curve_secretkey = True, self._server.secret
 
 

@@ -15,7 +15,9 @@ from pdmesh.control.messages import MAX_FRAME_BYTES, decode
 from pdmesh.errors import (
     Error,
     InvalidRequest,
+    Remedy,
     Timeout,
+    Unauthorized,
     Unavailable,
     with_context,
 )
@@ -33,6 +35,7 @@ from pdmesh.mesh.protocol.messages import Chunk, Generate, Model, NodeStatus
 T = TypeVar("T")
 
 SILENCE_SECONDS = 30.0
+_GIVE_KEY = Remedy("pass api_key=", "set PDMESH_API_KEY, or pass --api-key")
 
 
 class _ModelsBody(Struct):
@@ -45,6 +48,7 @@ class _StatusBody(Struct):
     """The body of `GET /status`."""
 
     nodes: list[NodeStatus]
+    lost: list[NodeStatus] = []
 
 
 class _ErrorDetail(Struct):
@@ -85,7 +89,8 @@ class HttpPort:
         return [Model(card.id, card.max_model_len, card.has_chat_template) for card in cards]
 
     async def nodes(self) -> list[NodeStatus]:
-        return (await self._get("/status", _StatusBody)).nodes
+        body = await self._get("/status", _StatusBody)
+        return body.nodes + body.lost
 
     async def stream(self, request: Generate) -> AsyncGenerator[list[Chunk], None]:
         fields = {"messages": request.messages} if request.messages else {"prompt": request.prompt}
@@ -126,6 +131,9 @@ class HttpPort:
                         413: InvalidRequest
                     }
                     message = (await self._read_json(response, _ErrorBody)).error.message
+                    if response.status == STATUSES[Unauthorized]:  # its message asks for a header
+                        refusal = Unauthorized("the API key is missing or wrong", remedy=_GIVE_KEY)
+                        raise with_context(refusal, self._url, stage)
                     raise with_context(error_types.get(response.status, Error)(message), self._url, stage)
                 yield response
         except aiohttp.SocketTimeoutError:
