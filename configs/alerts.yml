@@ -19,6 +19,14 @@ groups:
         annotations:
           summary: "A router cannot reach the node {{ $labels.node_id }}."
 
+      # Only the node itself can tell, so this one needs the nodes to be scraped.
+      - alert: PdmeshNodeNotJoined
+        expr: max by (model_name, node_id, address) (pdmesh_routers{state="joined"}) == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "The node {{ $labels.node_id }} has joined no router."
+
       - alert: PdmeshRequestsFailing
         expr: |
           sum by (model_name, instance) (rate(pdmesh_request_errors_total{error!~"InvalidRequest|NotFound|Unauthorized"}[5m]))

@@ -82,7 +82,11 @@ def serve(config: Config) -> None:
         if config.node.role == "router"
         else Node(config, progress=partial(reporter.progress, name))
     )
+    routers = () if config.node.role == "router" else config.node.routers
+    joining = f", and is trying to join {', '.join(routers)}" if routers else ""
+
+    def announce(_: "Daemon") -> None:
+        reporter.say(f"{name} is ready at {daemon.url} (control {daemon.address}){joining}", "bold")
+
     process.start_logging(name, config.log.level, config.log.format)
-    process.serve(
-        daemon, lambda _: reporter.say(f"{name} is ready at {daemon.url} (control {daemon.address})", "bold")
-    )
+    process.serve(daemon, announce)

@@ -19,14 +19,15 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@click.option("--peer", metavar="URL", help="Test the way to this daemon: its URL or control address.")
+@click.option("--peer", metavar="URL", help="Test the way to a daemon's URL, or to any control address.")
 @configured([TRANSPORT, SECRET_FILE])
 @as_json
 def doctor(config: Config, peer: str | None, as_json: bool) -> None:
     """Show this machine's transports, and how to get the rest.
 
-    With --peer, it dials each port of a running daemon and reads one block over each transport. The exit
-    status is then 1 if a node on this machine could not work with that daemon.
+    With --peer, it dials each port of a running daemon and reads one block over each transport. To a
+    bare connector, such as a vLLM worker's, it makes each link. The exit status is then 1 if a reader on this
+    machine could not work with that peer.
     """
     from pdmesh.launch.doctor import examine
     from pdmesh.launch.doctor_peer import examine_peer
@@ -34,6 +35,7 @@ def doctor(config: Config, peer: str | None, as_json: bool) -> None:
     groups = examine() if peer is None else asyncio.run(examine_peer(peer, config))
     working = [name for name, finding in groups.get("transports", {}).items() if finding.ok]
     usable = [name for name in working if config.transfer.transport in ("auto", name)]
+    reader = "A connector" if "connector" in groups else "A node"
     if peer is None:
         ok, verdict = True, f"Between two nodes on this machine, --transport auto tries {working[0]} first."
     elif not all(finding.ok for finding in groups["ports"].values()):
@@ -41,9 +43,9 @@ def doctor(config: Config, peer: str | None, as_json: bool) -> None:
     elif "transports" not in groups:
         ok, verdict = True, "A router holds no KV. To test the transports, name a node."
     elif usable:
-        ok, verdict = True, f"A node on this machine would read from it over {usable[0]}."
+        ok, verdict = True, f"{reader} on this machine would read from it over {usable[0]}."
     else:
-        ok, verdict = False, "A node on this machine could not read from it, and would compute every prompt."
+        ok, verdict = False, f"{reader} on this machine could not read from it over any transport."
     if as_json:
         found = {group: {name: each._asdict() for name, each in groups[group].items()} for group in groups}
         click.echo(json.dumps(found, indent=2))

@@ -4,8 +4,6 @@ import asyncio
 import contextlib
 import json
 import time
-from collections import defaultdict
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import click
@@ -16,10 +14,11 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from pdmesh.cli.settings import CREDENTIALS, DEFAULT_URL, as_json, configured
+from pdmesh.cli.status_notes import notes, problems
 from pdmesh.cli.terminal import size
 from pdmesh.config import Config
 from pdmesh.config.secrets import secrets_of
-from pdmesh.errors import Error, Unauthorized
+from pdmesh.errors import Error, Unauthorized, Unavailable, for_operator
 from pdmesh.launch.logs import one_line
 from pdmesh.mesh.protocol.messages import NodeStatus
 
@@ -27,11 +26,10 @@ if TYPE_CHECKING:
     from pdmesh.mesh.client.client import Client
 
 WATCH_SECONDS = 1.0
-MAX_NAMES = 8  # nodes in one note
 TEXT_COLUMNS = ("Node", "Role", "State", "Version", "KV read")  # the other columns are numbers
 # The columns that a narrow table drops, in order.
 OPTIONAL_COLUMNS = ("Leases", "Cached", "Version", "Blocks", "Waiting", "Hits", "Role")
-STATE_STYLES = {"ready": "green", "unreachable": "red"}
+STATE_STYLES = {"ready": "green", "unreachable": "red", "lost": "red"}
 
 
 @click.command()
@@ -39,15 +37,19 @@ STATE_STYLES = {"ready": "green", "unreachable": "red"}
     "--url", default=DEFAULT_URL, show_default=True, metavar="URL", help="The router, or one node, to ask."
 )
 @click.option("--watch", is_flag=True, help="Ask every second, until Ctrl-C.")
+@click.option("--check", is_flag=True, help="Exit with 1, and say why, unless the mesh is healthy.")
 @configured(CREDENTIALS)
 @as_json
-def status(config: Config, url: str, watch: bool, as_json: bool) -> None:
+def status(config: Config, url: str, watch: bool, check: bool, as_json: bool) -> None:
     """Show each node's load, blocks, hit rate and transports.
 
-    Notes under the table say why two nodes are never paired, and why a link is on TCP.
+    Notes under the table say why a node was lost, is unreachable or has joined no router, why a link is down
+    or on TCP, and why two nodes are never paired.
     """
     from pdmesh.mesh.client.client import Client
 
+    if watch and check:
+        raise click.UsageError("--check asks once, and --watch for ever")
     console = Console()
     if not console.is_terminal:
         console.width = 1 << 16  # so that grep finds whole lines
@@ -56,10 +58,14 @@ def status(config: Config, url: str, watch: bool, as_json: bool) -> None:
         async with Client(url, api_key=config.security.api_key, secret=secrets_of(config.security)) as client:
             if watch:
                 await _watch(client, console, as_json)
-            elif as_json:
-                click.echo(json.dumps(await client.status(), indent=2))
+                return
+            reply = await client.status()
+            if as_json:
+                click.echo(json.dumps(reply, indent=2))
             else:
-                console.print(render_status(await client.status(), console.width))
+                console.print(render_status(reply, console.width))
+            if check and (found := problems(*_parsed(reply), has_model=bool(await client.models()))):
+                raise Unavailable(one_line(f"the mesh is not healthy: {'; '.join(found)}"))
 
     with contextlib.suppress(KeyboardInterrupt) if watch else contextlib.nullcontext():
         asyncio.run(work())
@@ -75,7 +81,7 @@ async def _watch(client: "Client", console: Console, as_json: bool) -> None:
             except Unauthorized:
                 raise
             except Error as error:
-                reply = {"error": str(error)}
+                reply = {"error": for_operator(error)}
             if as_json:
                 click.echo(json.dumps(reply))
             else:
@@ -90,11 +96,19 @@ async def _watch(client: "Client", console: Console, as_json: bool) -> None:
             await asyncio.sleep(WATCH_SECONDS)
 
 
+def _parsed(reply: dict[str, object]) -> tuple[list[NodeStatus], list[NodeStatus]]:
+    """The nodes, and those that were lost."""
+    return (
+        msgspec.convert(reply["nodes"], list[NodeStatus]),
+        msgspec.convert(reply.get("lost", []), list[NodeStatus]),
+    )
+
+
 def render_status(reply: dict[str, object], width: int) -> RenderableType:
-    nodes = msgspec.convert(reply["nodes"], list[NodeStatus])
-    if not nodes:
+    nodes, lost = _parsed(reply)
+    if not nodes and not lost:
         return Text("No node has joined this router.")
-    rows = list(map(_row, nodes))
+    rows = list(map(_row, nodes + lost))
     widths = {name: max(len(name), *(row[name].cell_len for row in rows)) for name in rows[0]}
     is_mixed = len({node.version for node in nodes}) > 1
     for name in OPTIONAL_COLUMNS:
@@ -106,8 +120,8 @@ def render_status(reply: dict[str, object], width: int) -> RenderableType:
     table = Table(*columns, box=None, pad_edge=False, collapse_padding=True)
     for row in rows:
         table.add_row(*(row[name] for name in widths))
-    notes = [*_refusals(nodes), *_slow_links(nodes)]
-    return Group(table, *map(_text, ["", *notes] if notes else []))
+    lines = notes(nodes, lost)
+    return Group(table, *map(_text, ["", *lines] if lines else []))
 
 
 def _row(node: NodeStatus) -> dict[str, Text]:
@@ -129,34 +143,6 @@ def _row(node: NodeStatus) -> dict[str, Text]:
     }
     styles = {"Node": "bold", "State": STATE_STYLES.get(node.state, "yellow")}
     return {name: _text("-" if cell is None else cell, styles.get(name, "")) for name, cell in cells.items()}
-
-
-def _refusals(nodes: list[NodeStatus]) -> Iterator[str]:
-    reported = set()
-    for node in nodes:
-        others = defaultdict(list)
-        for other, reason in (node.refused or {}).items():
-            if (other, node.id) not in reported:
-                reported.add((node.id, other))
-                others[reason].append(other)
-        for reason, names in others.items():
-            yield f"{node.id} is never paired with {_listed(names)}: {reason}"
-
-
-def _slow_links(nodes: list[NodeStatus]) -> Iterator[str]:
-    ids = {node.address: node.id for node in nodes}
-    for node in nodes:
-        owners = defaultdict(list)
-        for address, link in (node.links or {}).items():
-            if link.transport == "tcp" and link.reason:
-                owners[link.reason].append(ids.get(address, address))
-        for reason, names in owners.items():
-            yield f"{node.id} reads from {_listed(names)} over tcp: {reason}"
-
-
-def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - MAX_NAMES} more" if len(names) > MAX_NAMES else ""
-    return ", ".join(names[:MAX_NAMES]) + more
 
 
 def _text(value: object, style: str = "") -> Text:

@@ -14,7 +14,7 @@ from pdmesh.descriptors import DescriptorWatch
 from pdmesh.errors import Unavailable
 from pdmesh.mesh.metrics import BOUNDS, TRANSPORTS, Histogram, Metrics
 from pdmesh.mesh.node.service import NodeService
-from pdmesh.mesh.protocol.messages import NodeStatus
+from pdmesh.mesh.protocol.messages import ROUTER_STATES, NodeStatus
 from pdmesh.mesh.service import Service
 from pdmesh.threads import in_thread
 
@@ -43,6 +43,8 @@ def routes(service: Service, config: Config, descriptors: DescriptorWatch) -> li
         own.gauge("pdmesh_ready", "Whether the daemon would serve a request.", _is_ready(service))
         for name, count in service.counts().items():
             own.counter(f"{prefix}_{name}", f"The daemon's count of {name.replace('_', ' ')}.", count)
+        if not is_node:
+            own.gauge("pdmesh_router_lost_nodes", "Nodes that were lately lost.", len(service.lost()))
         _requests(own, service.metrics)
         _descriptors(own, descriptors)
 
@@ -129,6 +131,13 @@ def _node(out: "_SampleWriter", node: NodeStatus) -> None:
     down = sum(link.state == "down" for link in (node.links or {}).values())
     out.gauge("pdmesh_links_down", "Peers that the node cannot read from, and probes.", down)
     out.counters("pdmesh_detours", "Requests that went round their prefill node.", "reason", node.detours)
+
+    if node.routers is not None:
+        routers = Counter(router.state for router in node.routers.values())
+        for state in ROUTER_STATES:
+            out.gauge(
+                "pdmesh_routers", "Routers that it has joined, or why not.", routers[state], state=state
+            )
 
     fetches = dict(node.peer_fetches or {})
     out.counter(

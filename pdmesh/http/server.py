@@ -26,6 +26,7 @@ from pdmesh.http.errors import ErrorResponse
 from pdmesh.mesh.node.service import NodeService
 from pdmesh.mesh.protocol.discovery import Live
 from pdmesh.mesh.protocol.http import checked_key
+from pdmesh.mesh.protocol.messages import status_body
 from pdmesh.mesh.service import Service
 from pdmesh.tasks import Tasks
 
@@ -104,7 +105,7 @@ def _probes(service: Service) -> list[web.RouteDef]:
         return json_response({"state": "ready"})
 
     async def status(request: web.Request) -> web.Response:
-        return json_response({"nodes": await service.nodes()})
+        return json_response(status_body(await service.nodes() + service.lost()))
 
     return [web.get("/live", live), web.get("/health", health), web.get("/status", status)]
 

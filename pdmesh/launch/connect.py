@@ -10,7 +10,7 @@ from pdmesh.control.peer import Peer
 from pdmesh.errors import Unauthorized
 from pdmesh.launch.secret import candidate_secrets
 from pdmesh.mesh.protocol.discovery import REPLY_SECONDS, DaemonAddress
-from pdmesh.mesh.protocol.messages import STATUS, NodeStatus, Nothing
+from pdmesh.mesh.protocol.messages import STATUS, NodeStatus, StatusRequest
 
 
 class DaemonConnection(NamedTuple):
@@ -25,7 +25,7 @@ class DaemonConnection(NamedTuple):
         return not self.peer.hello.layouts
 
     async def nodes(self) -> list[NodeStatus]:
-        return await self.peer.call(STATUS, Nothing(), REPLY_SECONDS)
+        return await self.peer.call(STATUS, StatusRequest(), REPLY_SECONDS)
 
 
 @asynccontextmanager

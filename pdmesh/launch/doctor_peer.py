@@ -1,20 +1,21 @@
-"""`doctor --peer`: each port of another daemon, and a real read from it over each transport."""
+"""`doctor --peer`: each port of a daemon or a bare connector, and a link to it over each transport."""
 
 from contextlib import AsyncExitStack
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from pdmesh.address import Address
 from pdmesh.config import Config
 from pdmesh.connector.core import ConnectorCore, endpoint_for
 from pdmesh.connector.transports import TRANSPORTS
+from pdmesh.control.messages import Hello
 from pdmesh.data.pool import KVPool
-from pdmesh.errors import Error, Mismatch, Unauthorized
+from pdmesh.errors import Error, Mismatch, ProtocolError, Unauthorized
 from pdmesh.launch.connect import DaemonConnection, connect_to_daemon
 from pdmesh.launch.doctor import Finding
 from pdmesh.mesh.protocol.discovery import REPLY_SECONDS, DaemonAddress
 from pdmesh.mesh.protocol.kv_transfer import PROBE
-from pdmesh.mesh.protocol.messages import Nothing
+from pdmesh.mesh.protocol.messages import NodeStatus, Nothing
 
 NO_HTTP = "check that it is running, that its --host is not loopback, and that no firewall drops its --port"
 NO_CONTROL = "open its --control-port, by default the HTTP port + 1, in firewalls and port mappings"
@@ -25,6 +26,13 @@ NO_READ = {
     "rdma": "run `pdmesh doctor` at both ends, and choose a fabric with transfer.rdma_subnet or rdma_device",
     "shm": "it works only between processes of one user on one machine",
     "tcp": "open its --data-port, by default the HTTP port + 2; the port must have the same number outside",
+}
+NO_DATA = "give the connector a data_port, and open it; the port must have the same number outside"
+# A bare connector has no block that holds nobody's KV. These are what making a link proves.
+LINKED = {
+    "rdma": "linked, and made a trial read",
+    "shm": "linked, and read a few random bytes of its memory",
+    "tcp": "linked, and its data port admitted this end; no KV was read",
 }
 
 
@@ -43,18 +51,41 @@ async def examine_peer(text: str, config: Config) -> dict[str, dict[str, Finding
             return findings
         try:
             daemon = await stack.enter_async_context(connect_to_daemon(target, config))
-            nodes = await daemon.nodes()
+            node = await _node_of(daemon)
         except Error as error:
             fix = {Unauthorized: NO_SECRET, Mismatch: NO_VERSION}.get(type(error), NO_CONTROL)
-            ports["control"] = Finding(False, str(error), fix)
+            ports["control"] = Finding(False, error.message, fix)
             return findings
         how = "with the secret" if daemon.secrets else "and has no secret"
-        who = "a router" if daemon.is_router else f"{nodes[0].id}, version {nodes[0].version},"
+        kind = "a router" if daemon.is_router else "a connector"
+        who = f"{node.id}, version {node.version}," if node else kind
         ports["control"] = Finding(True, f"{who} answers at {daemon.peer.address} {how}")
-        if not daemon.is_router:
-            ports["advertised"] = await _advertised(daemon, nodes[0].address or "")
-            findings["transports"] = {name: await _read(daemon, name, config) for name in TRANSPORTS}
+        if daemon.is_router:
+            return findings
+        if node:
+            ports["advertised"] = await _advertised(daemon, node.address or "")
+        else:
+            findings["connector"] = _described(daemon.peer.hello)
+        findings["transports"] = {name: await _try(daemon, node, name, config) for name in TRANSPORTS}
     return findings
+
+
+async def _node_of(daemon: DaemonConnection) -> NodeStatus | None:
+    """None for a router, and for a bare connector, which holds KV but serves no status."""
+    if daemon.is_router:
+        return None
+    try:
+        return (await daemon.nodes())[0]
+    except ProtocolError:
+        return None
+
+
+def _described(hello: Hello) -> dict[str, Finding]:
+    """What a reader must have in common with it."""
+    assert hello.layout_message
+    fields = asdict(hello.layout_message)
+    layout = ", ".join(f"{name} {value}" for name, value in fields.items() if value or name == "tp_rank")
+    return {"layout": Finding(True, layout), "model": Finding(True, hello.model_id or "it has no model_id")}
 
 
 async def _advertised(daemon: DaemonConnection, address: str) -> Finding:
@@ -68,8 +99,8 @@ async def _advertised(daemon: DaemonConnection, address: str) -> Finding:
     return Finding(True, f"peers dial {address}")
 
 
-async def _read(daemon: DaemonConnection, transport: str, config: Config) -> Finding:
-    """Read one block as a node would, into a pool like the peer's."""
+async def _try(daemon: DaemonConnection, node: NodeStatus | None, transport: str, config: Config) -> Finding:
+    """Link as a reader would, from a pool like the peer's. From a node, also read a block."""
     hello, address = daemon.peer.hello, daemon.peer.address
     assert hello.layout
     if missing := hello.transports.get(transport, "it does not know this transport"):
@@ -84,9 +115,13 @@ async def _read(daemon: DaemonConnection, transport: str, config: Config) -> Fin
             return Finding(False, "this machine does not have it", error.message)
         try:
             peer = await endpoint.connect(address)
+            if not node:
+                await connector.owners.links.best(peer)
+                return Finding(True, LINKED[transport])
             with peer.open(PROBE, Nothing(), 2 * REPLY_SECONDS) as replies:
                 manifest = replace(await replies.one(), address=str(address)).to_manifest()
                 done = await connector.load(manifest, [0], timeout=REPLY_SECONDS)
         except Error as error:
-            return Finding(False, error.message, NO_READ[transport])
+            fix = NO_DATA if transport == "tcp" and not node else NO_READ[transport]
+            return Finding(False, error.message.removeprefix(f"no {transport}: "), fix)
     return Finding(True, f"read {done.nbytes:,} bytes in {done.seconds * 1000:.1f} ms, connecting included")

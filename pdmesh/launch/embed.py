@@ -79,7 +79,7 @@ class Daemon(Caller):
         return self._service.serve(request)
 
     async def _nodes(self) -> list[NodeStatus]:
-        return await self._service.nodes()
+        return await self._service.nodes() + self._service.lost()
 
 
 class Node(Daemon):

@@ -26,7 +26,7 @@ from pdmesh.mesh.protocol.messages import (
     Generate,
     Model,
     NodeStatus,
-    Nothing,
+    StatusRequest,
     Ticket,
 )
 
@@ -97,6 +97,10 @@ class Service(ABC):
     @abstractmethod
     async def nodes(self) -> list[NodeStatus]: ...
 
+    def lost(self) -> list[NodeStatus]:
+        """The nodes that a router has lately lost."""
+        return []
+
     @abstractmethod
     def models(self) -> list[Model]: ...
 
@@ -133,8 +137,8 @@ class Service(ABC):
         return self.metrics.measured(partial(self.stream, request))
 
     def register_methods(self, server: Server) -> None:
-        async def status(session: Session, request: Nothing) -> AsyncGenerator[list[NodeStatus], None]:
-            yield await self.nodes()
+        async def status(session: Session, request: StatusRequest) -> AsyncGenerator[list[NodeStatus], None]:
+            yield await self.nodes() + (self.lost() if request.lost else [])
 
         async def drain(session: Session, request: Drain) -> AsyncGenerator[Drained, None]:
             yield Drained(await self.drain(request.seconds))

@@ -11,9 +11,11 @@ from rich.console import Console
 
 import pdmesh
 from pdmesh.cli.status import render_status
+from tests.http.calls import fetch
 from tests.launch.processes import command, invoked
 from tests.mesh.meshes import FOREVER, SIM, ask, node, nodes_of, pair, shows, status_of, warm
 from tests.relay import RELAY_HOST, Relay, free_port
+from tests.waiting import until
 
 SECRET = {"security.secret": "the mesh's secret"}
 WITH_SECRET = {"env": {"PDMESH_SECRET": "the mesh's secret"}}
@@ -37,7 +39,7 @@ async def test_status_shows_each_node_and_why_it_is_slow_or_alone():
     name = re.escape(r"[red]a\x1b[2J\n:smile:")
     assert re.search(rf"^{name} +decode +ready +\d\S+ +0 +0 +0 +0 +2 +64 +41% tcp 32.0 KiB", shown, re.M)
     assert re.search(rf"^{name} is never paired with half: .*bfloat16", shown, re.M)
-    assert re.search(rf'^{name} reads from prefill over tcp: .*transport="tcp"', shown, re.M)
+    assert re.search(r'^No rdma .* no shm .*transport="tcp"\), so tcp carries 1 of 1 links', shown, re.M)
     assert "half is never paired with [red]" not in shown
 
 
@@ -152,3 +154,60 @@ async def test_doctor_finds_a_closed_port_and_a_wrong_advertised_address():
     assert (status, found["control"]["ok"]) == (1, True)
     assert "--advertise" in found["advertised"]["fix"]
     assert "--data-port" in found["tcp"]["fix"]
+
+
+async def test_doctor_tests_a_bare_connector_and_takes_no_lease():
+    pool = pdmesh.KVPool(pdmesh.KVLayout(layers=2, kv_heads=4, head_dim=8, tp_size=2, tp_rank=1), 4)
+    port = free_port()
+    options = {"listen": f"127.0.0.1:{port}", "secret": SECRET["security.secret"], "model_id": "weights"}
+    async with pdmesh.Connector(pool, **options) as connector:
+        status, found = await examined(connector.address, **WITH_SECRET)
+        assert (status, found["tcp"]["ok"], found["model"]["detail"]) == (0, True, "weights")
+        assert "a connector answers" in found["control"]["detail"]
+        assert "tp_size 2, tp_rank 1" in found["layout"]["detail"]
+        with Relay(port):  # like a firewall with only this port open
+            status, found = await examined(f"{RELAY_HOST}:{port}", "--transport=tcp", **WITH_SECRET)
+        assert (status, found["control"]["ok"], "data_port" in found["tcp"]["fix"]) == (1, True, True)
+
+
+async def test_a_node_on_no_router_says_so_and_still_serves():
+    async with pdmesh.Router(SIM | SECRET) as router, node("both", router=router.address) as daemon:
+        await shows(daemon, "both", lambda node: node["routers"][router.address]["state"] == "unauthorized")
+        assert (await invoked("status", "--url", daemon.url)).exit_code == 0
+        checked = await invoked("status", "--url", daemon.url, "--check")
+        assert (checked.exit_code, checked.stderr) == (
+            1,
+            "Error: the mesh is not healthy: both on no router\n",
+        )
+        assert re.search(r"^both +both +ready", checked.stdout, re.M)
+        assert re.search(
+            rf"^both has joined no router. At {router.address}: .*--secret-file", checked.stdout, re.M
+        )
+        _, page = await fetch(daemon.url, "/metrics")
+        routers = dict(re.findall(r'^pdmesh_routers{.*state="(\w+)"} (\d)', page, re.M))
+        assert (routers["joined"], routers["unauthorized"]) == ("0", "1")
+        assert (await fetch(daemon.url, "/health"))[0] == 200
+        await ask(daemon, "Hello")
+        for arguments in (("status", "--url", router.address), ("drain", router.url)):
+            refused = (await invoked(*arguments)).stderr
+            assert refused.endswith("none is set here: pass --secret-file, or set PDMESH_SECRET\n")
+
+
+async def test_a_lost_node_is_shown_and_fails_the_check_until_it_is_back():
+    async def check():
+        result = await invoked("status", "--url", router.url, "--check")
+        return result.exit_code, result.output
+
+    async with pdmesh.Router(SIM) as router, node("prefill", router=router.address) as prefill:
+        await shows(router, "prefill", lambda node: node["state"] == "ready")
+        assert (await check())[1].endswith("not healthy: no node is ready to answer\n")
+        assert (await invoked("status", "--url", prefill.url, "--check")).exit_code == 0
+        for _ in range(2):
+            async with node("decode", router=router.address):
+                await shows(router, "decode", lambda node: node["state"] == "ready")
+                assert (await check())[0] == 0
+            await until(router._service.lost)
+            status, said = await check()
+            assert (status, said.endswith("; decode lost\n")) == (1, True)
+            assert re.search(r"^decode was lost \d+ s ago: it was stopped without a drain$", said, re.M)
+        assert (await invoked("status", "--url", router.url)).exit_code == 0

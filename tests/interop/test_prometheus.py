@@ -103,6 +103,7 @@ GROWING, STILL = "0+60x40", "0x40"
 SYMPTOMS = {
     "PdmeshRouterNotReady": {'pdmesh_ready{role="router"}': ("0x40", "1x40")},
     "PdmeshNodeUnreachable": {'pdmesh_node_info{state="unreachable"}': ("1x40", "_")},
+    "PdmeshNodeNotJoined": {'pdmesh_routers{state="joined"}': ("0x40", "1x40")},
     "PdmeshRequestsFailing": {
         'pdmesh_request_errors_total{error="Timeout"}': (GROWING, STILL),
         'pdmesh_request_errors_total{error="InvalidRequest"}': (GROWING, GROWING),

@@ -109,6 +109,10 @@ def test_the_unit_runs_a_daemon_and_waits_for_its_drain(config_of, tmp_path):
     )
     config = config_of(shlex.split(line)[1:], {})
     assert (config.node.role, config.security.secret) == ("decode", "the mesh's secret")
+    page = (ROOT / "docs/operate/deploy.md").read_text()
+    assert (
+        f'"PDMESH_API_KEY=$(cat api-key)" > {service["EnvironmentFile"]})' in page
+    )  # and it is not optional
     assert int(service["TimeoutStopSec"]) > config.node.drain_seconds + GRACE_SECONDS
 
 

@@ -4,8 +4,11 @@ import itertools
 from typing import NamedTuple
 
 import aiohttp
+import numpy as np
 import pytest
 
+from tests.launch.processes import invoked
+from tests.relay import free_port
 from tests.releases.conftest import RemoteError
 from tests.waiting import until
 
@@ -174,3 +177,35 @@ def test_a_prompt_that_nearly_fills_the_prefill_node_gets_the_unsplit_answer(
         request = {"prompt": PROMPT[:length], "temperature": 0}
         split, alone = (generate(versions["new"], each.url, **request) for each in (head, decode))
         assert split["answer"] == alone["answer"]
+
+
+@both_ways
+async def test_a_node_that_is_not_dialled_back_shows_in_either_version(versions, first, second):
+    router = start(versions[first], "router")
+    settings = {"node.routers": [router.address], "routing.heartbeat_seconds": 0.05}
+    good = start(versions[second], "decode", settings)
+    bad = start(versions[second], "prefill", settings | {"node.advertise": f"127.0.0.1:{free_port()}"})
+
+    def seen(client):
+        return {role: node["state"] for role, node in statuses(client, router.address).items()}
+
+    for client in versions.values():
+        await until(lambda client=client: seen(client) == {"decode": "ready", "prefill": "unreachable"})
+    if second == "new":
+        for daemon, role, state in ((good, "decode", "joined"), (bad, "prefill", "not_dialled_back")):
+            assert statuses(versions["new"], daemon.url)[role]["routers"][router.address]["state"] == state
+    else:
+        await until(lambda: "nothing listens" in statuses(versions["new"], router.url)["prefill"]["reason"])
+    versions[second].reset()
+    for client, target in itertools.product(versions.values(), router):
+        await until(lambda client=client, target=target: not statuses(client, target))
+    assert len(versions["new"].call(router.address, CREDENTIALS, "status").get("lost", ())) == 2 * (
+        first == "new"
+    )
+
+
+async def test_doctor_tests_a_released_connector(versions):
+    layout = {"layers": 1, "kv_heads": 1, "head_dim": 8, "dtype": "float16"}
+    address = versions["old"].connector(layout, np.zeros((1, 2, 1, 2, BLOCK_SIZE, 8), np.float16))
+    result = await invoked("doctor", "--peer", address, "--transport=tcp")
+    assert (result.exit_code, "would read from it over tcp" in result.stdout) == (0, True)

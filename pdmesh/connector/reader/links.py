@@ -15,6 +15,7 @@ from pdmesh.address import Address
 from pdmesh.backoff import Backoff
 from pdmesh.config.schema import TransferConfig
 from pdmesh.connector import protocol
+from pdmesh.connector.causes import briefly
 from pdmesh.connector.transports import TRANSPORTS, Transports
 from pdmesh.control.messages import Hello, decode, encode
 from pdmesh.control.peer import Peer
@@ -119,12 +120,19 @@ class LinkPool:
                     raise
                 reasons.append(f"no {name}: {error.message}")
                 continue
-            choice = (name, "; ".join(reasons))
-            if not peer.failure and self._last.get(peer) != choice:
-                self._last[peer] = choice
-                log.info("reading from %s over %s", peer.address, "; ".join([name, *reasons]))
+            self._record_choice(peer, name, "; ".join(reasons))
             return pooled
         raise Unavailable("; ".join(reasons))
+
+    def _record_choice(self, peer: Peer, name: str, reason: str) -> None:
+        """Keep the causes for the node's status. The advice goes to the log, once for all peers."""
+        causes = briefly(reason)
+        if peer.failure or self._last.get(peer) == (name, causes):
+            return
+        is_known = any(causes == known for _, known in self._last.values())
+        self._last[peer] = (name, causes)
+        told = causes if is_known else reason
+        log.info("reading from %s over %s", peer.address, f"{name}; {told}" if told else name)
 
     def fall_back(self, peer: Peer, pooled: PooledLink, error: Error) -> str:
         """Record a failed read. Returns the reason for its load to go on over TCP, or "" if it cannot."""

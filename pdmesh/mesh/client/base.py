@@ -8,7 +8,7 @@ from typing import Any, Unpack
 import msgspec
 from msgspec.structs import replace
 
-from pdmesh.mesh.protocol.messages import Chunk, Generate, NodeStatus
+from pdmesh.mesh.protocol.messages import Chunk, Generate, NodeStatus, status_body
 from pdmesh.mesh.protocol.validation import (
     checked_peer,
     make_request,
@@ -24,7 +24,8 @@ class Caller(ABC):
     def _stream(self, request: Generate) -> AsyncGenerator[list[Chunk], None]: ...
 
     @abstractmethod
-    async def _nodes(self) -> list[NodeStatus]: ...
+    async def _nodes(self) -> list[NodeStatus]:
+        """The daemon's nodes, with those that it has lately lost."""
 
     async def generate(
         self,
@@ -49,4 +50,4 @@ class Caller(ABC):
 
     async def status(self) -> dict[str, Any]:
         """What `GET /status` says."""
-        return {"nodes": msgspec.to_builtins(await self._nodes())}
+        return dict(msgspec.to_builtins(status_body(await self._nodes())))

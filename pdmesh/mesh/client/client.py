@@ -25,6 +25,7 @@ from pdmesh.mesh.protocol.messages import (
     NodeStatus,
     Nothing,
     SetRole,
+    StatusRequest,
 )
 from pdmesh.mesh.protocol.validation import checked
 
@@ -84,7 +85,7 @@ class Client(Caller):
             if port:
                 return await port.nodes()
             peer = await connections.control()
-            return await peer.call(STATUS, Nothing(), REPLY_SECONDS)
+            return await peer.call(STATUS, StatusRequest(lost=True), REPLY_SECONDS)
 
     async def _stream(self, request: Generate) -> AsyncGenerator[list[Chunk], None]:
         async with self._connections() as connections:

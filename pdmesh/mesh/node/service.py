@@ -239,6 +239,7 @@ class NodeService(Service):
             fallbacks=transfers.fallbacks,
             leases_ended=transfers.leases_ended,
             rejected=transfers.rejected,
+            routers=self._heartbeats.routers() if self._heartbeats and self._config.node.routers else None,
         )
         return [status]
 

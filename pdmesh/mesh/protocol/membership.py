@@ -48,6 +48,13 @@ class Heartbeat(Struct, frozen=True):
     routers: Count = 1  # that the node has joined
     prefix_caching: bool = False
     tokenizer: Name = ""  # a digest of its files, if it can be lent
+    hears_why: bool = False  # whether the reply may be an Unreached: an older node can decode only nil
+
+
+class Unreached(Struct, frozen=True):
+    """The reply to a heartbeat while the router fails to dial that node."""
+
+    reason: str = ""
 
 
 class LentTokenizer(Struct, frozen=True):
@@ -57,7 +64,7 @@ class LentTokenizer(Struct, frozen=True):
     fingerprint: bytes  # a copy that has another is not used
 
 
-HEARTBEAT: Method[Heartbeat, None] = Method("heartbeat", Heartbeat, None)
+HEARTBEAT: Method[Heartbeat, Unreached | None] = Method("heartbeat", Heartbeat, Unreached | None)
 TOKENIZER: Method[Nothing, LentTokenizer] = Method("tokenizer", Nothing, LentTokenizer)
 _AWKWARD_TEXT = "  Hello,\tworld 12345 é e\u0301 世界 🙂 <s></s><|im_end|>\r\n\n x = {'a': 1} "
 

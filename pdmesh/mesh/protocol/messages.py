@@ -13,6 +13,7 @@ Count = Annotated[int, Meta(ge=0, lt=2**31)]
 Name = Annotated[str, Meta(max_length=4096)]
 NodeRole = Literal["prefill", "decode", "both"]
 Outcome = Literal["split", "local", "recomputed"]
+ROUTER_STATES = ("joined", "unreachable", "unauthorized", "refused", "not_dialled_back")
 Prompt = str | list[TokenId]
 Messages = Annotated[list[dict[str, str]], Meta(min_length=1, max_length=MAX_MESSAGES)]
 
@@ -134,10 +135,17 @@ class LinkStatus(Struct, frozen=True):
     bytes_per_second: float | None = None  # None: too little has been read to tell
 
 
+class RouterStatus(Struct, frozen=True, omit_defaults=True):
+    """Whether a node has joined one router. Only then does that router give it work."""
+
+    state: Name  # one of ROUTER_STATES
+    reason: str = ""  # why it has not
+
+
 class NodeStatus(Struct, frozen=True, omit_defaults=True):
     """One node's entry in `/status`.
 
-    A node that is loading, or cannot be reached, has no `blocks`, nor any field after it.
+    A node that is loading, unreachable or lost has no `blocks`, nor any field after it.
     """
 
     id: Name
@@ -148,6 +156,8 @@ class NodeStatus(Struct, frozen=True, omit_defaults=True):
     address: Name | None = None  # of the control port
     version: Name | None = None  # of the package
     refused: dict[str, str] | None = None  # from a router: the nodes that it never pairs this with, and why
+    reason: str | None = None  # from a router: why the node is unreachable, or was lost
+    seconds_ago: float | None = None  # from a router: when it was lost
     blocks: Blocks | None = None
     block_size: int | None = None
     leases: int | None = None
@@ -165,6 +175,20 @@ class NodeStatus(Struct, frozen=True, omit_defaults=True):
     leases_ended: dict[str, int] | None = None  # by outcome
     rejected: dict[str, int] | None = None  # junk and strangers, on the "control" and "data" ports
     shed: dict[str, int] | None = None  # requests refused, by the scheduler's setting that caused it
+    routers: dict[str, RouterStatus] | None = None  # by address, if it was given any
+
+
+class StatusRequest(Struct, frozen=True):
+    """A request for a daemon's nodes."""
+
+    lost: bool = False  # also those that a router has lately lost, in the state "lost"
+
+
+def status_body(nodes: list[NodeStatus]) -> dict[str, list[NodeStatus]]:
+    """The body of `GET /status`. Lost nodes, if there are any, stand apart from the members."""
+    lost = [node for node in nodes if node.state == "lost"]
+    members = [node for node in nodes if node.state != "lost"]
+    return {"nodes": members, "lost": lost} if lost else {"nodes": members}
 
 
 class Drain(Struct, frozen=True):
@@ -191,7 +215,7 @@ class Nothing(Struct, frozen=True):
 
 # A reply is all the chunks that are waiting, so a busy loop sends fewer messages.
 GENERATE: Method[Generate, list[Chunk]] = Method("generate", Generate, list[Chunk])
-STATUS: Method[Nothing, list[NodeStatus]] = Method("status", Nothing, list[NodeStatus])
+STATUS: Method[StatusRequest, list[NodeStatus]] = Method("status", StatusRequest, list[NodeStatus])
 MODELS: Method[Nothing, list[Model]] = Method("models", Nothing, list[Model])
 DRAIN: Method[Drain, Drained] = Method("drain", Drain, Drained)
 SET_ROLE: Method[SetRole, None] = Method("set_role", SetRole, None)

@@ -76,6 +76,10 @@ class Member:
     peer: Peer | None = None  # the router's own connection to it
     dial_error: str | None = None  # why there is none, once that has been tried
     links_applied: tuple[tuple[str, ...], int] = ((), 0)  # see `Registry._apply_links_down`
+    host: str = ""  # that its heartbeats come from
+    joined_at: float = 0.0
+    heard_at: float = 0.0
+    last_state: str = ""  # before "stopped"
 
     @property
     def node(self) -> NodeStatus:
@@ -138,7 +142,7 @@ class Registry:
         group.max_length = max(group.max_length, model.max_length)
         transports = sorted(name for name, why_not in hello.transports.items() if not why_not)
         capabilities = Capabilities(hello.versions, tuple(transports))
-        member = Member(address, hello, capabilities, group, model, heartbeat)
+        member = Member(address, hello, capabilities, group, model, heartbeat, joined_at=self.now)
         self._members[hello.epoch] = self._by_address[str(address)] = member
         self._joins += 1
         pool_tokens = heartbeat.report.pool_tokens or model.max_length
@@ -159,10 +163,20 @@ class Registry:
         if not group.placement:
             del self._groups[group.identity]
 
+    def has_successor(self, member: Member) -> bool:
+        """Whether a node of its id has joined since it was last heard, as after a quick restart."""
+        return any(
+            other is not member and other.node.id == member.node.id and other.joined_at > member.heard_at
+            for other in self
+        )
+
     def record_heartbeat(self, member: Member, heartbeat: Heartbeat) -> None:
         if heartbeat.report.node.role != member.node.role:
             self._models = None
         member.heartbeat = heartbeat
+        member.heard_at = self.now
+        if member.node.state != "stopped":
+            member.last_state = member.node.state
         until = self.now + MISSED_BEATS * heartbeat.seconds
         member.group.placement.report(member, heartbeat.report.load, routers=heartbeat.routers, until=until)
         self._update_availability(member)

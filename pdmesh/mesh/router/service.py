@@ -21,8 +21,8 @@ from pdmesh.mesh.protocol.messages import (
     Generate,
     Model,
     NodeStatus,
-    Nothing,
     SetRole,
+    StatusRequest,
 )
 from pdmesh.mesh.router.dispatch import CLIENT_ERRORS, POLL_SECONDS, RoutedRequest
 from pdmesh.mesh.router.registry import Member, Registry
@@ -135,6 +135,9 @@ class RouterService(Service):
             for member, status in zip(members, statuses, strict=True)
         ]
 
+    def lost(self) -> list[NodeStatus]:
+        return self._watcher.lost.listed() if self.address else []
+
     def models(self) -> list[Model]:
         return self._registry.models()
 
@@ -178,8 +181,13 @@ class RouterService(Service):
 
 
 async def _status_of(member: Member) -> NodeStatus:
+    reason = member.dial_error or f"the router is still dialling {member.address}"
     if member.peer:
-        with suppress(Error, IndexError):
-            return (await member.peer.call(STATUS, Nothing(), STATUS_SECONDS))[0]
+        try:
+            return (await member.peer.call(STATUS, StatusRequest(), STATUS_SECONDS))[0]
+        except (Error, IndexError) as error:
+            reason = f"it gave no status: {error.args[0]}"
     node = member.node
-    return NodeStatus(node.id, node.role, "unreachable", node.pid, node.http, node.address, node.version)
+    return NodeStatus(
+        node.id, node.role, "unreachable", node.pid, node.http, node.address, node.version, reason=reason
+    )

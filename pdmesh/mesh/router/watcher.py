@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,18 +13,20 @@ from pdmesh.address import Address
 from pdmesh.config.schema import RoutingConfig
 from pdmesh.control.endpoint import Endpoint
 from pdmesh.control.peer import Peer
-from pdmesh.control.server import Session
-from pdmesh.errors import Error, Mismatch, Timeout, Unavailable
+from pdmesh.control.server import SAID_GOODBYE, Session
+from pdmesh.errors import Error, Mismatch, ProtocolError, Timeout, Unavailable
 from pdmesh.mesh.protocol.kv_events import follow
 from pdmesh.mesh.protocol.membership import (
     HEARTBEAT,
     TOKENIZER,
     Heartbeat,
     LentTokenizer,
+    Unreached,
     fingerprint,
     retry_backoff,
 )
 from pdmesh.mesh.protocol.messages import Nothing
+from pdmesh.mesh.router.lost import LostNodes
 from pdmesh.mesh.router.placement import POLICIES
 from pdmesh.mesh.router.registry import Member, ModelGroup, Registry
 from pdmesh.tasks import Tasks
@@ -59,6 +62,7 @@ class NodeWatcher:
         complete: asyncio.Event,
     ) -> None:
         self.resyncs = 0
+        self.lost = LostNodes(time.monotonic)
         self._endpoint = endpoint
         self._uses_caches = POLICIES[routing.policy].uses_caches
         self._registry = registry
@@ -91,7 +95,7 @@ class NodeWatcher:
             await asyncio.sleep(TICK_SECONDS)
             self._registry.now += TICK_SECONDS
 
-    def _on_heartbeat(self, session: Session, heartbeat: Heartbeat) -> None:
+    def _on_heartbeat(self, session: Session, heartbeat: Heartbeat) -> Unreached | None:
         if self._closed:
             raise Unavailable("the router is shutting down")
         member = self._registry.get(session.hello.epoch)
@@ -100,25 +104,36 @@ class NodeWatcher:
             self._ensure_tokenizer(member)
         else:
             member = self._registry.add(session.hello, heartbeat)
+            member.host = session.host
+            self.lost.came_back(member.node)
             self._watches[member] = _Watch(self._tasks.spawn(self._watch(member)))
-            log.info("the %s node %r joined from %s", member.node.role, member.node.id, member.address)
         sessions = self._watches[member].sessions
         if session not in sessions:
             sessions.add(session)
             session.on_end.callback(self._on_session_end, member, session)
+        return Unreached(member.dial_error) if member.dial_error and heartbeat.hears_why else None
 
     def _on_session_end(self, member: Member, session: Session) -> None:
         if watch := self._watches.get(member):
             watch.sessions.discard(session)
             if not watch.sessions:
                 self._remove(member)
+                self._record_departure(member, session)
+
+    def _record_departure(self, member: Member, session: Session) -> None:
+        reason = _why_lost(member, session)
+        if reason and not self._closed and not self._registry.has_successor(member):
+            self.lost.add(member.node, reason)
+            level = logging.INFO if member.node.state == "stopped" else logging.WARNING
+            log.log(level, "lost the node %r: %r", member.node.id, reason)
+        else:
+            log.info("the node %r left", member.node.id)
 
     def _remove(self, member: Member) -> None:
         self._watches.pop(member).task.cancel()
         self._registry.remove(member)
         if self._by_address.get(member.address) is member:
             del self._by_address[member.address]
-        log.info("the node %r left", member.node.id)
 
     async def _watch(self, member: Member) -> None:
         """Keep a connection to the node. That it can reach the router does not show the reverse."""
@@ -127,13 +142,15 @@ class NodeWatcher:
             try:
                 peer = await self._endpoint.connect(member.address)
                 if peer.hello.epoch != member.hello.epoch:
-                    raise Unavailable(f"another process answers at {member.address}")
+                    raise Unavailable("another process answers there")
                 self._on_reached(member, peer)
                 backoff.reset()
                 await self._index_cache(member, peer)
-                dial_error = str(peer.failure)
+                dial_error = (
+                    f"the connection to {member.address} ended: {peer.failure and peer.failure.message}"
+                )
             except Error as error:
-                dial_error = str(error)
+                dial_error = _why_unreachable(member, error)
             if dial_error != member.dial_error:
                 level = logging.INFO if member.peer else logging.WARNING  # most likely it has stopped
                 log.log(
@@ -147,6 +164,8 @@ class NodeWatcher:
         former = self._by_address.get(member.address)
         if former and former is not member:
             self._remove(former)
+            log.info("the node %r left its address to %r", former.node.id, member.node.id)
+        log.info("the %s node %r joined from %s", member.node.role, member.node.id, member.address)
         self._by_address[member.address] = member
         self._registry.mark_reached(member, peer)
         self._ensure_tokenizer(member)
@@ -193,6 +212,26 @@ class NodeWatcher:
             del self._tokenizer_fetches[member.group]  # the next heartbeat tries again
         except Error as error:
             log.warning("nodes of %r are sent text, and placed by load: %r", member.model.name, str(error))
+
+
+def _why_unreachable(member: Member, error: Error) -> str:
+    """The cause of a failed dial, and what to change. Both the router and the node show it."""
+    address = member.address
+    if address.is_loopback and member.host and not Address(member.host, 0).is_loopback:
+        return f"the node advertises the loopback address {address}, but is at {member.host}: set its --host"
+    if isinstance(error, Timeout):
+        return f"the router gets no answer at {address}: check firewalls, and the node's --advertise"
+    cause = error.message.removeprefix("cannot connect: ")
+    if isinstance(error, ProtocolError):
+        cause = "what answers there is no pdmesh control port"
+    return f"the router cannot dial {address}: {cause}; check the node's --host and --advertise"
+
+
+def _why_lost(member: Member, session: Session) -> str | None:
+    """None if the node was drained, and so left on purpose."""
+    if member.last_state == "drained" or (member.last_state, session.why_ended) == ("draining", SAID_GOODBYE):
+        return None
+    return "it was stopped without a drain" if member.node.state == "stopped" else session.why_ended
 
 
 def _rebuild(lent: LentTokenizer, name: str) -> Tokenizer:

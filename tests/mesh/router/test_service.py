@@ -53,6 +53,7 @@ async def test_status_says_why_a_link_is_on_tcp():
     assert link["transport"] == "tcp"
     assert "shm" in link["reason"]
     assert "rdma" in link["reason"]
+    assert len(link["reason"]) < 180
 
 
 async def test_a_busy_node_is_passed_over():
