@@ -30,8 +30,10 @@ test-interop: $(VENV)/.dev
 	tests/interop/setup $(BIN)/python
 	$(BIN)/pytest -q -m interop
 
+# Needs iproute2 and iperf3. vLLM runs with no route out; only the test of pip needs the package index.
 test-vllm: .venv-vllm/.ready
-	.venv-vllm/bin/python -m pytest -q -m vllm tests/vllm
+	.venv-vllm/bin/python -m pytest -q -m vllm tests/vllm/test_install.py
+	benchmarks/isolated .venv-vllm/bin/python -m pytest -q -m vllm tests/vllm --ignore tests/vllm/test_install.py
 
 # At least 10,000 requests, under 100 faults. Needs root and iproute2.
 chaos: $(VENV)/.dev
