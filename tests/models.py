@@ -55,7 +55,7 @@ VISION = {
 
 def tiny_model(folder, family="llama", seed=0, **changes) -> str:
     """Save a model and its tokenizer in `folder`, and return its name. `changes` go into its config."""
-    options = {**SHAPE, **FAMILIES[family], **changes}
+    options = {**SHAPE, **FAMILIES.get(family, {}), **changes}
     if family == "gemma3":  # the larger Gemma 3 models come with a vision tower
         outer = {key: options[key] for key in ("initializer_range", "eos_token_id", "tie_word_embeddings")}
         options = {"text_config": options, "vision_config": VISION, "mm_tokens_per_image": 4, **outer}

@@ -5,11 +5,7 @@ Any of them can prefill or decode. The last test kills one, so the tests run in 
 
 import base64
 import contextlib
-import http.client
-import itertools
 import json
-import random
-import signal
 import socket
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
@@ -17,12 +13,22 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.vllm.servers import Router, Server, pdmesh_config, until
+from tests.vllm.clients import (
+    abort_in_mid_load,
+    answer,
+    check_at_rest,
+    ending,
+    question,
+    rising,
+    transferring,
+    unsplit,
+)
+from tests.vllm.servers import Router, Server, pdmesh_config
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(1200)]
 
 SECRET = "a secret that no log may show"
-seeds = itertools.count()
+SHORT_LEASE = 2  # seconds
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +46,7 @@ def fleet(model, tmp_path_factory):
         prefill = server("prefill")
         decodes = {
             "tcp": server("tcp", "--tensor-parallel-size", 2, transport="tcp"),
-            "shm": server("shm", lease_seconds=0.5),
+            "shm": server("shm", lease_seconds=SHORT_LEASE),
         }
         for each in (prefill, *decodes.values()):
             each.wait_until_up()
@@ -54,10 +60,7 @@ def fleet(model, tmp_path_factory):
 @pytest.fixture(autouse=True)
 def no_block_stays_held(fleet):
     yield
-    for server in (fleet.prefill, *fleet.decodes.values()):
-        if server.process.poll() is None:
-            until(lambda server=server: is_idle(server), f"{server.log} to hold nothing")
-        assert "Traceback" not in server.log.read_text().partition("Application startup complete")[2]
+    check_at_rest(fleet.prefill, *fleet.decodes.values())
 
 
 @pytest.fixture(params=["tcp", "shm"])
@@ -66,45 +69,6 @@ def pair(fleet, request):
     return SimpleNamespace(
         transport=name, prefill=fleet.prefill, decode=fleet.decodes[name], router=fleet.routers[name]
     )
-
-
-def is_idle(server):
-    figure = server.metrics()
-    gauges = ("kv_cache_usage_perc", "num_requests_running", "num_requests_waiting", "pdmesh_leases")
-    return not any(map(figure, gauges))
-
-
-@contextlib.contextmanager
-def rising(server, by, name, **labels):
-    """A figure of the server's rises by exactly so much."""
-    before = server.metrics()(name, **labels)
-    yield
-    until(lambda: server.metrics()(name, **labels) - before >= by, f"{name} {labels} to rise by {by}")
-    assert server.metrics()(name, **labels) - before == by
-
-
-def transferring(server, tokens):
-    return rising(server, tokens, "prompt_tokens_by_source_total", source="external_kv_transfer")
-
-
-def ending(server, outcome, leases=1):
-    return rising(server, leases, "pdmesh_leases_ended_total", outcome=outcome)
-
-
-def question(length=100, **fields):
-    """One that no server has seen."""
-    prompt = random.Random(next(seeds)).choices(range(2, 320), k=length)
-    return {"prompt": prompt, "max_tokens": 12, "ignore_eos": True, "return_token_ids": True, **fields}
-
-
-def answer(program, body, params=None, **options):
-    reply = program.post({**body, "kv_transfer_params": params} if params else body, **options)
-    return [choice["token_ids"] for choice in reply["choices"]]
-
-
-def unsplit(server, body, **options):
-    """A salt of its own keeps the run out of the prefix cache that the split one uses."""
-    return answer(server, {**body, "cache_salt": f"unsplit-{next(seeds)}"}, **options)
 
 
 def test_a_split_answer_is_the_unsplit_one(pair, model):
@@ -183,16 +147,8 @@ def test_an_abort_in_mid_answer(pair):
 
 def test_an_abort_in_mid_load(pair):
     body = question()
-    leg = json.dumps({**body, "model": "model", "kv_transfer_params": pair.prefill.prefill(body)})
     with ending(pair.prefill, "released"):
-        pair.prefill.signal(signal.SIGSTOP)
-        try:
-            with contextlib.closing(http.client.HTTPConnection("127.0.0.1", pair.decode.port)) as client:
-                client.request("POST", "/v1/completions", leg, {"Content-Type": "application/json"})
-                until(lambda: pair.decode.metrics()("kv_cache_usage_perc"), "the load to begin")
-            until(lambda: is_idle(pair.decode), "decode to free its blocks while prefill is still stopped")
-        finally:
-            pair.prefill.signal(signal.SIGCONT)
+        abort_in_mid_load(pair.prefill, pair.decode, body)
     with transferring(pair.decode, 99):
         assert answer(pair.router, body) == unsplit(pair.decode, body)
 

@@ -1,0 +1,85 @@
+"""What the tests ask of real vLLM servers, and what they read from those servers' metrics."""
+
+import contextlib
+import http.client
+import itertools
+import json
+import random
+import signal
+
+from tests.vllm.servers import until
+
+seeds = itertools.count()
+
+
+def is_idle(server):
+    figure = server.metrics()
+    gauges = ("kv_cache_usage_perc", "num_requests_running", "num_requests_waiting", "pdmesh_leases")
+    return not any(map(figure, gauges))
+
+
+@contextlib.contextmanager
+def rising(server, by, name, **labels):
+    """A figure of the server's rises by exactly so much."""
+    before = server.metrics()(name, **labels)
+    yield
+    until(lambda: server.metrics()(name, **labels) - before >= by, f"{name} {labels} to rise by {by}")
+    assert server.metrics()(name, **labels) - before == by
+
+
+def transferring(server, tokens):
+    return rising(server, tokens, "prompt_tokens_by_source_total", source="external_kv_transfer")
+
+
+def ending(server, outcome, leases=1):
+    return rising(server, leases, "pdmesh_leases_ended_total", outcome=outcome)
+
+
+def question(length=100, **fields):
+    """One that no server has seen."""
+    prompt = random.Random(next(seeds)).choices(range(2, 320), k=length)
+    return {"prompt": prompt, "max_tokens": 12, "ignore_eos": True, "return_token_ids": True, **fields}
+
+
+def answer(program, body, params=None, **options):
+    reply = program.post({**body, "kv_transfer_params": params} if params else body, **options)
+    return [choice["token_ids"] for choice in reply["choices"]]
+
+
+def unsplit(server, body, **options):
+    """A salt of its own keeps the run out of the prefix cache that the split one uses."""
+    return answer(server, {**body, "cache_salt": f"unsplit-{next(seeds)}"}, **options)
+
+
+@contextlib.contextmanager
+def stopped(server):
+    server.signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        server.signal(signal.SIGCONT)
+
+
+@contextlib.contextmanager
+def abandoned(server, body):
+    """Send a request, and hang up at the end without reading its answer."""
+    request = json.dumps({**body, "model": "model"})
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.port)) as client:
+        client.request("POST", "/v1/completions", request, {"Content-Type": "application/json"})
+        yield
+
+
+def abort_in_mid_load(prefill, decode, body):
+    leg = {**body, "kv_transfer_params": prefill.prefill(body)}
+    with stopped(prefill):
+        with abandoned(decode, leg):
+            until(lambda: decode.metrics()("kv_cache_usage_perc"), "the load to begin")
+        until(lambda: is_idle(decode), "decode to free its blocks while prefill is still stopped")
+
+
+def check_at_rest(*servers):
+    """Every server that is still alive comes to hold no block, and none has raised."""
+    for server in servers:
+        if server.process.poll() is None:
+            until(lambda server=server: is_idle(server), f"{server.log} to hold nothing")
+        assert "Traceback" not in server.log.read_text().partition("Application startup complete")[2]
