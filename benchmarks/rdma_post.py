@@ -84,7 +84,7 @@ async def measure(piece_bytes):
             layers, some = range(layer, min(LAYERS, layer + height)), slice(start, start + width)
             into = Pages(reader.geometry, layers, ours[some], range(1))
             reads.append(Read("", layers, range(BLOCKS)[some], theirs[some], range(1), into))
-    assert set(paired_runs(reads[0].source(owner.geometry), reads[0].into)[0][:, 1]) == {piece_bytes}
+    assert set(paired_runs(reads[0].source([owner.geometry]), reads[0].into)[0][:, 1]) == {piece_bytes}
 
     async def lane(share):
         for read in share:
@@ -92,7 +92,7 @@ async def measure(piece_bytes):
 
     queue = NullQueue()
     link = RdmaLink(
-        queue, RequestPlanner(owner.geometry, keys(owner), keys(reader), 2**30), silence_seconds=10
+        queue, RequestPlanner([owner.geometry], keys(owner), keys(reader), 2**30), silence_seconds=10
     )
     times = []
     for _ in range(ROUNDS):

@@ -65,7 +65,7 @@ class ConnectorCore:
         self.pool = pool
         self.address = ""  # what peers dial, once it is open
         self.bytes_read = dict.fromkeys(TRANSPORTS, 0)
-        self.transports = Transports(pool, config, endpoint.server)
+        self.transports = Transports({"": pool}, config, endpoint.server)
         self.owners = RemoteOwners(endpoint, self.transports, config)
         self._reader = Reader(
             ReaderContext(pool.layout, memory_of(pool), endpoint, self.owners, config, self.bytes_read)
@@ -176,13 +176,13 @@ class ConnectorCore:
         context = OwnerContext(
             self.pool.layout,
             transports.copier,
-            transports.send_staging,
+            next(iter(transports.send_staging), None),
             always_staged,
             wait_for_copies=always_staged and self._config.staging == "sync",
         )
         return Owner(self._server, memory_of(self.pool), context, self.address, self._config.lease_seconds)
 
-    def _leased(self, lease: str, layers: range, positions: range, *, staged: bool) -> Blocks:
+    def _leased(self, lease: str, group: int, layers: range, positions: range, *, staged: bool) -> Blocks:
         """The transports' lease check. They open before the owner exists, so it is looked up late."""
         return self.owner.leased(lease, layers, positions, staged=staged)
 

@@ -1,7 +1,9 @@
-"""The list of transports, and those of them that one pool has opened."""
+"""The list of transports, and those of them that one connector has opened."""
 
+import asyncio
+import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from typing import Any
 
 from msgspec import Raw
@@ -12,16 +14,18 @@ from pdmesh.config.schema import TransferConfig
 from pdmesh.connector import protocol
 from pdmesh.control.messages import decode, encode
 from pdmesh.control.server import Server, Session
-from pdmesh.data.plan import Blocks
+from pdmesh.data.memory import Region, join_regions
+from pdmesh.data.plan import Blocks, Geometry
 from pdmesh.data.pool import KVPool, memory_of
 from pdmesh.data.rdma import RdmaTransport
 from pdmesh.data.shm import ShmTransport
 from pdmesh.data.staging.copier import Copier
 from pdmesh.data.staging.receive import SLOTS, ReceiveStaging
-from pdmesh.data.staging.send import SendStaging
+from pdmesh.data.staging.send import SendStaging, staging_blocks
 from pdmesh.data.tcp import TcpTransport
 from pdmesh.data.transport import SLICE_BYTES, Disconnect, Transport, TransportContext
-from pdmesh.errors import Unavailable
+from pdmesh.errors import ConfigError, Unavailable
+from pdmesh.layout import KVLayout
 from pdmesh.threads import in_thread
 
 # Best first.
@@ -31,22 +35,36 @@ TRANSPORTS: dict[str, type[Transport[Any, Any]]] = {
 
 
 class Transports:
-    """The open transports of one pool, with staging for those that cannot reach its memory.
+    """The open transports of one connector, with staging for those that cannot reach its pools.
 
     The owner and the reader share them. This also answers a reader's request for a link.
     """
 
-    def __init__(self, pool: KVPool, config: TransferConfig, server: Server) -> None:
+    def __init__(self, pools: Mapping[str, KVPool], config: TransferConfig, server: Server) -> None:
+        device, *others = sorted({pool.device for pool in pools.values()}, key=str)
+        if others:
+            raise ConfigError(f"a connector's pools must be on one device, not on {device} and {others[0]}")
         self.opened: dict[str, Transport[Any, Any]] = {}
         self.staged: set[str] = set()  # those that go through host memory
         self.receive_staging: ReceiveStaging | None = None
-        self.send_staging: SendStaging | None = None
-        self.copier = Copier(pool.device) if config.force_staging or pool.device.type == "cuda" else None
-        self._pool = pool
+        self.send_staging: list[SendStaging] = []  # by group
+        self.copier = Copier(device) if config.force_staging or device.type == "cuda" else None
+        self._memories = [memory_of(pool) for pool in pools.values()]
         self._config = config
         self._hello = server.hello
         self._admitted: dict[Session, dict[str, Disconnect]] = {}
-        server.answer(protocol.LINK, self._admit)
+        self._staging_sources: list[Geometry] = []  # these two are filled when staging is allocated
+        self._staging_regions: list[Region] = []
+        self._allocating = asyncio.Lock()
+        layouts = [pool.layout for pool in pools.values()]
+        nbytes = int(config.staging_mib * 2**20)
+        self._slot_bytes = _slot_bytes(layouts, nbytes)
+        if self.copier:
+            pool_blocks = [pool.blocks for pool in pools.values()]
+            capacities = staging_blocks(layouts, pool_blocks, nbytes - SLOTS * self._slot_bytes)
+            for memory, layout, capacity in zip(self._memories, layouts, capacities, strict=True):
+                self.send_staging.append(SendStaging(memory, layout, capacity, self.copier))
+        server.stream(protocol.LINK, self._admit)
 
     async def open(self, listen: Address, leased: Callable[..., Blocks]) -> None:
         """Open all that `transport` allows, and put in the hello why each of the others is missing."""
@@ -67,55 +85,66 @@ class Transports:
     async def _open(
         self, transport: type[Transport[Any, Any]], listen: Address, leased: Callable[..., Blocks]
     ) -> Transport[Any, Any]:
-        """Open a transport on the pool itself if it can reach that, and otherwise on the staging memory."""
-        memory = memory_of(self._pool)
+        """Open a transport on the pools themselves if it can reach them, and otherwise on staging memory."""
         if not self.copier or (transport.reaches_gpu and not self._config.force_staging):
+            sources = [memory.geometry for memory in self._memories]
+            regions = join_regions(region for memory in self._memories for region in memory.regions)
             check = functools.partial(leased, staged=False)
             try:
-                return await transport.open(
-                    TransportContext(memory.geometry, memory.regions, listen, self._config, check)
-                )
+                return await transport.open(TransportContext(sources, regions, listen, self._config, check))
             except Unavailable:
                 if not self.copier:
                     raise
-        if not (self.receive_staging and self.send_staging):
-            self.receive_staging, self.send_staging = await in_thread(
-                functools.partial(self._allocate_staging, self.copier)
-            )
-        staging = self.send_staging.memory
+        # While a better transport reaches the pools, this one may never be used, so its staging can wait.
+        if transport.reaches_gpu or self.staged == set(self.opened):
+            await self._allocate_staging()
         check = functools.partial(leased, staged=True)
-        regions = sorted([*staging.regions, self.receive_staging.region], key=lambda region: region.address)
         opened = await transport.open(
-            TransportContext(staging.geometry, regions, listen, self._config, check)
+            TransportContext(self._staging_sources, self._staging_regions, listen, self._config, check)
         )
         self.staged.add(transport.name)
         return opened
 
-    def _allocate_staging(self, copier: Copier) -> tuple[ReceiveStaging, SendStaging]:
-        """Split `staging_mib`. Receiving gets an eighth, since its pages only pass through."""
-        memory = memory_of(self._pool)
-        layout = self._pool.layout
-        nbytes = int(self._config.staging_mib * 2**20)
-        pages = max(1, min(SLICE_BYTES, nbytes // 8 // SLOTS) // layout.page_bytes)
-        slot_bytes = pages * layout.page_bytes
-        send_staging = SendStaging(memory, layout, nbytes - SLOTS * slot_bytes, copier)
-        return ReceiveStaging(memory, slot_bytes), send_staging  # last, since it starts a thread
+    async def prepare(self, name: str) -> None:
+        """Allocate what a link over this transport needs at this end, or raise Unavailable."""
+        if name in self.staged and not self.receive_staging:
+            try:
+                await self._allocate_staging()
+            except ConfigError as error:
+                raise Unavailable(f"it has no staging memory: {error.message}") from None
 
-    def _admit(self, session: Session, link: protocol.LinkRequest) -> protocol.LinkReply:
+    async def _allocate_staging(self) -> None:
+        def allocate() -> None:
+            sending = [staging.allocate() for staging in self.send_staging]
+            receiving = ReceiveStaging(self._memories, self._slot_bytes)  # last, since it starts a thread
+            self._staging_sources += [memory.geometry for memory in sending]
+            self._staging_regions += [region for memory in sending for region in memory.regions]
+            self._staging_regions.append(receiving.region)
+            self.receive_staging = receiving
+
+        async with self._allocating:
+            if not self.receive_staging:
+                await in_thread(allocate)
+
+    async def _admit(
+        self, session: Session, link: protocol.LinkRequest
+    ) -> AsyncGenerator[protocol.LinkReply, None]:
         """Accept a reader's link. A peer has one for each transport, so a new one ends the old."""
         transport = self.opened.get(link.transport)
         if not transport:
             raise Unavailable(self._hello.transports.get(link.transport, "the peer does not know it"))
+        request = decode(Decoder(transport.request_type), link.ask)
+        await self.prepare(link.transport)
         if session not in self._admitted:
             self._admitted[session] = {}
             session.on_end.callback(self._disconnect, session)
         links = self._admitted[session]
         if link.transport in links:
             links.pop(link.transport)()
-        request = decode(Decoder(transport.request_type), link.ask)
         reply, disconnect = transport.accept(request)
         links[link.transport] = disconnect
-        return protocol.LinkReply(Raw(encode(reply)), staged=link.transport in self.staged)
+        answer = encode(dataclasses.asdict(reply, dict_factory=_without_none))
+        yield protocol.LinkReply(Raw(answer), staged=link.transport in self.staged)
 
     def _disconnect(self, session: Session) -> None:
         for disconnect in self._admitted.pop(session).values():
@@ -127,3 +156,14 @@ class Transports:
         for worker in (self.receive_staging, self.copier):
             if worker:
                 await in_thread(worker.close)
+
+
+def _without_none(fields: list[tuple[str, object]]) -> dict[str, object]:
+    return {name: value for name, value in fields if value is not None}
+
+
+def _slot_bytes(layouts: Sequence[KVLayout], staging_bytes: int) -> int:
+    """The size of a receiving slot. Together they get an eighth of staging, since pages only pass through."""
+    page_bytes = max(layout.page_bytes for layout in layouts)
+    slot_bytes = max(1, min(SLICE_BYTES, staging_bytes // 8 // SLOTS) // page_bytes) * page_bytes
+    return slot_bytes + -slot_bytes % 8  # so that each is aligned for any group's copies

@@ -5,7 +5,7 @@ import itertools
 import math
 import mmap
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -99,7 +99,7 @@ class Memory:
         )
         if _aliased([base for layer in self.geometry.bases for base in layer], first.stride(0), self.blocks):
             raise ConfigError("two layers, or a layer's K and V, share memory: give each only once")
-        self.regions = _regions([tensor for layer in layers for tensor in layer])
+        self.regions = join_regions(_span(tensor) for layer in layers for tensor in layer)
         # torch's indexed copies go element by element, so they get the widest elements that fit.
         offsets = [number for layer in layers for t in layer for number in (t.data_ptr(), t.storage_offset())]
         width = math.gcd(8, row_bytes, *first.stride()[:-1], *offsets)
@@ -130,13 +130,13 @@ class Memory:
             for tensor, half in zip(tensors, halves, strict=True):
                 tensor[:, heads.start : heads.stop].index_copy_(0, index, half)
 
-    def checksum(self, blocks: Blocks, heads: range) -> int:
-        """CRC-32 of these blocks in every layer, in an order that does not depend on the strides."""
+    def checksum(self, blocks: Blocks, heads: range, layers: range | None = None) -> int:
+        """CRC-32 of these pages, by default of every layer, in an order that no stride changes."""
         page = (len(heads), *self.geometry.shape[1:])
         step = max(1, CHECKSUM_BUFFER // math.prod(page))
         buffer = torch.empty((1, step, *page), dtype=torch.uint8)
         crc = 0
-        for layer in range(len(self._layers)):
+        for layer in range(len(self._layers)) if layers is None else layers:
             for start in range(0, len(blocks), step):
                 batch = blocks[start : start + step]
                 self.gather(range(layer, layer + 1), batch, heads, buffer[:, : len(batch)])
@@ -166,13 +166,18 @@ def _aliased(bases: list[int], block_stride: int, blocks: int) -> bool:
     )
 
 
-def _regions(tensors: list[torch.Tensor]) -> list[Region]:
-    """The tensors' spans, in order. Those that touch are joined, so no merged run crosses two regions."""
-    first = tensors[0]
-    span = 1 + sum(stride * (size - 1) for stride, size in zip(first.stride(), first.shape, strict=True))
-    regions: list[Region] = []
-    for address in sorted(tensor.data_ptr() for tensor in tensors):
-        touches = regions and address <= regions[-1].address + regions[-1].length
-        start = regions.pop().address if touches else address
-        regions.append(Region(start, address + span - start, first.device))
-    return regions
+def _span(tensor: torch.Tensor) -> Region:
+    length = 1 + sum(stride * (size - 1) for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
+    return Region(tensor.data_ptr(), length, tensor.device)
+
+
+def join_regions(regions: Iterable[Region]) -> list[Region]:
+    """Regions of one device, in order. Those that touch are joined, so no merged run crosses two."""
+    joined: list[Region] = []
+    for address, length, device in sorted(regions, key=lambda region: region.address):
+        start, stop = address, address + length
+        if joined and address <= joined[-1].address + joined[-1].length:
+            last = joined.pop()
+            start, stop = last.address, max(stop, last.address + last.length)
+        joined.append(Region(start, stop - start, device))
+    return joined

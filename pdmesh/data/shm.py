@@ -30,12 +30,17 @@ class ShmHandshakeRequest:
 
 @dataclass(frozen=True)
 class ShmHandshakeReply:
-    """The owner's process and pool, and random bytes at an address, by which a reader recognises it."""
+    """The owner's process and pools, and random bytes at an address, by which a reader recognises it."""
 
     pid: int
     proof: bytes
     proof_address: int
-    geometry: Geometry
+    geometry: Geometry  # of the first group
+    more_geometries: tuple[Geometry, ...] | None = None
+
+    @property
+    def geometries(self) -> tuple[Geometry, ...]:
+        return self.geometry, *(self.more_geometries or ())
 
 
 class ShmTransport(Transport[ShmHandshakeRequest, ShmHandshakeReply]):
@@ -59,15 +64,17 @@ class ShmTransport(Transport[ShmHandshakeRequest, ShmHandshakeReply]):
         # In the reader's pid namespace our pid may be another process, even a fork of this one with the same
         # addresses. Only this process holds these bytes, made just now.
         proof = np.frombuffer(secrets.token_bytes(PROOF_BYTES), dtype=np.uint8).copy()
-        reply = ShmHandshakeReply(os.getpid(), proof.tobytes(), proof.ctypes.data, self._context.source)
+        first, *more = self._context.sources
+        reply = ShmHandshakeReply(os.getpid(), proof.tobytes(), proof.ctypes.data, first, tuple(more) or None)
         return reply, lambda: proof.fill(0)
 
     async def connect(
         self, host: str, handshake: Callable[[ShmHandshakeRequest], Awaitable[ShmHandshakeReply]]
     ) -> Link:
         reply = await handshake(ShmHandshakeRequest(self._boot_id))
-        if reply.geometry.invalid_part:
-            raise ProtocolError(f"the peer's shm handshake has a bad {reply.geometry.invalid_part}")
+        for geometry in reply.geometries:
+            if geometry.invalid_part:
+                raise ProtocolError(f"the peer's shm handshake has a bad {geometry.invalid_part}")
         if reply.pid not in range(2**31) or reply.proof_address not in ADDRESSES:
             raise ProtocolError("the peer's shm handshake has a bad proof")
         try:
@@ -90,11 +97,12 @@ class _ShmLink(ThreadedLink):
 
     def __init__(self, owner: ShmHandshakeReply, streams: int) -> None:
         super().__init__("shm", streams)
-        self._owner = owner
+        self._pid = owner.pid
+        self._sources = owner.geometries
 
     def _read(self, read: Read, cutoff: Cutoff) -> None:
-        remote, local = paired_runs(read.source(self._owner.geometry), read.into)
-        iovec.read_process(self._owner.pid, remote, local)
+        remote, local = paired_runs(read.source(self._sources), read.into)
+        iovec.read_process(self._pid, remote, local)
 
 
 def probe() -> str:

@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 CHALLENGE_BYTES = 16
 ADMISSION = struct.Struct("!16s32s")  # the link's id, and the signed challenge
 REQUEST = struct.Struct("!32s6I")  # the lease, then start and stop of the layers, positions and heads
+GROUP_BYTES = 4  # the index of a group, which follows a REQUEST if the owner has several
 OK, LOST, REFUSED = b"\0", b"\1", b"\2"  # the status byte
 ACCEPT_RETRY_SECONDS = 0.25
 MAX_CONNECTIONS = 4096
@@ -52,7 +53,12 @@ class TcpHandshakeReply:
     port: int
     link: bytes
     key: bytes = field(repr=False)
-    order: Order
+    order: Order  # of the first group
+    more_orders: tuple[Order, ...] | None = None
+
+    @property
+    def orders(self) -> tuple[Order, ...]:
+        return self.order, *(self.more_orders or ())
 
     def admission(self, challenge: bytes) -> bytes:
         """The message that opens a connection of this link: its id, and the signed challenge."""
@@ -92,7 +98,8 @@ class TcpTransport(Transport[TcpHandshakeRequest, TcpHandshakeReply]):
         port = self._listener.getsockname()[1]
         link = secrets.token_bytes(16)
         key = secrets.token_bytes(32)
-        reply = TcpHandshakeReply(port, link, key, self._context.source.order)
+        first, *more = (source.order for source in self._context.sources)
+        reply = TcpHandshakeReply(port, link, key, first, tuple(more) or None)
         self._readers[link] = reply, set()
 
         def disconnect() -> None:
@@ -107,7 +114,7 @@ class TcpTransport(Transport[TcpHandshakeRequest, TcpHandshakeReply]):
         self, host: str, handshake: Callable[[TcpHandshakeRequest], Awaitable[TcpHandshakeReply]]
     ) -> Link:
         reply = await handshake(TcpHandshakeRequest())
-        if len(set(reply.order)) != 3 or reply.port not in range(65536):
+        if any(len(set(order)) != 3 for order in reply.orders) or reply.port not in range(65536):
             raise ProtocolError("the peer's TCP handshake makes no sense")
         link = _TcpLink(Address(host, reply.port), reply, self._context.config)
         try:
@@ -223,7 +230,8 @@ class TcpTransport(Transport[TcpHandshakeRequest, TcpHandshakeReply]):
             _configure(sock, receive_timeout=0)
             sock.sendall(OK)
             sender = iovec.Sender(sock, self._pipes)
-            while len(request := sock.recv(REQUEST.size, socket.MSG_WAITALL)) == REQUEST.size:
+            size = REQUEST.size + (GROUP_BYTES if len(self._context.sources) > 1 else 0)
+            while len(request := sock.recv(size, socket.MSG_WAITALL)) == size:
                 self._send_pages(request, sock, sender)
         except OSError as error:
             log.debug("a data connection ended: %s", error)
@@ -231,15 +239,18 @@ class TcpTransport(Transport[TcpHandshakeRequest, TcpHandshakeReply]):
             self._forget(sock, link_sockets)
 
     def _send_pages(self, request: bytes, sock: socket.socket, sender: iovec.Sender) -> None:
-        lease, *bounds = REQUEST.unpack(request)
+        lease, *bounds = REQUEST.unpack_from(request)
+        group = int.from_bytes(request[REQUEST.size :])
         layers = range(*bounds[0:2])
         positions = range(*bounds[2:4])
         heads = range(*bounds[4:6])
-        source = self._context.source
         try:
+            if group >= len(self._context.sources):
+                raise ProtocolError("no such group")
+            source = self._context.sources[group]
             if not (layers and positions and heads) or heads.stop > source.shape[0]:
                 raise ProtocolError("no such pages")
-            blocks = self._context.leased(lease.decode("latin-1"), layers, positions)
+            blocks = self._context.leased(lease.decode("latin-1"), group, layers, positions)
         except LeaseLost:
             sock.sendall(LOST)
             return
@@ -260,6 +271,7 @@ class _TcpLink(ThreadedLink):
         super().__init__("tcp", config.streams)
         self._address = address
         self._reply = reply
+        self._orders = reply.orders
         self._silence_seconds = config.silence_seconds
         self._sockets: set[socket.socket] = set()  # each is closed only when no thread can be using it
         self._idle: list[socket.socket] = []
@@ -291,13 +303,16 @@ class _TcpLink(ThreadedLink):
     def _read(self, read: Read, cutoff: Cutoff) -> None:
         layers, positions, heads = read.layers, read.positions, read.heads
         bounds = (layers.start, layers.stop, positions.start, positions.stop, heads.start, heads.stop)
+        if read.group >= len(self._orders):
+            raise ProtocolError("the owner has no such group")
+        group = read.group.to_bytes(GROUP_BYTES) if len(self._orders) > 1 else b""
         try:
             sock = self._idle.pop()
         except IndexError:
             sock = self._connect(cutoff)
         with self._using(sock, cutoff):
-            sock.sendall(REQUEST.pack(read.lease.encode(), *bounds))
-            into = runs(read.into, self._reply.order)  # while the owner plans its side
+            sock.sendall(REQUEST.pack(read.lease.encode(), *bounds) + group)
+            into = runs(read.into, self._orders[read.group])  # while the owner plans its side
             status = _receive_byte(sock)
             if status == OK:
                 iovec.receive(sock, into)

@@ -32,27 +32,33 @@ Disconnect = Callable[[], None]  # frees what the owner holds for one reader
 class TransportContext:
     """The memory, address and settings that a connector lends to a transport."""
 
-    source: Geometry  # the memory that peers read
-    regions: Sequence[Region]  # all that is read from or into; it outlives the transport
+    # Each group's memory, which peers read. Unless the transport `reaches_gpu`, these two may be empty until
+    # just before its first `accept` or `connect`, since staging is allocated only once it is needed.
+    sources: Sequence[Geometry]
+    regions: Sequence[Region]  # all that is read from or into; none overlap, and they outlive the transport
     listen: Address  # numeric, and already checked
     config: TransferConfig
     # The blocks at these positions of a lease, if it is open and they are ready in these layers; otherwise
     # LeaseLost or ProtocolError. Any thread may call it.
-    leased: Callable[[str, range, range], Blocks]  # (lease, layers, positions)
+    leased: Callable[[str, int, range, range], Blocks]  # (lease, group, layers, positions)
 
 
 class Read(NamedTuple):
     """One slice of a load. It is never empty."""
 
     lease: str
-    layers: range
-    positions: range  # in the lease's block list
+    layers: range  # as the owner's pool numbers them
+    positions: range  # in the lease's block list for this group
     blocks: Blocks  # the owner's blocks at those positions
     heads: range  # as the owner's pool numbers them
     into: Pages
+    group: int = 0  # an index into the owner's groups
 
-    def source(self, geometry: Geometry) -> Pages:
-        """These pages in the owner's pool. Pages of another shape could overrun `into`, and are refused."""
+    def source(self, geometries: Sequence[Geometry]) -> Pages:
+        """These pages in the owner's pools. Pages of another shape could overrun `into`, and are refused."""
+        if self.group >= len(geometries):
+            raise ProtocolError("the owner has no such group")
+        geometry = geometries[self.group]
         if (
             self.layers.stop > len(geometry.bases)
             or self.heads.stop > geometry.shape[0]
@@ -70,7 +76,7 @@ class Breakage(NamedTuple):
 
 
 class Link(ABC):
-    """A reader's pooled connection to one owner. It carries many reads at once.
+    """A reader's pooled connection to one owner. It carries many reads at once, of any group.
 
     A read that fails with TransferError leaves the link broken for good, and the connector makes another.
     """
@@ -104,10 +110,11 @@ class Link(ABC):
 
 
 class Transport(ABC, Generic[RequestT, ReplyT]):
-    """Both ends of one way to move KV: it serves this pool to readers, and links to other owners.
+    """Both ends of one way to move KV: it serves these pools to readers, and links to other owners.
 
     A link begins with a handshake over the control plane. The reader sends a `request_type`, and the owner's
     `accept` returns a `reply_type`. The field names of those two dataclasses are part of the wire protocol.
+    A field of the reply that is None is not sent.
     """
 
     name: ClassVar[str]

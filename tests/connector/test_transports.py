@@ -1,8 +1,15 @@
 import sys
 
+import msgspec
 import pytest
 
+from pdmesh import Connector, KVPool, Unavailable
+from pdmesh.connector.transports import Transports
+from pdmesh.data import memory
+from pdmesh.data.shm import ShmTransport
+from pdmesh.data.staging import receive, send
 from tests.connector.conformance import Conformance, StagedConformance
+from tests.pools import LAYOUT, filled, same
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="process_vm_readv is Linux's")
 
@@ -23,3 +30,56 @@ class TestShm(Conformance):
 @linux
 class TestStagedShm(StagedConformance):
     transport = "shm"
+
+
+@pytest.fixture
+def staging_allocations(monkeypatch):
+    """Connectors that force staging behave as on a GPU, with shm for a NIC that reaches it."""
+    allocations, open_transport = [], Transports._open
+
+    async def open_unforced(self, transport, *arguments):
+        if transport.name == "rdma":
+            raise Unavailable("shm stands in for it")
+        self._config = msgspec.structs.replace(self._config, force_staging=False)
+        return await open_transport(self, transport, *arguments)
+
+    def allocate(nbytes, device):
+        allocations.append(nbytes)
+        return memory.allocate_host(nbytes, device)
+
+    monkeypatch.setattr(Transports, "_open", open_unforced)
+    monkeypatch.setattr(ShmTransport, "reaches_gpu", True)
+    for module in (send, receive):
+        monkeypatch.setattr(module, "allocate_host", allocate)
+    return allocations
+
+
+@linux
+async def test_staging_that_a_better_transport_may_spare_is_allocated_at_its_first_use(staging_allocations):
+    pools = filled(), KVPool(LAYOUT, 8), filled(seed=1)
+    async with (
+        Connector(pools[0], force_staging=True, staging_mib=1) as owner,
+        Connector(pools[1], force_staging=True, staging_mib=1) as reader,
+        Connector(pools[2], transport="tcp") as remote,
+    ):
+        direct, staged = await owner.offer([3]), await owner.offer([5, 1])
+        assert (await reader.load(direct.manifest, [0])).transport == "shm"
+        assert not staging_allocations
+        await remote.load(staged.manifest, [0, 1])
+        assert len(staging_allocations) == 2
+        await reader.load((await remote.offer([0, 1])).manifest, [1, 2])
+        assert len(staging_allocations) == 4
+    assert same(pools[0], [3, 5, 1], pools[1], [0, 1, 2])
+
+
+@linux
+async def test_staging_that_cannot_be_allocated_late_fails_only_its_link(staging_allocations, monkeypatch):
+    async with (
+        Connector(filled(), force_staging=True, staging_mib=1) as owner,
+        Connector(KVPool(LAYOUT, 8), transport="tcp") as remote,
+        Connector(KVPool(LAYOUT, 8)) as near,
+    ):
+        monkeypatch.setattr(send, "allocate_host", lambda _, device: memory.allocate_host(2**62, device))
+        with pytest.raises(Unavailable, match="no staging memory: cannot allocate"):
+            await remote.load((await owner.offer([1])).manifest, [0])
+        await near.load((await owner.offer([1])).manifest, [0])

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 from typing import ClassVar
 
 import numpy as np
@@ -9,9 +10,10 @@ import pytest
 import torch
 from msgspec import msgpack
 
-from pdmesh import KVLayout, KVPool, TransferError
+from pdmesh import KVLayout, KVPool, ProtocolError, TransferError
 from pdmesh.address import Address
 from pdmesh.config.schema import TransferConfig
+from pdmesh.data.memory import join_regions
 from pdmesh.data.plan import Pages
 from pdmesh.data.pool import memory_of
 from pdmesh.data.transport import Read, TransportContext
@@ -23,20 +25,26 @@ LARGE = KVLayout(layers=2, kv_heads=4, head_dim=128, dtype="float16")  # 64 KiB 
 
 
 class Ends:
-    """An owner's transport and a reader's, with one lease of `blocks`."""
+    """An owner's transport and a reader's, with one lease of `blocks`. Each has a pool, or a list of them."""
 
     def __init__(self, source, destination, blocks):
         self.source, self.destination, self.blocks = source, destination, np.array(blocks)
         self.stack = contextlib.AsyncExitStack()
 
-    def context(self, pool, config):
-        memory = memory_of(pool)
+    def context(self, pools, config):
+        memories = [memory_of(pool) for pool in (pools if isinstance(pools, list) else [pools])]
+        regions = join_regions(region for memory in memories for region in memory.regions)
         return TransportContext(
-            memory.geometry, memory.regions, Address("127.0.0.1", 0), TransferConfig(**config), self.leased
+            [memory.geometry for memory in memories],
+            regions,
+            Address("127.0.0.1", 0),
+            TransferConfig(**config),
+            self.leased,
         )
 
-    def leased(self, lease, layers, positions):
-        return self.blocks[positions.start : positions.stop]
+    def leased(self, lease, group, layers, positions):
+        """Each group's blocks are one higher than the last one's."""
+        return self.blocks[positions.start : positions.stop] + group
 
     async def connect(self, stack=None):
         stack = stack or self.stack
@@ -57,7 +65,16 @@ class Ends:
         heads = heads or self.source.layout.heads
         positions = range(start, start + len(into))
         pages = Pages(memory_of(self.destination).geometry, layers, np.array(into), into_heads or heads)
-        return Read(LEASE, layers, positions, self.leased(LEASE, layers, positions), heads, pages)
+        return Read(LEASE, layers, positions, self.leased(LEASE, 0, layers, positions), heads, pages)
+
+    def read_group(self, group, pool, into, first_layer=0):
+        """A read that fills every layer of `pool`, from the owner's `first_layer` on."""
+        ours, heads, positions = range(pool.layout.layers), pool.layout.heads, range(len(into))
+        theirs = range(first_layer, first_layer + len(ours))
+        pages = Pages(memory_of(pool).geometry, ours, np.array(into), heads)
+        return Read(
+            LEASE, theirs, positions, self.leased(LEASE, group, theirs, positions), heads, pages, group
+        )
 
 
 class Conformance:
@@ -107,6 +124,46 @@ class Conformance:
             await (await ends.connect()).read(ends.read([4, 5, 1]))
         assert same(source, [9, 2, 3], destination, [4, 5, 1])
         assert untouched(destination, apart_from=[4, 5, 1])
+
+    async def test_one_link_carries_groups_of_unlike_pages_and_strides(self):
+        state = KVLayout(layers=1, kv_heads=1, head_dim=1, block_size=1, dtype="uint8", page_bytes=1001)
+        by_token = rearranged(filled(seed=1), ["kv", "block", "token", "head", "dim"])
+        theirs = [filled(LARGE, 8), by_token, filled(state, 8, seed=2)]
+        ours = [KVPool(pool.layout, 4) for pool in theirs]
+        async with self.ends(theirs, ours[::-1], [5, 2]) as ends:
+            link = await ends.connect()
+            await asyncio.gather(*(link.read(ends.read_group(*each, [3, 0])) for each in enumerate(ours)))
+        for group, (source, destination) in enumerate(zip(theirs, ours, strict=True)):
+            assert same(source, [5 + group, 2 + group], destination, [3, 0])
+            assert untouched(destination, apart_from=[3, 0])
+
+    async def test_groups_may_be_views_of_the_same_memory(self):
+        def views(whole):
+            flat = dataclasses.replace(LAYOUT, layers=1, kv_heads=1, page_bytes=200, page_format="state")
+            return [whole, KVPool.wrap(flat, [whole.layer(1).view(whole.blocks, 1, -1)[..., :100]])]
+
+        theirs, ours = views(filled()), views(KVPool(LAYOUT, 8))
+        async with self.ends(theirs, ours, [4]) as ends:
+            assert len(ends.context(theirs, {}).regions) == 1
+            link = await ends.connect()
+            await link.read(ends.read_group(0, ours[0], [2]))
+            await link.read(ends.read_group(1, ours[1], [7]))
+        assert same(theirs[0], [4], ours[0], [2])
+        assert same(theirs[1], [5], ours[1], [7])
+        assert contents(ours[0]).count_nonzero() == LAYOUT.block_bytes + 200
+
+    async def test_a_stage_reads_some_of_the_owners_layers_into_its_own(self):
+        stage = KVPool(dataclasses.replace(LAYOUT, layers=2, first_layer=1, total_layers=3), 4)
+        async with self.ends(filled(), stage, [6, 1]) as ends:
+            await (await ends.connect()).read(ends.read_group(0, stage, [0, 3], first_layer=1))
+        assert torch.equal(contents(stage, [0, 3]), contents(ends.source, [6, 1])[1:])
+
+    @pytest.mark.parametrize("groups", [1, 2])
+    async def test_a_read_of_no_such_group_is_refused(self, groups):
+        async with self.ends([filled()] * groups, KVPool(LAYOUT, 8), [1]) as ends:
+            with pytest.raises(ProtocolError, match="no such group"):
+                await (await ends.connect()).read(ends.read_group(groups, ends.destination, [0]))
+        assert untouched(ends.destination)
 
     async def test_a_read_may_have_more_pieces_than_one_system_call_takes(self):
         layout = KVLayout(layers=1, kv_heads=1, head_dim=8, block_size=2, dtype="uint8")

@@ -71,6 +71,14 @@ class TestTcp(Conformance):
                 disconnect()
                 assert await reader.read() == b""
 
+    async def test_a_request_for_no_such_group_is_refused(self):
+        async with self.ends([filled(), filled()], KVPool(LAYOUT, 8), [1]) as ends:
+            reply, disconnect = ends.owner.accept(tcp.TcpHandshakeRequest())
+            ends.stack.callback(disconnect)
+            async with dialled(reply.port, reply.admission) as (reader, writer, _):
+                writer.write(tcp.REQUEST.pack(b"", 0, 1, 0, 1, 0, 1) + b"\0\0\0\2")
+                assert await reader.readexactly(2) == tcp.OK + tcp.REFUSED
+
     async def test_a_read_fails_once_the_owner_is_gone(self):
         async with self.ends(filled(), KVPool(LAYOUT, 8), [1]) as ends:
             link = await ends.connect()

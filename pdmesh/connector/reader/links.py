@@ -192,6 +192,7 @@ class LinkPool:
 
     async def _connect(self, peer: Peer, name: str) -> PooledLink:
         transport = self._transports.opened[name]
+        await self._transports.prepare(name)
         staged = False
 
         async def handshake(request: Any) -> Any:

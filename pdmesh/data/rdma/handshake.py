@@ -50,13 +50,18 @@ class RdmaHandshakeRequest:
 
 @dataclass(frozen=True)
 class RdmaHandshakeReply:
-    """The owner's queue pair, its pool with the remote keys, and a buffer for a trial read."""
+    """The owner's queue pair, its pools with the remote keys, and a buffer for a trial read."""
 
     end: QueuePairInfo
-    geometry: Geometry
+    geometry: Geometry  # of the first group
     windows: tuple[RegisteredRegion, ...]
     proof: RegisteredRegion  # holds `token`, repeated
     token: bytes
+    more_geometries: tuple[Geometry, ...] | None = None
+
+    @property
+    def geometries(self) -> tuple[Geometry, ...]:
+        return self.geometry, *(self.more_geometries or ())
 
 
 class LinkLimits(NamedTuple):
@@ -98,7 +103,8 @@ def validate_reply(reply: RdmaHandshakeReply) -> None:
     for window in (*reply.windows, reply.proof):
         in_range = all(number in ADDRESSES for number in (window.address, window.length - 1, window.iova))
         _require(in_range and window.key in range(2**32), "memory window")
-    _require(not reply.geometry.invalid_part, reply.geometry.invalid_part)
+    for geometry in reply.geometries:
+        _require(not geometry.invalid_part, geometry.invalid_part)
 
 
 def _require(condition: object, what: str) -> None:

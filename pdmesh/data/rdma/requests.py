@@ -38,14 +38,16 @@ class MemoryKeys:
 class RequestPlanner:
     """The planner of one link, which turns each read into work requests."""
 
-    def __init__(self, source: Geometry, theirs: MemoryKeys, ours: MemoryKeys, max_message: int) -> None:
-        self._source = source
+    def __init__(
+        self, sources: Sequence[Geometry], theirs: MemoryKeys, ours: MemoryKeys, max_message: int
+    ) -> None:
+        self._sources = sources
         self._theirs = theirs
         self._ours = ours
         self._longest = min(max_message, BATCH_BYTES)
 
     def requests(self, read: Read) -> Requests:
-        theirs, ours = paired_runs(read.source(self._source), read.into)
+        theirs, ours = paired_runs(read.source(self._sources), read.into)
         requests = np.array([*self._theirs.find(theirs), *self._ours.find(ours), ours[:, 1]])
         return requests if ours[:, 1].max() <= self._longest else _split_long(requests, self._longest)
 

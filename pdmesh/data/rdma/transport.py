@@ -1,4 +1,4 @@
-"""Both ends of RDMA: the pool is registered once, and each reader gets a queue pair."""
+"""Both ends of RDMA: the pools are registered once, and each reader gets a queue pair."""
 
 import contextlib
 import logging
@@ -41,7 +41,7 @@ class RdmaTransport(Transport[RdmaHandshakeRequest, RdmaHandshakeReply]):
     def __init__(self, context: TransportContext, nic: Nic) -> None:
         self._context = context
         self._nic = nic
-        bases = context.source.base_array
+        bases = np.concatenate([source.base_array.ravel() for source in context.sources])
         local = []
         self._shared = []  # the regions that peers may read, under their remote keys
         for region in context.regions:
@@ -78,7 +78,10 @@ class RdmaTransport(Transport[RdmaHandshakeRequest, RdmaHandshakeReply]):
             queue.close()
             raise
         proof = RegisteredRegion(self._proof.buf, PROOF_BYTES, self._proof.buf, self._proof.rkey)
-        reply = RdmaHandshakeReply(queue.info, self._context.source, tuple(self._shared), proof, self._token)
+        first, *more = self._context.sources
+        reply = RdmaHandshakeReply(
+            queue.info, first, tuple(self._shared), proof, self._token, tuple(more) or None
+        )
         return reply, queue.close
 
     async def connect(
@@ -91,7 +94,7 @@ class RdmaTransport(Transport[RdmaHandshakeRequest, RdmaHandshakeReply]):
             validate_reply(reply)
             limits = queue.connect(reply.end)
             planner = RequestPlanner(
-                reply.geometry, MemoryKeys(reply.windows), self._keys, limits.max_message
+                reply.geometries, MemoryKeys(reply.windows), self._keys, limits.max_message
             )
             link = RdmaLink(queue, planner, self._context.config.silence_seconds)
             on_failure.push_async_callback(link.close)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 
 import numpy as np
 import torch
@@ -19,21 +19,21 @@ SLOTS = 16
 
 
 class ReceiveStaging:
-    """Host slots that all links share. Each holds one read on its way to the pool.
+    """Host slots that all links and groups share. Each holds one read on its way to a pool.
 
     A stalled read keeps its slot. So once half are taken, each link gets one at a time; and when all are, it
     uses a spare of its own.
     """
 
-    def __init__(self, pool: Memory, slot_bytes: int) -> None:
+    def __init__(self, pools: Sequence[Memory], slot_bytes: int) -> None:
         self.slot_bytes = slot_bytes
-        self._pool = pool
-        memory = allocate_host(SLOTS * slot_bytes, pool.device)
+        self._pools = {id(pool.geometry): pool for pool in pools}  # a read names its pool by that object
+        memory = allocate_host(SLOTS * slot_bytes, pools[0].device)
         self.region = Region(memory.data_ptr(), memory.numel(), HOST)
         self._free: asyncio.LifoQueue[torch.Tensor] = asyncio.LifoQueue()  # the last one used is still cached
         for slot in memory.split(slot_bytes):  # type: ignore[no-untyped-call]
             self._free.put_nowait(slot)
-        self._copier = Copier(pool.device)
+        self._copier = Copier(pools[0].device)
         self._copier.start()
 
     def staged_read(self, link: Link) -> Callable[[Read], Awaitable[None]]:
@@ -66,14 +66,13 @@ class ReceiveStaging:
         return read
 
     async def _receive(self, read: Read, link: Link, slot: torch.Tensor) -> None:
-        _, layers, blocks, heads = read.into
-        pages = slot[: read.into.nbytes].view(
-            len(layers), len(blocks), len(heads), *read.into.geometry.shape[1:]
-        )
+        geometry, layers, blocks, heads = read.into
+        pool = self._pools[id(geometry)]
+        pages = slot[: read.into.nbytes].view(len(layers), len(blocks), len(heads), *geometry.shape[1:])
         await link.read(read._replace(into=_as_pages(pages)))
         try:
             copy = self._copier.submit(
-                lambda: self._pool.scatter(layers, blocks, heads, pages), after_kernels=False
+                lambda: pool.scatter(layers, blocks, heads, pages), after_kernels=False
             )
             await uninterruptible(asyncio.wrap_future(copy))
         except RuntimeError as error:

@@ -1,6 +1,8 @@
 """The owner's staging: offered blocks are copied to host blocks, which is what peers read."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+
+import torch
 
 from pdmesh.data.memory import Memory, allocate_host, page_shape
 from pdmesh.data.staging.copier import Copier
@@ -10,19 +12,43 @@ from pdmesh.errors import LeaseLost
 from pdmesh.layout import KVLayout
 
 
-class SendStaging:
-    """A host pool with the real pool's layout: a thin shell that makes the copies that its table asks for."""
+def staging_blocks(layouts: Sequence[KVLayout], pool_blocks: Sequence[int], nbytes: int) -> list[int]:
+    """How many blocks of each group fit in `nbytes`: equal shares, and what one cannot use goes to the rest.
 
-    def __init__(self, pool: Memory, layout: KVLayout, nbytes: int, copier: Copier) -> None:
+    The shares are fixed, so no group's stalled readers can starve another. Each is at least one block.
+    """
+    # Twice a pool is enough for the shared part of its staging alone to hold all of it.
+    blocks = [2 * count for count in pool_blocks]
+    neediest_last = sorted(range(len(blocks)), key=lambda group: blocks[group] * layouts[group].block_bytes)
+    for served, group in enumerate(neediest_last):
+        share = nbytes // (len(blocks) - served)
+        blocks[group] = min(blocks[group], max(1, share // layouts[group].block_bytes))
+        nbytes -= blocks[group] * layouts[group].block_bytes
+    return blocks
+
+
+class SendStaging:
+    """A host pool with one group's layout: a thin shell that makes the copies that its table asks for.
+
+    It takes events from the start, but has no memory until `allocate`.
+    """
+
+    def __init__(self, pool: Memory, layout: KVLayout, capacity: int, copier: Copier) -> None:
         self._pool = pool
+        self._layout = layout
+        self._capacity = capacity
         self._copier = copier
-        # Twice the pool is enough for the shared part alone to hold all of it.
-        capacity = min(2 * pool.blocks, max(1, nbytes // layout.block_bytes))
-        memory = allocate_host(capacity * layout.block_bytes, pool.device)
-        self._pages = memory.view(layout.layers, capacity, *page_shape(layout))
+        self._pages: torch.Tensor | None = None
         self._slice_pages = SLICE_BYTES // layout.page_bytes
         self._table = WindowTable(capacity)
-        self.memory = Memory([[layer] for layer in self._pages])
+
+    def allocate(self) -> Memory:
+        """Return the memory that peers read. The first call allocates it, which blocks."""
+        layout = self._layout
+        if self._pages is None:
+            memory = allocate_host(self._capacity * layout.block_bytes, self._pool.device)
+            self._pages = memory.view(layout.layers, self._capacity, *page_shape(layout))
+        return Memory([[layer] for layer in self._pages])
 
     def apply(self, event: Callable[[WindowTable], None]) -> None:
         """Tell the table of an event, and make the copies that follow. Call it on the copy engine's thread.
@@ -39,6 +65,8 @@ class SendStaging:
                 self._table.filled(copy)
 
     def _copy(self, copy: WindowCopy) -> None:
+        if self._pages is None:
+            raise RuntimeError("a reader follows it, though none has made a staged link")
         window, layers, positions = copy
         heads = range(self._pages.shape[2])
         while positions:  # twice, if they wrap around the ring

@@ -64,6 +64,7 @@ def test_a_senseless_answer_is_refused():
         {"proof": replace(WINDOW, iova=2**64 - 1)},
         *({"geometry": replace(geometry, bases=bases)} for bases in [(), ((1, 2), (3,)), ((1, 2**63),)]),
         {"geometry": replace(geometry, block_stride=-1)},
+        {"more_geometries": (geometry, replace(geometry, block_stride=-1))},
     ]:
         with pytest.raises(ProtocolError):
             validate_reply(replace(reply, **change))
@@ -83,7 +84,7 @@ def test_requests_move_the_right_bytes_under_the_right_keys_and_none_is_too_long
     # As with a dma-buf, the NIC counts from the start of each window.
     windows = [RegisteredRegion(region.address, region.length, 64, key) for key, region in enumerate(regions)]
     planner = RequestPlanner(
-        memory_of(source).geometry, MemoryKeys(windows[:-1]), MemoryKeys(windows[-1:]), max_message
+        [memory_of(source).geometry], MemoryKeys(windows[:-1]), MemoryKeys(windows[-1:]), max_message
     )
     requests = planner.requests(ends.read([4, 5, 1]))
     for rkey, remote, lkey, local, length in requests.T.tolist():
