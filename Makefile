@@ -60,6 +60,7 @@ bench: bench-transfer bench-vllm $(VENV)/.dev
 	$(BIN)/python -m benchmarks.router
 	$(BIN)/python -m benchmarks.overload
 	$(BIN)/python -m benchmarks.sim
+	$(BIN)/python -m benchmarks.limits
 	$(BIN)/python -m benchmarks.planner accuracy
 	$(if $(TRACE),for part in hits speed fleet; do $(BIN)/python -m benchmarks.planner $$part "$(TRACE)" || exit; done)
 

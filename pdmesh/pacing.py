@@ -38,6 +38,18 @@ class Pacer:
         self._turn_began = None
 
 
+class SharedPacer(Pacer):
+    """A Pacer for many tasks. They go on in the order they came, so that their turns do not add up."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._queue = asyncio.Lock()
+
+    async def pace(self) -> None:
+        async with self._queue:
+            await super().pace()
+
+
 class Lanes:
     """A share of the loop's threads for each size of job, so that a job never waits for a far longer one."""
 

@@ -12,25 +12,29 @@ from aiohttp.typedefs import Handler, Middleware
 
 from pdmesh.host_memory import MemoryBudget, MemoryClaim
 from pdmesh.http.json_text import SLICE_BYTES, Census, decode_object, encode_in_pieces
-from pdmesh.pacing import Lanes, Pacer
+from pdmesh.pacing import Lanes, Pacer, SharedPacer
 
 T = TypeVar("T")
 
 MAX_BODY_BYTES = 16 << 20
+SMALL_BODY_BYTES = 16 << 10  # never waits for another body
 STALL_SECONDS = 60.0  # for a client to send its body, or to make room for more of its reply
 LINGER_SECONDS = 10.0  # for a refused client to finish sending, so that it gets to read the refusal
 
 CLAIM = web.RequestKey("claim", MemoryClaim)
 _LANES = web.RequestKey("lanes", Lanes)
+_PACER = web.RequestKey("pacer", SharedPacer)
 
 
 def sharing(budget: MemoryBudget) -> Middleware:
-    """The middleware that gives each request its CLAIM on `budget`, and threads to decode its body."""
+    """The middleware that gives each request its CLAIM on `budget`, and its turns to read a body."""
     lanes = Lanes()
+    pacer = SharedPacer()
 
     @web.middleware
     async def share(request: web.Request, handler: Handler) -> web.StreamResponse:
         request[_LANES] = lanes
+        request[_PACER] = pacer
         with budget.claim() as request[CLAIM]:
             response = await handler(request)
         if "Content-Encoding" in request.headers and not request.content.is_eof():
@@ -42,15 +46,15 @@ def sharing(budget: MemoryBudget) -> Middleware:
 
 async def _discard_rest(request: web.Request, response: web.StreamResponse) -> None:
     """Reply, and drop the rest of a compressed body. aiohttp would inflate it all without a pause."""
-    pacer = Pacer()
     left = 2 * MAX_BODY_BYTES
+    response.force_close()
     with suppress(TimeoutError, ConnectionError, web.RequestPayloadError):
         async with asyncio.timeout(LINGER_SECONDS):
             await response.prepare(request)
             await response.write_eof()
             while left > 0 and (piece := await request.content.read(SLICE_BYTES)):
                 left -= len(piece)
-                await pacer.pace()
+                await request[_PACER].pace()
     if not request.content.is_eof():
         request.protocol.force_close()
 
@@ -61,32 +65,36 @@ async def read_object(
     """What `parse` makes of the body. It may run on a thread, and all that it does not return is freed."""
     try:
         async with asyncio.timeout(STALL_SECONDS):
-            text = await _read(request, max_bytes)
+            pieces = await _read(request, max_bytes)
     except TimeoutError:
         raise web.HTTPRequestTimeout(text=f"the body did not arrive in {STALL_SECONDS:g} s") from None
     except web.RequestPayloadError:
         raise web.HTTPBadRequest(text="the body does not match its length or its encoding") from None
-    if text.startswith(codecs.BOM_UTF8):
-        del text[: len(codecs.BOM_UTF8)]
-    if len(text) <= SLICE_BYTES:
-        return parse(decode_object(text))
-    return await request[_LANES].run(len(text), lambda: parse(decode_object(text)))
+
+    def decode() -> T:
+        return parse(decode_object(b"".join(pieces).removeprefix(codecs.BOM_UTF8)))
+
+    nbytes = sum(map(len, pieces))
+    return decode() if nbytes <= SLICE_BYTES else await request[_LANES].run(nbytes, decode)
 
 
-async def _read(request: web.Request, max_bytes: int) -> bytearray:
+async def _read(request: web.Request, max_bytes: int) -> list[bytearray]:
     """The body, inflated. It is refused at the first slice that passes a limit."""
-    text = bytearray()
+    pieces = [bytearray()]  # many bodies that each grew in one buffer would fragment the heap
+    nbytes = 0
     census = Census()
-    pacer = Pacer()
     while piece := await request.content.read(SLICE_BYTES):
-        text += piece
-        if len(text) > max_bytes:
-            raise web.HTTPRequestEntityTooLarge(max_bytes, len(text))
+        nbytes += len(piece)
+        if nbytes > max_bytes:
+            raise web.HTTPRequestEntityTooLarge(max_bytes, nbytes)
+        request[CLAIM].resize(nbytes)
+        if nbytes > SMALL_BODY_BYTES:
+            await request[_PACER].pace()
         census.add(piece)
-        request[CLAIM].resize(len(text))
-        if not request.content.at_eof():
-            await pacer.pace()
-    return text
+        if len(pieces[-1]) + len(piece) > SLICE_BYTES:
+            pieces.append(bytearray())
+        pieces[-1] += piece
+    return pieces
 
 
 def json_response(body: object, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:

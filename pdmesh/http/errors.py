@@ -61,8 +61,11 @@ class ErrorResponse(NamedTuple):
 
 
 def as_pdmesh_error(error: Exception) -> Error:
-    """Return a pdmesh error as it is. Any other is a bug: log it, and tell the client only its class."""
+    """Return a pdmesh error as it is. Of a bug, the client learns only the class, and the log the rest."""
     if isinstance(error, Error):
         return error
+    if isinstance(error, MemoryError):
+        log.warning("a request was refused, since the daemon is at its limit of memory")
+        return Overloaded("the daemon is at its limit of memory")
     log.error("an HTTP handler failed", exc_info=error)
     return Error(f"internal error ({type(error).__name__}): see the daemon's log")

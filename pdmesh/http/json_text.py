@@ -42,8 +42,9 @@ class Census:
         steps = array("b", marks.translate(_DEPTH_STEPS, b",:"))
         if max(accumulate(steps, initial=self._depth)) > MAX_DEPTH:
             raise InvalidRequest(f"the body is nested too deeply: the limit is {MAX_DEPTH} levels")
-        self._depth += sum(steps)
-        self._containers += steps.count(1)
+        opened = marks.count(b"[") + marks.count(b"{")
+        self._depth += opened - (len(steps) - opened)
+        self._containers += opened
         self._keys += marks.count(b":")
         self.values += marks.count(b",")
         _check(self._containers, MAX_CONTAINERS, "arrays and objects")
@@ -64,7 +65,7 @@ def _check(count: int, limit: int, what: str) -> None:
         raise InvalidRequest(f"the body has too many {what}: the limit is {limit:,}")
 
 
-def decode_object(text: bytes | bytearray) -> dict[str, Any]:
+def decode_object(text: bytes) -> dict[str, Any]:
     """Decode an object that has passed a Census. A long one takes many short calls, so use a thread."""
     try:
         if len(text) <= SLICE_BYTES:

@@ -1,7 +1,8 @@
-"""A daemon's process around its event loop: logs, signals and file descriptors."""
+"""A daemon's process around its event loop: logs, signals and resource limits."""
 
 import asyncio
 import contextlib
+import ctypes
 import gc
 import logging
 import os
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 
 GRACE_SECONDS = 10.0
 DESCRIPTORS = 65536
+M_MMAP_THRESHOLD, M_ARENA_MAX = -3, -8  # of glibc's mallopt
 
 
 def start_logging(name: str, level: str, format: str = "text") -> None:
@@ -41,6 +43,16 @@ def allow_many_descriptors() -> None:
     with contextlib.suppress(ValueError, OSError):
         wanted = DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, DESCRIPTORS)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+def spare_address_space() -> None:
+    """Under `ulimit -v`, keep the address space from filling with memory that nothing uses."""
+    if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
+        threading.stack_size(2 << 20)
+        with contextlib.suppress(AttributeError):  # only glibc has it, or needs it
+            mallopt = ctypes.CDLL(None).mallopt
+            mallopt(M_ARENA_MAX, 1)  # or each thread would reserve 64 MiB
+            mallopt(M_MMAP_THRESHOLD, 32 << 10)  # or freed bodies would stay in the heap
 
 
 def run(
@@ -95,6 +107,7 @@ def run(
             stopping.cancel()
 
     allow_many_descriptors()
+    spare_address_space()
     try:
         uvloop.run(main())
     finally:

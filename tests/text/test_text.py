@@ -13,8 +13,9 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 from pdmesh.config.schema import ModelConfig
 from pdmesh.errors import InvalidRequest
 from pdmesh.request import Sampling, Token
+from pdmesh.text import stop_strings
 from pdmesh.text.detokenizer import WINDOW, Detokenizer
-from pdmesh.text.tokenizer import ByteTokenizer, load_tokenizer
+from pdmesh.text.tokenizer import LONG_BYTES, SLICE, ByteTokenizer, detokenize, load_tokenizer, tokenize
 
 seeded = settings(max_examples=100, deadline=None, derandomize=True, database=None)
 CHAT = [{"role": "user", "content": "hé {{ 1 }}"}]
@@ -87,6 +88,29 @@ def test_nothing_of_a_stop_string_is_ever_sent(text, stop):
     assert ("".join(pieces), stopped) == (expected, head is not None)
 
 
+@seeded
+@given(
+    text=st.text("abé", max_size=8),
+    new=st.text("abé"),
+    stops=st.lists(st.text("abé", min_size=1, max_size=4)),
+)
+def test_stop_strings_are_found_as_a_search_of_every_place_finds_them(text, new, stops):
+    search, whole, searched = stop_strings.StopStrings(stops), (text + new).encode(), len(text.encode())
+    places = [(at, stop.encode()) for at in range(len(whole)) for stop in stops]
+    matches = [at for at, stop in places if whole.startswith(stop, at) and at + len(stop) > searched]
+    partial = [at for at, stop in places if stop.startswith(whole[at:]) and stop != whole[at:]]
+    assert search.find(whole, searched) == min(matches, default=None)
+    assert search.find_partial(whole) == min(partial, default=len(whole))
+
+
+def test_stop_strings_that_always_nearly_match_cost_two_look_ups_for_a_character(monkeypatch):
+    bisect, calls = stop_strings.bisect_right, []
+    monkeypatch.setattr(stop_strings, "bisect_right", lambda *args: calls.append(None) or bisect(*args))
+    stops = tuple("a" * (1023 - number) + "b" + "a" * number for number in range(64))
+    assert "".join(stream(ByteTokenizer(), [97], b"a" * 1100, stop=stops)[0]) == "a" * 1100
+    assert len(calls) <= 2 * 1100
+
+
 def test_text_is_held_only_while_it_may_start_a_stop_string():
     assert stream(ByteTokenizer(), [97], b"xENxEN", stop=("END",)) == (["x", "", "", "ENx", "", "EN"], False)
 
@@ -123,3 +147,32 @@ def test_threads_share_a_tokenizer(tokenizers):
     tokenizer, texts = tokenizers["pieces"], ["b a" * length for length in range(1, 200)]
     with ThreadPoolExecutor(4) as threads:
         assert list(threads.map(lambda text: tokenizer.decode(tokenizer.encode(text)), texts)) == texts
+
+
+@pytest.mark.parametrize("kind", ["bpe", "pieces"])
+def test_a_long_text_has_the_ids_and_the_text_that_transformers_gives(tokenizers, kind):
+    tokenizer, text = tokenizers[kind], " a é😀</s><|end|>b" * 1500
+    ids = tokenizer.encode(text)
+    assert len(ids) > SLICE
+    assert ids == tokenizer._inner.encode(text)
+    for special in (True, False):
+        assert tokenizer.decode(ids, special) == tokenizer._inner.decode(ids, skip_special_tokens=not special)
+
+
+async def test_a_text_far_too_long_is_refused_for_the_cost_of_one_that_fits():
+    class Watched(ByteTokenizer):
+        characters = 0
+
+        def encode(self, text, special):
+            self.characters += len(text)
+            return super().encode(text, special)
+
+    tokenizer, text = Watched(), "a" * (LONG_BYTES + 1)
+    for prompt, messages in ((text, None), ("", [{"role": "user", "content": text}])):
+        with pytest.raises(InvalidRequest, match="maximum length of 32768"):
+            await tokenize(tokenizer, prompt, messages, 32768)
+    assert tokenizer.characters <= 2 * (32768 + SLICE)
+    assert len(await tokenize(tokenizer, text, None, len(text))) == len(text)
+    assert await detokenize(tokenizer, [ByteTokenizer.EOS] * 4, 20) == "<eos>" * 4
+    with pytest.raises(InvalidRequest, match="the limit is 19"):
+        await detokenize(tokenizer, [ByteTokenizer.EOS] * 4, 19)

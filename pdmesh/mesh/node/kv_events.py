@@ -70,14 +70,13 @@ class EventFeed:
         server.answer(APPLIED, self._applied)
 
     def publish(self, events: Sequence[Event]) -> None:
-        self._sequence += len(events)
-        if not self._backlogs:
-            return
         for event in events:
             kind: Literal["stored", "removed"] = "stored" if isinstance(event, Stored) else "removed"
-            change = Change(kind, event.medium, list(event.hashes))
-            for backlog in self._backlogs.values():
-                backlog.add(change)
+            for start in range(0, len(event.hashes), BATCH_HASHES):  # a router applies a change at one go
+                change = Change(kind, event.medium, list(event.hashes[start : start + BATCH_HASHES]))
+                self._sequence += 1
+                for backlog in self._backlogs.values():
+                    backlog.add(change)
 
     async def _serve(self, session: Session, subscription: Subscription) -> AsyncGenerator[Changes, None]:
         key = (session, subscription.id)

@@ -70,13 +70,17 @@ async def test_a_snapshot_in_parts_and_then_numbered_changes(monkeypatch):
 
             await ask(daemon, PROMPT, cache_salt="other")
             changes = []
-            while not changes or changes[-1].kind != "stored":
+            while sum(change.kind == "stored" for change in changes) < 2:
                 reply = await anext(replies)
                 assert reply.sequence == whole.sequence + len(changes) > 0
                 changes += reply.changes
-        *removed, stored = changes
+        *removed, first, second = changes
         assert [key for change in removed for key in change.hashes] == hashes_of(daemon, PROMPT)[::-1]
-        assert stored == Change("stored", "device", hashes_of(daemon, PROMPT, "other"))
+        stored = hashes_of(daemon, PROMPT, "other")
+        assert (first, second) == (
+            Change("stored", "device", stored[:2]),
+            Change("stored", "device", stored[2:]),
+        )
 
 
 async def test_a_change_that_the_snapshot_just_missed_is_not_lost(monkeypatch):

@@ -1,0 +1,92 @@
+"""Backlogs are worked off in turns, and long jobs leave threads for short ones."""
+
+import asyncio
+import threading
+from contextlib import aclosing
+
+import pytest
+
+from pdmesh import pacing
+from pdmesh.mesh.node.output import BATCH_ENTRIES, OutputStream
+from pdmesh.mesh.protocol.messages import Summary
+from pdmesh.pacing import LANE_BYTES, Lanes, SharedPacer
+from pdmesh.request import Logprobs, Sampling, Sent, Token
+from pdmesh.text.tokenizer import ByteTokenizer
+from tests.mesh.meshes import node
+from tests.waiting import until
+
+
+@pytest.fixture
+async def turns(monkeypatch):
+    """A list that grows at each turn of the loop, which is due one at every chance."""
+    monkeypatch.setattr(pacing, "TURN_SECONDS", 0)
+    seen = []
+
+    async def count():
+        while True:
+            await asyncio.sleep(0)
+            seen.append(None)
+
+    task = asyncio.create_task(count())
+    yield seen
+    task.cancel()
+
+
+async def test_the_loop_has_turns_while_a_job_yields_the_tokens_that_have_piled_up():
+    async with node("both") as daemon:
+        engine = daemon._service.engine
+        async with engine.submit([1], Sampling(n=8, max_tokens=8)) as job, aclosing(job.run()) as tokens:
+            await anext(tokens)
+            await until(lambda: not engine.stats().running)
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(pacing, "TURN_SECONDS", 0)
+                other_work = asyncio.create_task(asyncio.sleep(0))
+                assert [other_work.done() async for _ in tokens][10:] == [True] * 53
+
+
+async def test_a_backlog_leaves_in_small_batches_and_a_resumed_stream_catches_up_in_turns(turns):
+    output = OutputStream(ByteTokenizer(), [97], Sampling(logprobs=20))
+    await output.resume((Sent([97] * 100),))
+    assert len(turns) > 40
+    logprobs = Logprobs(float("-inf"), [(id, -id / 3) for id in range(20)])
+    for id in range(250):
+        output.add(Token(id % 128, logprobs=logprobs, finish_reason="length" if id == 249 else None))
+    output.close(Summary(), 0)
+    turns.clear()
+    batches = [batch async for batch in output.batches()]
+    assert len(turns) >= 4
+    assert max(map(len, batches)) <= BATCH_ENTRIES // 21 + 1
+    chunks = [chunk for batch in batches for chunk in batch]
+    assert [chunk.token_ids for chunk in chunks] == [[id % 128] for id in range(250)]
+    assert chunks[0].logprobs == chunks[128].logprobs == output._logprobs(Token(0, logprobs=logprobs))
+
+
+async def test_tasks_that_share_a_pacer_do_not_all_work_in_one_turn(turns):
+    pacer, worked_in = SharedPacer(), []
+
+    async def work():
+        for _ in range(3):
+            await pacer.pace()
+            worked_in.append(len(turns))
+
+    await asyncio.gather(*(work() for _ in range(20)))
+    assert max(map(worked_in.count, worked_in)) <= 3
+
+
+async def test_long_jobs_take_one_thread_even_if_their_callers_leave():
+    lanes, release, begun = Lanes(), threading.Event(), []
+
+    def long():
+        begun.append(None)
+        release.wait()
+
+    callers = [asyncio.create_task(lanes.run(LANE_BYTES[-1] + 1, long)) for _ in range(40)]
+    try:
+        await until(lambda: begun)
+        callers[0].cancel()
+        assert [await lanes.run(size, lambda: "done") for size in LANE_BYTES] == ["done"] * 3
+        assert len(begun) == 1
+    finally:
+        release.set()
+    await asyncio.wait(callers)
+    assert len(begun) == 40
