@@ -3,7 +3,6 @@
 It works on text, since a peer's reasons come as text, and an older peer's with all their advice.
 """
 
-import functools
 import re
 import textwrap
 
@@ -23,7 +22,6 @@ def causes_of(reason: str) -> dict[str, str]:
     return {name: _cause(text) for name, text in zip(parts[::2], parts[1::2], strict=True)}
 
 
-@functools.lru_cache(maxsize=1024)  # every load asks
 def briefly(reason: str) -> str:
     return "; ".join(f"no {name}: {cause}" for name, cause in causes_of(reason).items()) or reason
 

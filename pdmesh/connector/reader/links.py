@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -96,13 +97,14 @@ class LinkPool:
         self._names = list(TRANSPORTS) if config.transport == "auto" else [config.transport]
         self._states: dict[Peer, dict[str, _LinkState]] = {}
         self._last: dict[Peer, tuple[str, str]] = {}  # see `in_use`
+        self._advised: deque[str] = deque(maxlen=64)  # the latest causes
         self._connects = Tasks()
         self._closing = Tasks()
 
     @property
     def in_use(self) -> dict[Address, tuple[str, str]]:
         """For each owner, the transport of the last read, and why it was no better one."""
-        return {peer.address: last for peer, last in self._last.items()}
+        return {peer.address: (name, briefly(reason)) for peer, (name, reason) in self._last.items()}
 
     async def best(self, peer: Peer, fallback_reason: str = "") -> PooledLink:
         """Return the best link that works, connecting if need be. With a `fallback_reason`, that is TCP."""
@@ -125,13 +127,13 @@ class LinkPool:
         raise Unavailable("; ".join(reasons))
 
     def _record_choice(self, peer: Peer, name: str, reason: str) -> None:
-        """Keep the causes for the node's status. The advice goes to the log, once for all peers."""
-        causes = briefly(reason)
-        if peer.failure or self._last.get(peer) == (name, causes):
+        """Log a change of transport. The advice that comes with a cause is given once for all peers."""
+        if peer.failure or self._last.get(peer) == (name, reason):
             return
-        is_known = any(causes == known for _, known in self._last.values())
-        self._last[peer] = (name, causes)
-        told = causes if is_known else reason
+        self._last[peer] = (name, reason)
+        causes = briefly(reason)
+        told = causes if causes in self._advised else reason
+        self._advised.append(causes)
         log.info("reading from %s over %s", peer.address, f"{name}; {told}" if told else name)
 
     def fall_back(self, peer: Peer, pooled: PooledLink, error: Error) -> str:
