@@ -10,6 +10,7 @@ import pytest
 from rich.console import Console
 
 import pdmesh
+from pdmesh.bench.driver import driver
 from pdmesh.cli.status import render_status
 from tests.http.calls import fetch
 from tests.launch.processes import command, invoked
@@ -65,6 +66,10 @@ async def test_status_needs_the_key_and_its_watch_outlasts_a_router():
             assert "No node has joined" in (await invoked("status", url, "--api-key=the-key")).stdout
             refused = await invoked("status", url, "--watch")
             assert (refused.exit_code, "API key" in refused.stderr) == (1, True)
+            with pytest.raises(pdmesh.Unavailable) as loading:  # as `bench serve` and `replay` do
+                await driver(url.removeprefix("--url="), model=None, api_key=None).__aenter__()
+            for said in (refused.stderr.strip(), str(loading.value)):
+                assert said.endswith("missing or wrong: set PDMESH_API_KEY, or pass --api-key")
 
 
 async def test_drain_by_id_or_address_with_the_secret():

@@ -1,7 +1,6 @@
 """The HTTP half of a Client, which needs no secret."""
 
 import io
-import os
 from asyncio import IncompleteReadError
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager
@@ -21,7 +20,7 @@ from pdmesh.errors import (
     Unavailable,
     with_context,
 )
-from pdmesh.mesh.protocol.discovery import REPLY_SECONDS, Live
+from pdmesh.mesh.protocol.discovery import REPLY_SECONDS, Live, cannot_reach
 from pdmesh.mesh.protocol.http import (
     FRAME_LENGTH,
     FRAMES_TYPE,
@@ -145,9 +144,7 @@ class HttpPort:
                 raise with_context(
                     Unavailable("the connection broke in mid-answer"), self._url, stage
                 ) from None
-            number = error.errno if isinstance(error, OSError) else None  # negative if the look-up failed
-            cause = os.strerror(number) if number and number > 0 else str(error) or "no answer"
-            raise Unavailable(f"cannot reach {self._url}: {cause}") from None
+            raise cannot_reach(self._url, error) from None
 
     async def _read_json(self, response: aiohttp.ClientResponse, body_type: type[T]) -> T:
         try:

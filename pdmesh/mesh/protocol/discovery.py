@@ -1,6 +1,7 @@
 """A daemon's address as a person writes it, and the way from that to its control port."""
 
 import asyncio
+import os
 import socket
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -87,9 +88,16 @@ class DaemonAddress:
                 body = await response.read() if is_small else b""
             return msgspec.json.decode(body, type=Live)
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise Unavailable(f"cannot reach {self}: {str(error) or 'no answer'}") from None
+            raise cannot_reach(str(self), error) from None
         except (msgspec.DecodeError, RecursionError, UnicodeError):
             raise Unavailable(f"{self} is not a pdmesh daemon") from None
+
+
+def cannot_reach(url: str, error: Exception) -> Unavailable:
+    """The error for an HTTP request that got no response, without aiohttp's particulars."""
+    number = error.errno if isinstance(error, OSError) else None  # negative if the look-up failed
+    cause = os.strerror(number) if number and number > 0 else str(error) or "no answer"
+    return Unavailable(f"cannot reach {url}: {cause}")
 
 
 async def _hosts_of(name: str) -> set[str]:

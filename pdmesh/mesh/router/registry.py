@@ -224,7 +224,7 @@ class Registry:
         if not member:
             return Unavailable("no node of role decode or both has joined this router")
         state = member.node.state
-        why = f"cannot be reached: {member.dial_error}" if member.dial_error else f"is {state}"
+        why = "cannot be reached, and /status says why" if member.dial_error else f"is {state}"
         example = "" if state == "ready" and not member.dial_error else f"; {member.node.id!r} {why}"
         return Unavailable(f"no node of role decode or both is ready for this model{example}")
 

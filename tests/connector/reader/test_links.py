@@ -46,6 +46,19 @@ async def test_shm_gives_way_to_tcp_where_the_system_forbids_it(monkeypatch, cap
 
 
 @linux
+async def test_the_advice_is_logged_once_for_all_peers_and_status_has_only_the_cause(monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "pdmesh")
+    async with connected(reader=NO_RDMA) as (one, reader), connected() as (two, _):
+        monkeypatch.setattr(iovec, "_process_vm_readv", refuse)
+        for owner in (one, two):
+            assert await transport_of_a_load(owner, reader) == "tcp"
+        reasons = [link.reason for link in reader._core.stats().links.values()]
+    assert (caplog.text.count("reading from"), caplog.text.count(shm.HOW_TO_ALLOW)) == (2, 1)
+    assert [reason.partition("; no shm: ")[2].count(";") for reason in reasons] == [0, 0]
+    assert all("no shm: cannot read the peer's memory: " in reason for reason in reasons)
+
+
+@linux
 async def test_a_load_finishes_over_tcp_when_its_link_fails_and_the_next_tries_the_best_again(monkeypatch):
     async with connected(reader=NO_RDMA) as pair:
         assert await transport_of_a_load(*pair) == "shm"

@@ -40,6 +40,8 @@ async def test_both_ends_say_why_the_router_cannot_dial_back(advertise, cause, c
             assert (status.state, len(status.reason) < 200) == ("not_dialled_back", True)
             listed = (await nodes_of(router))["node"]
             assert (listed["state"], listed["reason"]) == ("unreachable", status.reason)
+            with pytest.raises(pdmesh.Unavailable, match=r"'node' cannot be reached, and /status says why$"):
+                router._service.check_ready()  # which API clients hear, so it names no address
     assert "this node is on no router: cannot join the router" in caplog.text
     assert "joined" not in caplog.text
 
@@ -61,12 +63,17 @@ async def test_a_node_joins_once_its_port_opens(caplog):
         (None, "another secret", "unauthorized", "refused our secret"),
         (None, None, "unauthorized", "pass --secret-file"),
         (f"{NO_SUCH_NAME}:8001", None, "unreachable", "cannot resolve"),
+        ("http://127.0.0.1:{}", None, "unreachable", ": Connection refused"),
     ],
 )
 async def test_a_node_says_why_it_cannot_reach_its_router(router, secret, state, cause, caplog):
     async with (
         pdmesh.Router({"node.port": 0, "security.secret": "the mesh's secret"}) as running,
-        Stub("node", routers=[router or running.address], settings={"security.secret": secret}) as stub,
+        Stub(
+            "node",
+            routers=[(router or running.address).format(free_port())],
+            settings={"security.secret": secret},
+        ) as stub,
     ):
         assert (await told(stub, cause)).state == state
     assert cause in caplog.text
