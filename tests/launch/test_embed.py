@@ -62,7 +62,7 @@ async def test_a_port_that_is_taken_is_named(key):
 @pytest.mark.parametrize("kind", [pdmesh.Node, pdmesh.Router])
 async def test_only_loopback_is_open_by_default(kind, monkeypatch):
     monkeypatch.setattr("pdmesh.launch.embed.serving", lambda *_: pytest.fail("it was about to listen"))
-    with pytest.raises(pdmesh.ConfigError, match="--insecure"):
+    with pytest.raises(pdmesh.ConfigError, match="insecure=True"):
         async with kind(SIM | {"node.host": "0.0.0.0"}):
             pass
 
