@@ -82,8 +82,11 @@ class Daemon:
 
     async def measured(self) -> tuple[float, float, float, int]:
         """The longest hold and gap, and all its CPU time, in seconds; and its peak of memory, in bytes."""
-        ticks = self._ticks.value
-        await until(lambda: self._ticks.value > ticks + 2)  # what it does after its reply also counts
+        busy = True
+        while busy:  # what it does after its reply also counts
+            cpu, last_tick = self._cpu.value, self._ticks.value + 10
+            await until(lambda last_tick=last_tick: self._ticks.value >= last_tick)
+            busy = self._cpu.value - cpu > 2 * TICK_SECONDS
         return self._held.value, self._gap.value, self._cpu.value, self._peak()
 
     def _peak(self) -> int:
@@ -98,7 +101,7 @@ async def measure(daemons: list[Daemon], url: str, request: Post) -> tuple[Count
         daemon.reset()
     async with aiohttp.ClientSession() as session:
         replies = await asyncio.gather(*(request.send(session, url) for _ in range(request.copies)))
-    return Counter(status for status, _ in replies), [await daemon.measured() for daemon in daemons]
+    return Counter(status for status, _ in replies), await asyncio.gather(*map(Daemon.measured, daemons))
 
 
 async def run(daemons: list[Daemon], url: str, names: list[str]) -> list[str]:

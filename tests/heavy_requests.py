@@ -193,6 +193,6 @@ KINDS = {
         400,
     ),
     "numbers, many at once": Kind(
-        lambda copies: bulk("x", listed(b"0.25", MAX_VALUES - 8))._replace(copies=copies), "requests", 1, 40
+        lambda copies: bulk("x", listed(b"0.25", MAX_VALUES - 8))._replace(copies=copies), "requests", 1, 20
     ),
 }

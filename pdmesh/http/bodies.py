@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 MAX_BODY_BYTES = 16 << 20
 SMALL_BODY_BYTES = 16 << 10  # never waits for another body
+PIECE_BYTES = 1 << 20
 STALL_SECONDS = 60.0  # for a client to send its body, or to make room for more of its reply
 LINGER_SECONDS = 10.0  # for a refused client to finish sending, so that it gets to read the refusal
 
@@ -87,11 +88,11 @@ async def _read(request: web.Request, max_bytes: int) -> list[bytearray]:
         nbytes += len(piece)
         if nbytes > max_bytes:
             raise web.HTTPRequestEntityTooLarge(max_bytes, nbytes)
-        request[CLAIM].resize(nbytes)
         if nbytes > SMALL_BODY_BYTES:
             await request[_PACER].pace()
+        request[CLAIM].resize(nbytes)
         census.add(piece)
-        if len(pieces[-1]) + len(piece) > SLICE_BYTES:
+        if len(pieces[-1]) >= PIECE_BYTES:
             pieces.append(bytearray())
         pieces[-1] += piece
     return pieces

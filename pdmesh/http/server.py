@@ -23,6 +23,7 @@ from pdmesh.http.api import OpenAIRoutes
 from pdmesh.http.bodies import json_response, sharing
 from pdmesh.http.context import ID_HEADER, request_id
 from pdmesh.http.errors import ErrorResponse
+from pdmesh.http.json_text import SLICE_BYTES
 from pdmesh.mesh.node.service import NodeService
 from pdmesh.mesh.protocol.discovery import Live
 from pdmesh.mesh.protocol.http import checked_key
@@ -58,7 +59,12 @@ async def serving(service: Service, listen: Address, config: Config) -> AsyncIte
         app.add_routes(sim.routes(service))
     # Only with handler_cancellation does a client's disconnect abort its request.
     runner = web.AppRunner(
-        app, handler_cancellation=True, logger=log, access_log=None, shutdown_timeout=SHUTDOWN_SECONDS
+        app,
+        handler_cancellation=True,
+        logger=log,
+        access_log=None,
+        shutdown_timeout=SHUTDOWN_SECONDS,
+        read_bufsize=SLICE_BYTES,
     )
     await runner.setup()
 

@@ -8,6 +8,7 @@ import logging
 import os
 import resource
 import signal
+import sys
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 
 GRACE_SECONDS = 10.0
 DESCRIPTORS = 65536
+ROUTER_SWITCH_SECONDS = 0.0005  # while a thread runs Python, the loop waits so long after each system call
 M_MMAP_THRESHOLD, M_ARENA_MAX = -3, -8  # of glibc's mallopt
 
 
@@ -52,7 +54,7 @@ def spare_address_space() -> None:
         with contextlib.suppress(AttributeError):  # only glibc has it, or needs it
             mallopt = ctypes.CDLL(None).mallopt
             mallopt(M_ARENA_MAX, 1)  # or each thread would reserve 64 MiB
-            mallopt(M_MMAP_THRESHOLD, 32 << 10)  # or freed bodies would stay in the heap
+            mallopt(M_MMAP_THRESHOLD, 256 << 10)  # or freed bodies would stay in the heap
 
 
 def run(
@@ -128,6 +130,8 @@ def serve(
         async with daemon as ready:
             adopt_libraries()
             gc.freeze()  # or each full collection would walk every object of torch, and hold the loop
+            if ready.config.node.role == "router":
+                sys.setswitchinterval(ROUTER_SWITCH_SECONDS)
             on_ready(ready)
             await asyncio.Future()
 
