@@ -8,6 +8,7 @@ import torch
 from pdmesh import KVLayout, KVPool
 
 LAYOUT = KVLayout(layers=3, kv_heads=4, head_dim=32, block_size=8, dtype="float16")
+UNEVEN = KVLayout(layers=2, kv_heads=4, head_dim=12, v_head_dim=7, block_size=4, dtype="float16")
 
 
 def filled(layout=LAYOUT, blocks=32, seed=0):
@@ -48,6 +49,33 @@ def rearranged(pool, dims):
         for layer in range(pool.layout.layers)
     ]
     return KVPool.wrap(pool.layout, tensors, dims=dims)
+
+
+def uneven(pool, form):
+    """A pool whose K and V differ in size, wrapped in another form, and a function that reads its contents.
+
+    The form is the order of a pair's axes, or "packed", where each token's V follows its K.
+    """
+    layout, layers = pool.layout, []
+    for layer in range(layout.layers):
+        halves = pool.layer(layer).tensor_split([layout.block_size * layout.head_dim], -1)
+        layers.append([half.unflatten(-1, (layout.block_size, -1)) for half in halves])
+    if form == "packed":
+        tensors = [torch.cat(layer, -1) for layer in layers]
+        wrapped = KVPool.wrap(layout, tensors)
+        views = [tensor.tensor_split([layout.head_dim], -1) for tensor in tensors]
+    else:
+        order = [("block", "head", "token", "dim").index(axis) for axis in form.split()]
+        dense = torch.contiguous_format
+        tensors = [[half.permute(order).clone(memory_format=dense) for half in layer] for layer in layers]
+        wrapped = KVPool.wrap(layout, tensors, dims=form)
+        views = [[half.permute(*np.argsort(order)) for half in layer] for layer in tensors]
+
+    def read():
+        pages = [torch.cat([half.flatten(2) for half in layer], -1) for layer in views]
+        return torch.stack(pages).view(torch.uint8)
+
+    return wrapped, read
 
 
 def open_descriptors():

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from pdmesh.data.plan import Blocks, Geometry, Shape
+from pdmesh.data.plan import Blocks, Geometry, HalfGeometry, Shape
 from pdmesh.errors import ConfigError
 from pdmesh.layout import ITEM_BYTES, PLAIN, KVLayout, head_bytes
 
@@ -56,15 +56,28 @@ def _allocating(nbytes: int, device: torch.device) -> Iterator[None]:
         raise ConfigError(f"cannot allocate {nbytes / 2**20:,.0f} MiB on {device}: {error}") from None
 
 
+def has_uneven_halves(layout: KVLayout) -> bool:
+    return layout.page_format == PLAIN and layout.v_head_dim != layout.head_dim
+
+
+def split_halves(pages: torch.Tensor, rows: int, k_width: int) -> list[torch.Tensor]:
+    """Views of K and V, each [..., 1, row, width], in dense pages [..., 1, 1, values] with uneven halves."""
+    halves = pages.squeeze(-2).tensor_split([rows * k_width], -1)
+    return [torch.unflatten(half, -1, (rows, -1)) for half in halves]
+
+
 def page_shape(layout: KVLayout) -> Shape:
     """A page as (heads, halves, rows, bytes a row). Only a row has to be dense.
 
     A plain page's halves are K and V, and its rows are tokens. An opaque page's rows are tokens too where
-    its size allows, so that an engine may interleave them with the heads.
+    its size allows, so that an engine may interleave them with the heads. If K and V differ in size, this is
+    only the shape of a dense page, which `split_halves` takes apart.
     """
     heads = len(layout.heads)
     size = head_bytes(layout)
     tokens = layout.block_size
+    if has_uneven_halves(layout):
+        return heads, 1, 1, size
     if layout.page_format == PLAIN:
         return heads, 2, tokens, size // (2 * tokens)
     if tokens % 2 == 0 and size % (tokens * ITEM_BYTES[layout.dtype]) == 0:
@@ -75,18 +88,23 @@ def page_shape(layout: KVLayout) -> Shape:
 class Memory:
     """A pool's memory as the data plane sees it: its geometry, its regions, and copies to and from it.
 
-    Each layer is byte tensors of [block, head, half, row, byte]: one, or one for each half.
+    Each layer is byte tensors of [block, head, half, row, byte]: one, or one for each half. Only the
+    halves of a pair whose rows differ in size may differ in their strides.
     """
 
     def __init__(self, layers: Sequence[Sequence[torch.Tensor]]) -> None:
-        first = layers[0][0]
-        expected = (first.shape, first.stride(), first.device)
+        first, last = layers[0][0], layers[0][-1]
+        uneven = first.shape[-1] != last.shape[-1]
+        forms = [(like.stride(), like.shape, first.device) for like in (first, last if uneven else first)]
         for number, layer in enumerate(layers):
-            if any((tensor.shape, tensor.stride(), tensor.device) != expected for tensor in layer):
+            if len(layer[-1]) != len(first) or any(
+                (tensor.stride(), tensor.shape, tensor.device) != forms[half]
+                for half, tensor in enumerate(layer)
+            ):
                 raise ConfigError(f"layer {number} differs from layer 0 in its blocks, strides or device")
         if first.device.type not in ("cpu", "cuda"):
             raise ConfigError(f"a pool must be on the CPU or a CUDA device, not on {first.device}")
-        if _overlaps_itself(first):
+        if _overlaps_itself(first) or _overlaps_itself(last):
             raise ConfigError("the tensors' elements share memory, as after expand(): they would need a copy")
         self.device = first.device
         self.blocks, heads, halves, rows, row_bytes = first.shape
@@ -96,19 +114,22 @@ class Memory:
             block_stride=first.stride(0),
             head_stride=first.stride(1),
             row_stride=first.stride(3),
+            v=HalfGeometry(last.shape[-1], last.stride(0), last.stride(1), last.stride(3))
+            if uneven
+            else None,
         )
-        if _aliased([base for layer in self.geometry.bases for base in layer], first.stride(0), self.blocks):
+        if _aliased(self.geometry, self.blocks):
             raise ConfigError("two layers, or a layer's K and V, share memory: give each only once")
         self.regions = join_regions(_span(tensor) for layer in layers for tensor in layer)
         # torch's indexed copies go element by element, so they get the widest elements that fit.
         offsets = [number for layer in layers for t in layer for number in (t.data_ptr(), t.storage_offset())]
-        width = math.gcd(8, row_bytes, *first.stride()[:-1], *offsets)
+        width = math.gcd(8, row_bytes, last.shape[-1], *first.stride()[:-1], *last.stride()[:-1], *offsets)
         self._word = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[width]
         self._layers = [[tensor.view(self._word) for tensor in layer] for layer in layers]
 
     @torch.inference_mode()
     def gather(self, layers: range, blocks: Blocks, heads: range, out: torch.Tensor) -> None:
-        """Copy pages to `out`, host bytes as [layer, block, head, half, row, byte].
+        """Copy pages to `out`, host bytes as [layer, block, head, *geometry.head_shape].
 
         On CUDA this and `scatter` only queue the copy on the current stream.
         """
@@ -117,6 +138,9 @@ class Memory:
             tensors = [tensor[:, heads.start : heads.stop] for tensor in self._layers[layer]]
             if self.device.type == "cpu" and len(tensors) == 1 and tensors[0].is_contiguous():
                 torch.index_select(tensors[0], 0, index, out=pages)
+            elif self.geometry.v:
+                halves = [tensor[index].flatten(2) for tensor in tensors]
+                pages.copy_(torch.cat(halves, dim=2).view(pages.shape), non_blocking=True)
             else:
                 pages.copy_(torch.cat([tensor[index] for tensor in tensors], dim=2), non_blocking=True)
 
@@ -126,13 +150,15 @@ class Memory:
         index = torch.from_numpy(blocks).to(self.device)
         for layer, pages in zip(layers, source.view(self._word), strict=True):
             tensors = self._layers[layer]
-            halves = pages.to(self.device, non_blocking=True).chunk(len(tensors), dim=2)
+            near = pages.to(self.device, non_blocking=True)
+            rows, k_width = tensors[0].shape[-2:]
+            halves = split_halves(near, rows, k_width) if self.geometry.v else near.chunk(len(tensors), dim=2)
             for tensor, half in zip(tensors, halves, strict=True):
                 tensor[:, heads.start : heads.stop].index_copy_(0, index, half)
 
     def checksum(self, blocks: Blocks, heads: range, layers: range | None = None) -> int:
         """CRC-32 of these pages, by default of every layer, in an order that no stride changes."""
-        page = (len(heads), *self.geometry.shape[1:])
+        page = (len(heads), *self.geometry.head_shape)
         step = max(1, CHECKSUM_BUFFER // math.prod(page))
         buffer = torch.empty((1, step, *page), dtype=torch.uint8)
         crc = 0
@@ -156,11 +182,12 @@ def _overlaps_itself(tensor: torch.Tensor) -> bool:
     return False
 
 
-def _aliased(bases: list[int], block_stride: int, blocks: int) -> bool:
-    """Whether two of them are equal, or one is where a block of another starts."""
-    stride = max(1, block_stride)
-    ordered = sorted((base % stride, base // stride) for base in bases)
-    return any(
+def _aliased(geometry: Geometry, blocks: int) -> bool:
+    """Whether two bases are equal, or one is where a block of another starts."""
+    strides = max(1, geometry.block_stride), max(1, (geometry.v or geometry.k).block_stride)
+    bases = [(base, strides[half]) for layer in geometry.bases for half, base in enumerate(layer)]
+    ordered = sorted(((stride, base % stride), base // stride) for base, stride in bases)
+    return len({base for base, _ in bases}) < len(bases) or any(
         offset == next_offset and next_block - block < blocks
         for (offset, block), (next_offset, next_block) in itertools.pairwise(ordered)
     )

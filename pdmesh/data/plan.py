@@ -6,8 +6,8 @@ strides do so in long runs.
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, dataclass
 from functools import cached_property, lru_cache, partial
 from typing import Literal, NamedTuple
 
@@ -27,6 +27,16 @@ ADDRESSES = range(2**62)  # sums of two stay inside int64
 
 
 @dataclass(frozen=True)
+class HalfGeometry:
+    """The row size and the strides of one half of a page, K or V."""
+
+    row_bytes: int
+    block_stride: int
+    head_stride: int
+    row_stride: int
+
+
+@dataclass(frozen=True)
 class Geometry:
     """The addresses and strides of a pool's bytes. Strides are in bytes. It is sent in handshakes."""
 
@@ -35,12 +45,30 @@ class Geometry:
     block_stride: int
     head_stride: int
     row_stride: int
+    v: HalfGeometry | None = None  # if V's rows differ in size from K's, which the fields above then describe
+
+    @property
+    def k(self) -> HalfGeometry:
+        return HalfGeometry(self.shape[-1], self.block_stride, self.head_stride, self.row_stride)
+
+    @cached_property
+    def head_shape(self) -> tuple[int, int, int]:
+        """One head's part of a page, in a dense buffer. Halves of unlike size make one row there."""
+        _, halves, rows, row_bytes = self.shape
+        return (1, 1, rows * (row_bytes + self.v.row_bytes)) if self.v else (halves, rows, row_bytes)
+
+    @cached_property
+    def head_form(self) -> tuple[int, ...]:
+        """What two geometries must have in common to exchange pages."""
+        return *self.shape[1:], (self.v or self.k).row_bytes
 
     @property
     def invalid_part(self) -> str:
         """The name of the part of a peer's geometry that is out of range, or "" if it is valid."""
-        strides = self.block_stride, self.head_stride, self.row_stride
-        if min(self.shape) < 1 or not all(stride in ADDRESSES for stride in strides):
+        sizes = astuple(self.k) + astuple(self.v or self.k)
+        if min(self.shape) < 1 or not all(size in ADDRESSES for size in sizes):
+            return "page shape"
+        if self.v and (self.shape[HALF] != 2 or self.v.row_bytes in (0, self.k.row_bytes)):
             return "page shape"
         if {len(halves) for halves in self.bases} != {self.shape[HALF]}:
             return "list of layers"
@@ -68,12 +96,25 @@ class Geometry:
         """`_walk` with a cache, since every read of a link has the same arguments."""
         return lru_cache(maxsize=64)(partial(_walk, self))
 
+    @cached_property
+    def uneven_walk(self) -> Callable[[range, Order], "UnevenWalk"]:
+        return lru_cache(maxsize=64)(partial(_uneven_walk, self))
+
 
 class Walk(NamedTuple):
     """The addresses of some heads of block 0, in pieces of one size and in the order of transfer."""
 
     piece: int
     addresses: NDArray[np.int64]  # [layer, 1, piece]
+
+
+class UnevenWalk(NamedTuple):
+    """The same where K and V differ in size: every row of those heads, in the order of transfer."""
+
+    addresses: NDArray[np.int64]  # [layer, row]
+    lengths: NDArray[np.int64]
+    block_strides: NDArray[np.int64]
+    follows: NDArray[np.bool_]  # whether the next row lies straight after this one, in every page
 
 
 class Pages(NamedTuple):
@@ -86,11 +127,13 @@ class Pages(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return len(self.layers) * len(self.blocks) * len(self.heads) * math.prod(self.geometry.shape[1:])
+        return len(self.layers) * len(self.blocks) * len(self.heads) * math.prod(self.geometry.head_shape)
 
 
 def runs(pages: Pages, order: Order) -> Runs:
     """The ranges that hold `pages`, with neighbours merged."""
+    if pages.geometry.v:
+        return _uneven_runs([pages], order)[0]
     walk = pages.geometry.walk(pages.heads, order, 0)
     addresses = _addresses(pages, walk)
     firsts, lengths = _merge(addresses[1:] - addresses[:-1] == walk.piece, walk.piece)
@@ -101,6 +144,8 @@ def paired_runs(source: Pages, into: Pages) -> tuple[Runs, Runs]:
     """Ranges of equal length, pair by pair, merged where both sides are neighbours."""
     order = source.geometry.order
     sides = (source, into)
+    if source.geometry.v:
+        return _uneven_runs(sides, order)
     piece = min(side.geometry.walk(side.heads, order, 0).piece for side in sides)
     theirs, ours = (_addresses(side, side.geometry.walk(side.heads, order, piece)) for side in sides)
     adjacent = (theirs[1:] - theirs[:-1] == piece) & (ours[1:] - ours[:-1] == piece)
@@ -124,6 +169,36 @@ def _walk(geometry: Geometry, heads: range, order: Order, piece: int) -> Walk:
     head, half, row = (index[order.index(axis)] for axis in (HEAD, HALF, ROW))
     within = (head + heads.start) * geometry.head_stride + row * geometry.row_stride
     return Walk(piece, geometry.base_array[:, None, half] + within)
+
+
+def _uneven_walk(geometry: Geometry, heads: range, order: Order) -> UnevenWalk:
+    assert geometry.v
+    sizes = (len(heads), 2, geometry.shape[ROW])
+    index = np.unravel_index(np.arange(math.prod(sizes)), [sizes[axis] for axis in order])
+    head, half, row = (index[order.index(axis)] for axis in (HEAD, HALF, ROW))
+    lengths, block_strides, head_strides, row_strides = np.array([astuple(geometry.k), astuple(geometry.v)])[
+        half
+    ].T
+    addresses = geometry.base_array[:, half] + (head + heads.start) * head_strides + row * row_strides
+    follows = (np.diff(addresses) == lengths[:-1]).all(axis=0) & (np.diff(block_strides) == 0)
+    return UnevenWalk(addresses, lengths, block_strides, follows)
+
+
+def _uneven_runs(sides: Sequence[Pages], order: Order) -> tuple[Runs, Runs]:
+    """The runs of the first side and of the last. Rows merge first within a page, and then across pages."""
+    walks = [side.geometry.uneven_walk(side.heads, order) for side in sides]
+    rows, _ = _merge(np.all([walk.follows for walk in walks], axis=0), 1)
+    lengths = np.tile(np.add.reduceat(walks[0].lengths, rows), len(sides[0].layers) * len(sides[0].blocks))
+    addresses = [
+        (
+            walk.addresses[layers.start : layers.stop, None, rows]
+            + blocks[:, None] * walk.block_strides[rows]
+        ).ravel()
+        for walk, (_, layers, blocks, _) in zip(walks, sides, strict=True)
+    ]
+    firsts, _ = _merge(np.all([np.diff(each) == lengths[:-1] for each in addresses], axis=0), 1)
+    merged = np.add.reduceat(lengths, firsts)
+    return _pack(addresses[0][firsts], merged), _pack(addresses[-1][firsts], merged)
 
 
 def _addresses(pages: Pages, walk: Walk) -> NDArray[np.int64]:

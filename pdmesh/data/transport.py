@@ -62,7 +62,7 @@ class Read(NamedTuple):
         if (
             self.layers.stop > len(geometry.bases)
             or self.heads.stop > geometry.shape[0]
-            or geometry.shape[1:] != self.into.geometry.shape[1:]
+            or geometry.head_form != self.into.geometry.head_form
         ):
             raise ProtocolError("the owner has no such pages")
         return Pages(geometry, self.layers, self.blocks, self.heads)

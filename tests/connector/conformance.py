@@ -11,7 +11,7 @@ import torch
 
 from pdmesh import Connector, KVLayout, KVPool, LeaseLost, Manifest, Timeout
 from pdmesh.connector.transports import TRANSPORTS
-from tests.pools import LAYOUT, contents, filled, rearranged, refill, same, untouched
+from tests.pools import LAYOUT, UNEVEN, contents, filled, rearranged, refill, same, uneven, untouched
 from tests.waiting import until
 
 MLA = KVLayout(layers=2, kv_heads=1, head_dim=72, block_size=8, page_bytes=8 * 72 * 2, page_format="mla")
@@ -180,6 +180,23 @@ class Conformance:
                 assert torch.equal(contents(pool, [1, 6]), contents(whole, [5, 2])[:, :, heads])
                 assert done.nbytes == decode.bytes_read[self.transport] == 2 * pool.layout.block_bytes
             assert [await lease.wait() for lease in leases] == ["released"] * theirs
+
+    @pytest.mark.parametrize("form", ["packed", "block token head dim"])
+    async def test_k_and_v_may_differ_in_size(self, form):
+        """From an allocated pool to one rank of two in another form, and back."""
+        whole, back = filled(UNEVEN, 8), KVPool(dataclasses.replace(UNEVEN, tp_size=4, tp_rank=3), 8)
+        rank, read = uneven(KVPool(dataclasses.replace(UNEVEN, tp_size=2, tp_rank=1), 8), form)
+        for source, destination, blocks, into in [
+            (whole, rank, [5, 2], [1, 2]),
+            (rank, back, [1, 2], [7, 0]),
+        ]:
+            async with self.pair(source, destination, verify=True) as (prefill, decode):
+                done = await decode.load((await prefill.offer(blocks)).manifest, into)
+            assert done.nbytes == 2 * destination.layout.block_bytes
+        assert torch.equal(read()[:, 1:3], contents(whole, [5, 2])[:, :, 2:])
+        assert read().count_nonzero() == 2 * rank.layout.block_bytes
+        assert torch.equal(contents(back, [7, 0]), contents(whole, [5, 2])[:, :, 3:])
+        assert untouched(back, apart_from=[7, 0])
 
 
 class StagedConformance(Conformance):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from pdmesh import KVLayout, KVPool
 from pdmesh.data.plan import Pages, paired_runs, runs
 from pdmesh.data.pool import memory_of
-from tests.pools import LAYOUT, contents, filled, rearranged
+from tests.pools import LAYOUT, UNEVEN, contents, filled, rearranged, uneven
 
 SMALL = KVLayout(layers=2, kv_heads=3, head_dim=4, block_size=2, dtype="uint8")
 orders = st.permutations(["block", "head", "kv", "token"]).map(lambda axes: [*axes, "dim"])
@@ -22,15 +22,8 @@ def pages(pool, blocks, layers=None, heads=None):
     )
 
 
-@settings(derandomize=True, deadline=None, max_examples=150)
-@given(orders, orders, block_lists, block_lists, st.integers(1, 6), st.integers(1, 3), st.booleans())
-def test_a_plan_moves_what_indexing_would(theirs, ours, blocks, into, count, heads, paired):
-    source, destination = rearranged(filled(SMALL, 6), theirs), rearranged(KVPool(SMALL, 6), ours)
-    blocks, into = blocks[:count], into[:count]
-    sent, received = (
-        pages(source, blocks, heads=range(3 - heads, 3)),
-        pages(destination, into, heads=range(heads)),
-    )
+def move(sent, received, paired):
+    """Carry out a plan as a one-sided read does, or as a stream."""
     if paired:
         for (start, length), (end, same_length) in zip(
             *(side.tolist() for side in paired_runs(sent, received)), strict=True
@@ -44,6 +37,18 @@ def test_a_plan_moves_what_indexing_would(theirs, ours, blocks, into, count, hea
             ctypes.memmove(address, stream[:length], length)
             stream = stream[length:]
         assert not stream
+
+
+@settings(derandomize=True, deadline=None, max_examples=150)
+@given(orders, orders, block_lists, block_lists, st.integers(1, 6), st.integers(1, 3), st.booleans())
+def test_a_plan_moves_what_indexing_would(theirs, ours, blocks, into, count, heads, paired):
+    source, destination = rearranged(filled(SMALL, 6), theirs), rearranged(KVPool(SMALL, 6), ours)
+    blocks, into = blocks[:count], into[:count]
+    sent, received = (
+        pages(source, blocks, heads=range(3 - heads, 3)),
+        pages(destination, into, heads=range(heads)),
+    )
+    move(sent, received, paired)
     expected = torch.zeros_like(contents(destination))
     expected[:, into, :heads] = contents(source, blocks)[:, :, 3 - heads :]
     assert torch.equal(contents(destination), expected)
@@ -62,3 +67,33 @@ def test_like_strides_move_whole_halves_even_with_tokens_before_heads():
     pool = rearranged(KVPool(LAYOUT, 8), ["kv", "block", "token", "head", "dim"])
     theirs, _ = paired_runs(pages(pool, [5, 2]), pages(pool, [0, 6]))
     assert set(theirs[:, 1]) == {LAYOUT.page_bytes // 2}
+
+
+forms = st.just("packed") | st.permutations(["block", "head", "token"]).map(
+    lambda axes: " ".join(axes) + " dim"
+)
+
+
+@settings(derandomize=True, deadline=None, max_examples=80)
+@given(forms, forms, block_lists, block_lists, st.integers(1, 6), st.integers(1, 4), st.booleans())
+def test_so_does_a_plan_whose_k_and_v_differ_in_size(theirs, ours, blocks, into, count, heads, paired):
+    (source, sent), (destination, received) = (
+        uneven(filled(UNEVEN, 6), theirs),
+        uneven(KVPool(UNEVEN, 6), ours),
+    )
+    blocks, into = blocks[:count], into[:count]
+    move(
+        pages(source, blocks, heads=range(4 - heads, 4)), pages(destination, into, heads=range(heads)), paired
+    )
+    expected = torch.zeros_like(received())
+    expected[:, into, :heads] = sent()[:, blocks, 4 - heads :]
+    assert torch.equal(received(), expected)
+
+
+def test_k_and_v_of_different_sizes_merge_as_far_as_they_are_neighbours():
+    pool, page = KVPool(UNEVEN, 8), UNEVEN.page_bytes
+    theirs, _ = paired_runs(pages(pool, [2, 3, 4, 0], range(1)), pages(pool, [5, 6, 0, 1], range(1)))
+    assert theirs[:, 1].tolist() == [2 * page, page, page]
+    pair, _ = uneven(pool, "block token head dim")
+    theirs, _ = paired_runs(pages(pair, [2], range(1)), pages(pair, [5], range(1)))
+    assert theirs[:, 1].tolist() == [page * 12 // 19, page * 7 // 19]

@@ -1,5 +1,6 @@
 import dataclasses
 import re
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from pdmesh import ConfigError, KVLayout, KVPool
 from pdmesh.data.memory import HUGE_PAGE
 from pdmesh.data.pool import memory_of
-from tests.pools import LAYOUT, filled, rearranged, untouched
+from tests.pools import LAYOUT, UNEVEN, filled, rearranged, uneven, untouched
 
 THP = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 
@@ -121,3 +122,43 @@ def test_a_checksum_ignores_strides_and_sees_every_byte():
     assert memory_of(pool).checksum(blocks[::-1].copy(), heads) != before
     pool.layer(2).view(torch.uint8)[2, 2, 1, 7, 63] ^= 1
     assert memory_of(pool).checksum(blocks, heads) != before
+
+
+def test_padded_pages_are_wrapped_where_they_lie():
+    layout = KVLayout(layers=2, kv_heads=1, head_dim=1, dtype="int8", page_bytes=1000, sharing="opaque")
+    padded = zeros(2, 5, 1, 1, 4096, dtype=torch.int8)
+    pool = KVPool.wrap(layout, padded[..., :1000])
+    geometry = memory_of(pool).geometry
+    assert (geometry.bases[1][0], geometry.block_stride) == (padded[1].data_ptr(), 4096)
+
+
+@pytest.mark.parametrize("form", ["packed", "block token head dim"])
+def test_a_checksum_of_k_and_v_of_different_sizes_ignores_their_form(form):
+    pool, blocks, heads = filled(UNEVEN), np.array([9, 2]), range(1, 3)
+    expected = zlib.crc32(pool.layer(1)[blocks, 1:3].numpy().tobytes())
+    for each in (pool, uneven(pool, form)[0]):
+        assert memory_of(each).checksum(blocks, heads, range(1, 2)) == expected
+
+
+@pytest.mark.parametrize(
+    ("layer", "dims", "complaint"),
+    [
+        (
+            lambda: (zeros(5, 4, 4, 7), zeros(5, 4, 4, 12)),
+            None,
+            "half pages of 224 bytes; the layout's have 384",
+        ),
+        (
+            lambda: (zeros(5, 4, 4, 12),) * 2,
+            "block head token dim",
+            '"dim" has size 12, but the layout says 7',
+        ),
+        (lambda: (zeros(5, 4, 4, 12), zeros(6, 4, 4, 7)), None, "differs from layer 0 in its blocks"),
+        (lambda: (zeros(5, 4, 4, 12), zeros(1, 4, 4, 7).expand(5, -1, -1, -1)), None, "would need a copy"),
+        (lambda: (k := zeros(5, 4, 4, 12), k[..., :7]), None, "share memory"),
+        (lambda: zeros(5, 4, 19, 4), None, r"not \[block, head, 4, 19\]"),
+    ],
+)
+def test_k_and_v_of_different_sizes_must_each_fit(layer, dims, complaint):
+    with pytest.raises(ConfigError, match=complaint):
+        KVPool.wrap(UNEVEN, [layer(), layer()], dims)

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from pdmesh import KVPool, ProtocolError, Unavailable
+from pdmesh.data.plan import HalfGeometry
 from pdmesh.data.shm import ShmHandshakeRequest, ShmTransport
 from tests.data.conformance import Conformance
 from tests.pools import LAYOUT, filled, untouched
@@ -31,6 +32,8 @@ class TestShm(Conformance):
             {"bases": ((2**64 - 1, 0),) * 3},
             {"bases": ((0, 0),)},
             {"block_stride": 2**63},
+            {"v": HalfGeometry(128, 4096, 1024, 128)},
+            {"v": HalfGeometry(64, 4096, 1024, 64)},
         ],
     )
     async def test_an_answer_that_makes_no_sense_is_refused_and_moves_no_byte(self, change):

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from pdmesh.cache.tiers.arena import Arena
-from pdmesh.data.memory import allocate
+from pdmesh.data.memory import allocate, page_shape
 from pdmesh.data.plan import Blocks
 from pdmesh.data.pool import KVPool, memory_of
 from pdmesh.data.staging.copier import Copier
@@ -31,7 +31,7 @@ class CopyChannel:
     def __init__(self, pool: KVPool, arena: Arena) -> None:
         self.layers = pool.layout.layers
         self._memory = memory_of(pool)
-        self._page = self._memory.geometry.shape
+        self._page = page_shape(pool.layout)
         self._page_bytes = pool.layout.page_bytes
         self._heads = range(self._page[0])
         self._slots = arena.tensor.view(arena.slots, self.layers, *self._page)

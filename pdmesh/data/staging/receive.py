@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from pdmesh.data.memory import HOST, Memory, Region, allocate, allocate_host
-from pdmesh.data.plan import Geometry, Pages
+from pdmesh.data.plan import Geometry, HalfGeometry, Pages
 from pdmesh.data.staging.copier import Copier
 from pdmesh.data.transport import SMALL_BYTES, Link, Read, ThreadedLink
 from pdmesh.errors import TransferError
@@ -68,8 +68,8 @@ class ReceiveStaging:
     async def _receive(self, read: Read, link: Link, slot: torch.Tensor) -> None:
         geometry, layers, blocks, heads = read.into
         pool = self._pools[id(geometry)]
-        pages = slot[: read.into.nbytes].view(len(layers), len(blocks), len(heads), *geometry.shape[1:])
-        await link.read(read._replace(into=_as_pages(pages)))
+        pages = slot[: read.into.nbytes].view(len(layers), len(blocks), len(heads), *geometry.head_shape)
+        await link.read(read._replace(into=_as_pages(pages, geometry)))
         try:
             copy = self._copier.submit(
                 lambda: pool.scatter(layers, blocks, heads, pages), after_kernels=False
@@ -82,11 +82,13 @@ class ReceiveStaging:
         self._copier.close()
 
 
-def _as_pages(pages: torch.Tensor) -> Pages:
-    """All of a dense [layer, block, head, half, row, byte] tensor."""
-    layers, blocks, heads, halves, rows, row_bytes = pages.shape
-    layer_stride, block_stride, head_stride, half_stride, row_stride, _ = pages.stride()
+def _as_pages(pages: torch.Tensor, like: Geometry) -> Pages:
+    """All of a dense [layer, block, head, *like.head_shape] tensor."""
+    layers, blocks, heads = pages.shape[:3]
+    layer_stride, block_stride, head_stride = pages.stride()[:3]
+    _, halves, rows, row_bytes = like.shape
     starts = range(pages.data_ptr(), pages.data_ptr() + pages.numel(), layer_stride)
-    bases = tuple(tuple(start + half * half_stride for half in range(halves)) for start in starts)
-    geometry = Geometry(bases, (heads, halves, rows, row_bytes), block_stride, head_stride, row_stride)
+    bases = tuple(tuple(start + half * rows * row_bytes for half in range(halves)) for start in starts)
+    v = like.v and HalfGeometry(like.v.row_bytes, block_stride, head_stride, like.v.row_bytes)
+    geometry = Geometry(bases, (heads, halves, rows, row_bytes), block_stride, head_stride, row_bytes, v)
     return Pages(geometry, range(layers), np.arange(blocks), range(heads))

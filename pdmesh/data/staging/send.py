@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from pdmesh.data.memory import Memory, allocate_host, page_shape
+from pdmesh.data.memory import Memory, allocate_host, page_shape, split_halves
 from pdmesh.data.staging.copier import Copier
 from pdmesh.data.staging.windows import WindowCopy, WindowTable
 from pdmesh.data.transport import SLICE_BYTES
@@ -48,7 +48,9 @@ class SendStaging:
         if self._pages is None:
             memory = allocate_host(self._capacity * layout.block_bytes, self._pool.device)
             self._pages = memory.view(layout.layers, self._capacity, *page_shape(layout))
-        return Memory([[layer] for layer in self._pages])
+        _, _, rows, row_bytes = self._pool.geometry.shape
+        uneven = self._pool.geometry.v
+        return Memory([split_halves(layer, rows, row_bytes) if uneven else [layer] for layer in self._pages])
 
     def apply(self, event: Callable[[WindowTable], None]) -> None:
         """Tell the table of an event, and make the copies that follow. Call it on the copy engine's thread.
