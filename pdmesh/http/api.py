@@ -108,9 +108,9 @@ class OpenAIRoutes:
         self, request: web.Request, parsed: ApiRequest, transfer: KVTransferParams
     ) -> tuple[ApiRequest, ApiReply]:
         request[CLAIM].resize(sum(map(prompt_bytes, parsed.requests)))
-        if not (parsed.stream or transfer.is_prefill):
-            check_reply_size(parsed.requests[0].sampling, len(parsed.requests))
         model = await self._resolve_model(parsed.model)
+        if not (parsed.stream or transfer.is_prefill):
+            check_reply_size(parsed.requests[0].sampling, len(parsed.requests), model.max_length)
         requests = [replace(with_context(each, request), model=model.name) for each in parsed.requests]
         requests = transfer.apply(requests)
         prompts: list[GrowingJson] = []

@@ -19,12 +19,13 @@ MAX_REPLY_BYTES = 256 << 20
 MAX_REPLY_LOGPROBS = 3_000_000  # of tokens and of their alternatives
 
 
-def check_reply_size(sampling: Sampling, prompts: int) -> None:
+def check_reply_size(sampling: Sampling, prompts: int, max_length: int) -> None:
     """Refuse a reply that is sure to pass the limit. `max_tokens` alone does not say how long it will be."""
     if sampling.logprobs is not None:
         may_stop = sampling.stop or sampling.stop_token_ids or not sampling.ignore_eos
         tokens = max(sampling.min_tokens, 0 if may_stop else sampling.max_tokens or 0)
-        _check_logprobs(prompts * sampling.n * tokens * (1 + sampling.logprobs))
+        if (sampling.max_tokens or tokens) < max_length:  # or else it gets context_length_exceeded
+            _check_logprobs(prompts * sampling.n * tokens * (1 + sampling.logprobs))
 
 
 def _check_logprobs(count: int) -> None:
