@@ -1,5 +1,6 @@
 """The shape of a KV cache, which two peers must agree on before any byte moves."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
@@ -192,6 +193,16 @@ def check_compatible(ours: KVLayout, theirs: KVLayout, group: str = "") -> None:
     for name in names:
         check_equal(where + name, getattr(ours, name), getattr(theirs, name))
     check_equal(where + "page_bytes per head", head_bytes(ours), head_bytes(theirs))
+
+
+def check_groups(ours: Mapping[str, KVLayout], theirs: Mapping[str, KVLayout]) -> None:
+    """Raise Mismatch unless the groups that both have are compatible. A lone pool is the group ""."""
+    if ("" in ours) != ("" in theirs):
+        here, there = ("a lone pool" if "" in names else list(names) for names in (ours, theirs))
+        raise Mismatch(f"groups differ: {here} here, {there} at the peer")
+    for name, layout in ours.items():
+        if name in theirs:
+            check_compatible(layout, theirs[name], name)
 
 
 def check_equal(field: str, ours: object, theirs: object) -> None:

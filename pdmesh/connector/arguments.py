@@ -2,13 +2,39 @@
 
 from array import array
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
+from typing import Any
 
 import numpy as np
 
+from pdmesh.connector.manifest import MAX_KEY
+from pdmesh.connector.protocol import MAX_ATTACHMENT_BYTES
 from pdmesh.data.plan import Blocks
-from pdmesh.errors import InvalidRequest
+from pdmesh.data.pool import KVPool
+from pdmesh.errors import ConfigError, InvalidRequest
+
+# Each is one pool's, or a mapping from groups' names.
+Pools = KVPool | Mapping[str, KVPool]
+BlockLists = Sequence[int] | Mapping[str, Sequence[int]]
+Skips = int | Mapping[str, int]
+
+
+def as_groups(given: Pools) -> dict[str, KVPool]:
+    """A connector's pools by group. A lone pool is the group ""."""
+    pools = dict(given) if isinstance(given, Mapping) else {"": given}
+    for pool in pools.values():
+        if not isinstance(pool, KVPool):
+            raise ConfigError(f"a connector needs a KVPool, not {type(pool).__name__}: see KVPool.wrap")
+    if not pools:
+        raise ConfigError("a connector needs at least one pool")
+    ranks = {name: (pool.layout.tp_rank, pool.layout.tp_size) for name, pool in pools.items()}
+    if len(set(ranks.values())) > 1:
+        raise ConfigError(
+            f"a connector's groups must have one tp_rank and tp_size, not {ranks}: "
+            'give sharing="replicated" to a group that every rank holds whole'
+        )
+    return pools
 
 
 def count(name: str, given: object, least: int = 0) -> int:
@@ -21,6 +47,67 @@ def seconds(name: str, given: object) -> float:
     if not isinstance(given, Real) or not 0 <= float(given) <= 1e9:
         raise InvalidRequest(f"{name} must be a finite number of seconds, not {given!r}")
     return float(given)
+
+
+def checked_key(given: object) -> str | None:
+    if given is None or (isinstance(given, str) and len(given) <= MAX_KEY):
+        return given
+    raise InvalidRequest(f"a key must be a string of at most {MAX_KEY} characters")
+
+
+def checked_attachment(given: object) -> bytes:
+    """A private copy of `given`."""
+    if not isinstance(given, bytes | bytearray | memoryview):
+        raise InvalidRequest(f"an attachment must be bytes, not {type(given).__name__}")
+    data = bytes(given)
+    if len(data) > MAX_ATTACHMENT_BYTES:
+        raise InvalidRequest(
+            f"an attachment of {len(data):,} bytes is over the limit of {MAX_ATTACHMENT_BYTES:,}"
+        )
+    return data
+
+
+def check_group(name: object, pools: Mapping[str, KVPool]) -> None:
+    if not (isinstance(name, str) and name in pools):
+        have = "a lone pool" if "" in pools else ", ".join(map(repr, pools))
+        raise InvalidRequest(f"there is no group {name!r}: this connector has {have}")
+
+
+def block_lists(
+    name: str, given: BlockLists, pools: Mapping[str, KVPool], *, distinct: bool = False
+) -> dict[str, Blocks]:
+    """A private list for every group, which is empty for those that `given` leaves out."""
+    lists = _by_group(name, given, pools)
+    return {
+        group: block_list(_item(name, group), lists.get(group, ()), pool.blocks, distinct=distinct)
+        for group, pool in pools.items()
+    }
+
+
+def skips(given: Skips, pools: Mapping[str, KVPool]) -> dict[str, int]:
+    """A count for every group. The default, 0, serves for a connector with groups too."""
+    counts = {} if type(given) is int and not given else _by_group("skip", given, pools)
+    return {group: count(_item("skip", group), counts[group]) if group in counts else 0 for group in pools}
+
+
+def _by_group(name: str, given: object, pools: Mapping[str, KVPool]) -> Mapping[str, Any]:
+    if not isinstance(given, Mapping):
+        if "" not in pools:
+            raise InvalidRequest(f"`{name}` must be a mapping from the groups {', '.join(map(repr, pools))}")
+        return {"": given}
+    for group in given:
+        check_group(group, pools)
+    return given
+
+
+def _item(name: str, group: str) -> str:
+    return f"{name}[{group!r}]" if group else name
+
+
+def snapshots(given: BlockLists) -> BlockLists:
+    if isinstance(given, Mapping):
+        return {group: snapshot(blocks) for group, blocks in given.items()}
+    return snapshot(given)
 
 
 def snapshot(given: Sequence[int]) -> list[int]:

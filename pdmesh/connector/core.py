@@ -2,26 +2,35 @@
 
 import asyncio
 import contextlib
-from collections.abc import Coroutine, Sequence
+from collections.abc import Coroutine
 from dataclasses import dataclass
 from typing import Any, Self
 
 from pdmesh.address import Address
 from pdmesh.config.schema import TransferConfig
-from pdmesh.connector.arguments import block_list, count
+from pdmesh.connector.arguments import (
+    BlockLists,
+    Pools,
+    Skips,
+    as_groups,
+    block_lists,
+    checked_attachment,
+    checked_key,
+    count,
+)
 from pdmesh.connector.future import on_loop
-from pdmesh.connector.manifest import MAX_KEY
 from pdmesh.connector.owner.lease import Lease
 from pdmesh.connector.owner.offer import OwnerContext
 from pdmesh.connector.owner.service import Owner
 from pdmesh.connector.reader.context import ReaderContext
-from pdmesh.connector.reader.load import Loaded, Manifests, Reader
+from pdmesh.connector.reader.load import Loaded, Reader
 from pdmesh.connector.reader.owners import LinkReport, RemoteOwners
+from pdmesh.connector.reader.roster import Manifests
 from pdmesh.connector.transports import TRANSPORTS, Transports
 from pdmesh.control.endpoint import Endpoint
 from pdmesh.control.keys import Secrets
 from pdmesh.data.plan import Blocks
-from pdmesh.data.pool import KVPool, memory_of
+from pdmesh.data.pool import KVPool
 from pdmesh.data.staging.copier import fence
 from pdmesh.errors import InvalidRequest
 from pdmesh.tasks import uninterruptible
@@ -41,10 +50,10 @@ class ConnectorStats:
 
 
 class ConnectorCore:
-    """One pool's owner, reader and transports. `Connector` is its public face, and documents its calls.
+    """A connector's owner, reader and transports. `Connector` is its public face, and documents its calls.
 
     The endpoint is borrowed, so that a node's own calls can share the control port. Its hello must carry the
-    pool's layout. Its server listens only inside this object's `async with`, since the handlers need the
+    pools' layouts. Its server listens only inside this object's `async with`, since the handlers need the
     transports. The lender closes the endpoint afterwards: `async with endpoint, core`.
     """
 
@@ -53,7 +62,7 @@ class ConnectorCore:
 
     def __init__(
         self,
-        pool: KVPool,
+        pool: Pools,
         endpoint: Endpoint,
         config: TransferConfig,
         *,
@@ -62,14 +71,15 @@ class ConnectorCore:
         data_port: int = 0,
         insecure: bool = False,
     ) -> None:
-        self.pool = pool
+        self.pools = as_groups(pool)
         self.address = ""  # what peers dial, once it is open
         self.bytes_read = dict.fromkeys(TRANSPORTS, 0)
-        self.transports = Transports({"": pool}, config, endpoint.server)
+        self.transports = Transports(self.pools, config, endpoint.server)
         self.owners = RemoteOwners(endpoint, self.transports, config)
         self._reader = Reader(
-            ReaderContext(pool.layout, memory_of(pool), endpoint, self.owners, config, self.bytes_read)
+            ReaderContext(self.pools, endpoint.hello.layouts, endpoint, self.owners, config, self.bytes_read)
         )
+        self._device = next(iter(self.pools.values())).device
         self._server = endpoint.server
         self._config = config
         self._listen = listen
@@ -101,21 +111,35 @@ class ConnectorCore:
         await uninterruptible(self._exit.aclose())
 
     @property
+    def pool(self) -> KVPool:
+        if "" not in self.pools:
+            raise AttributeError("this connector has groups, and no lone pool: use `pools`")
+        return self.pools[""]
+
+    @property
     def leases(self) -> int:
         """The number of open leases."""
         return len(self.owner.table.open) if self.address else 0
 
     async def offer(
-        self, blocks: Sequence[int], *, ready: bool = True, readers: int | None = 1, key: str | None = None
+        self,
+        blocks: BlockLists,
+        *,
+        ready: bool = True,
+        readers: int | None = 1,
+        key: str | None = None,
+        growing: bool = False,
+        attachment: bytes | None = None,
     ) -> Lease:
         self.check_open()
-        readers = None if readers is None else count("readers", readers, least=1)
-        if key is not None and not (isinstance(key, str) and len(key) <= MAX_KEY):
-            raise InvalidRequest(f"a key must be a string of at most {MAX_KEY} characters")
         offer, lease = self.owner.offer(
-            block_list("blocks", blocks, self.pool.blocks), readers=readers, key=key
+            block_lists("blocks", blocks, self.pools),
+            readers=None if readers is None else count("readers", readers, least=1),
+            key=checked_key(key),
+            growing=bool(growing),
+            attachment=None if attachment is None else checked_attachment(attachment),
         )
-        copy = offer.mark_ready(self.pool.layout.layers, len(offer.blocks)) if ready else None
+        copy = offer.mark_ready() if ready else None
         if copy and offer.context.wait_for_copies:
             try:
                 await uninterruptible(asyncio.wrap_future(copy))
@@ -132,9 +156,9 @@ class ConnectorCore:
     def load(
         self,
         manifest: Manifests,
-        into: Sequence[int],
+        into: BlockLists,
         *,
-        skip: int = 0,
+        skip: Skips = 0,
         timeout: float | None = None,
         offer_timeout: float | None = None,
     ) -> Coroutine[Any, Any, Loaded]:
@@ -142,12 +166,23 @@ class ConnectorCore:
 
         It is no `async def`, because the load must follow the kernels that the calling thread has queued.
         """
-        kernels_done = fence(self.pool.device)
+        kernels_done = fence(self._device)
         seconds = self._config.timeout_seconds if timeout is None else timeout
 
         async def run() -> Loaded:
             self.check_open()
             return await self._reader.load(manifest, into, skip, seconds, offer_timeout, kernels_done)
+
+        return run()
+
+    def hold(self, manifest: Manifests) -> Coroutine[Any, Any, None]:
+        """Make a hold, which lasts until it is cancelled. Any thread may call this; the loop awaits it."""
+        self.check_open()
+        roster = self._reader.roster(manifest)
+
+        async def run() -> None:
+            if self._open:
+                await self._reader.hold(roster)
 
         return run()
 
@@ -174,21 +209,20 @@ class ConnectorCore:
         transports = self.transports
         always_staged = transports.staged == set(transports.opened)
         context = OwnerContext(
-            self.pool.layout,
+            self.pools,
             transports.copier,
-            next(iter(transports.send_staging), None),
+            transports.send_staging,
             always_staged,
             wait_for_copies=always_staged and self._config.staging == "sync",
         )
-        return Owner(self._server, memory_of(self.pool), context, self.address, self._config.lease_seconds)
+        return Owner(self._server, context, self.address, self._config.lease_seconds)
 
     def _leased(self, lease: str, group: int, layers: range, positions: range, *, staged: bool) -> Blocks:
         """The transports' lease check. They open before the owner exists, so it is looked up late."""
-        return self.owner.leased(lease, layers, positions, staged=staged)
+        return self.owner.leased(lease, group, layers, positions, staged=staged)
 
 
-def endpoint_for(pool: KVPool, config: TransferConfig, *, secret: Secrets, model_id: str) -> Endpoint:
+def endpoint_for(pool: Pools, config: TransferConfig, *, secret: Secrets, model_id: str) -> Endpoint:
     """A new endpoint whose hello describes `pool`, as a ConnectorCore needs."""
-    return Endpoint(
-        secret=secret, layout=pool.layout, model_id=model_id, silence_seconds=config.silence_seconds
-    )
+    layouts = {name: each.layout for name, each in as_groups(pool).items()}
+    return Endpoint(secret=secret, layouts=layouts, model_id=model_id, silence_seconds=config.silence_seconds)

@@ -1,17 +1,25 @@
 """The calls that a reader makes to an owner. docs/develop/protocol.md puts them in order."""
 
 import zlib
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Annotated, Literal
 
 import numpy as np
 from msgspec import Meta, Raw, Struct
 
-from pdmesh.connector.manifest import Key, LeaseId, ManifestMessage
-from pdmesh.control.messages import Budget, Method
+from pdmesh.connector.manifest import BlockIds, Key, LeaseId, ManifestMessage
+from pdmesh.control.messages import Budget, GroupName, Method
 from pdmesh.data.plan import Blocks
 
-Position = Annotated[int, Meta(ge=0, lt=2**31)]
+MAX_ATTACHMENT_BYTES = 1 << 20
+LAST_POSITION = 2**31 - 1
+
+Position = Annotated[int, Meta(ge=0, lt=LAST_POSITION + 1)]
 LoadId = Annotated[str, Meta(max_length=32)]
+Named = dict[GroupName, BlockIds]  # the blocks that a growing lease has gained
+# Why a reader lets a lease go: it has read, and asks for confirmation; its load takes nothing from this
+# owner; it does not want the KV, or has failed; or the KV does not go with its own.
+Reason = Literal["read", "unneeded", "declined", "refused"]
 
 
 class LinkRequest(Struct):
@@ -29,12 +37,20 @@ class LinkReply(Struct):
 
 
 class Follow(Struct):
-    """A subscription to a lease's Ready notices."""
+    """A subscription to the Ready notices of one group of a lease."""
 
     lease: LeaseId
     load: LoadId
     staged: bool
     start: Position  # the first position that this load still needs
+    group: GroupName = ""
+
+
+class Growth(Struct):
+    """A subscription to the blocks that a growing lease gains. It ends when the lease is sealed."""
+
+    lease: LeaseId
+    known: dict[GroupName, Position]  # how many blocks of each group the reader has been told of
 
 
 class Ready(Struct, omit_defaults=True):
@@ -50,6 +66,7 @@ class Consumed(Struct):
     lease: LeaseId
     load: LoadId
     position: Position
+    group: GroupName = ""
 
 
 class Renew(Struct):
@@ -65,6 +82,8 @@ class Checksum(Struct):
     lease: LeaseId
     positions: tuple[Position, Position]
     heads: tuple[Position, Position]
+    group: GroupName = ""
+    layers: tuple[Position, Position] | None = None  # by default, all
 
 
 class Release(Struct, omit_defaults=True):
@@ -73,11 +92,24 @@ class Release(Struct, omit_defaults=True):
     lease: LeaseId
     key: Key | None = None
     load: LoadId = ""
-    digest: int = 0  # of the block list that the reader used; the owner confirms only its own
+    digest: int = 0  # of the block lists that the reader used; the owner confirms only its own
+    reason: Reason | None = None  # protocol 1 gives none
+    neighbours: bool = False  # this reader's engine calls a `readers=None` owner only from its neighbours
 
 
-def digest(blocks: Blocks) -> int:
-    return zlib.crc32(blocks.astype("<i8", copy=False).data)
+class Attached(Struct):
+    """The confirmation of a lease that has an attachment."""
+
+    attachment: Annotated[bytes, Meta(max_length=MAX_ATTACHMENT_BYTES)] = b""
+
+
+def digest(groups: Mapping[str, Blocks]) -> int:
+    crc = 0
+    for name in sorted(groups):
+        if name:
+            crc = zlib.crc32(f"{name}\0{len(groups[name])}\0".encode(), crc)
+        crc = zlib.crc32(groups[name].astype("<i8", copy=False).data, crc)
+    return crc
 
 
 def ring_blocks(ring: range, positions: range) -> Blocks:
@@ -88,7 +120,9 @@ def ring_blocks(ring: range, positions: range) -> Blocks:
 LINK: Method[LinkRequest, LinkReply] = Method("link", LinkRequest, LinkReply, needs_same_kv=True)
 FIND: Method[str, ManifestMessage] = Method("find", str, ManifestMessage, needs_same_kv=True)
 FOLLOW: Method[Follow, Ready] = Method("follow", Follow, Ready, needs_same_kv=True)
+GROWTH: Method[Growth, Named] = Method("growth", Growth, Named, needs_same_kv=True, since=2)
 CONSUMED: Method[Consumed, None] = Method("consumed", Consumed, None)
 RENEW: Method[Renew, None] = Method("renew", Renew, None)
 CHECKSUM: Method[Checksum, int] = Method("checksum", Checksum, int, needs_same_kv=True)
-RELEASE: Method[Release, bool] = Method("release", Release, bool)  # whether the lease was intact
+# Its reply says whether the lease was intact.
+RELEASE: Method[Release, bool | Attached] = Method("release", Release, bool | Attached)

@@ -3,22 +3,40 @@
 import asyncio
 import contextlib
 import threading
-from collections.abc import Coroutine, Sequence
+from collections.abc import Coroutine
 from concurrent.futures import Future, wait
 from typing import Any, Self, TypeVar, Unpack
 
 import uvloop
 
-from pdmesh.connector.arguments import snapshot
+from pdmesh.connector.arguments import BlockLists, Pools, Skips, snapshots
 from pdmesh.connector.connector import Connector
 from pdmesh.connector.future import LoopFuture, check_may_block
 from pdmesh.connector.options import ConnectorOptions
 from pdmesh.connector.owner.lease import Lease
-from pdmesh.connector.reader.load import Loaded, Manifests
+from pdmesh.connector.reader.load import Loaded
+from pdmesh.connector.reader.roster import Manifests
 from pdmesh.data.pool import KVPool
 from pdmesh.errors import InvalidRequest
 
 T = TypeVar("T")
+
+
+class Hold:
+    """Leases that a SyncConnector is renewing."""
+
+    def __init__(self, renewing: Future[None]) -> None:
+        self._renewing = renewing
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Stop renewing, and release nothing. It never blocks, and may be called twice."""
+        self._renewing.cancel()
 
 
 class SyncConnector:
@@ -28,7 +46,7 @@ class SyncConnector:
     futures run on its own thread, so they may start a load or a release, but not wait for anything.
     """
 
-    def __init__(self, pool: KVPool, **options: Unpack[ConnectorOptions]) -> None:
+    def __init__(self, pool: Pools, **options: Unpack[ConnectorOptions]) -> None:
         self._connector = Connector(pool, **options)
         self._core = self._connector._core
         self._lock = threading.Lock()  # so that no call is queued on a loop that has stopped
@@ -42,7 +60,7 @@ class SyncConnector:
         except BaseException:
             self._stop()
             raise
-        self.pool = pool
+        self.pools = self._connector.pools
         self.address = self._connector.address
         self.bytes_read = self._connector.bytes_read
 
@@ -53,17 +71,31 @@ class SyncConnector:
         self.close()
 
     @property
+    def pool(self) -> KVPool:
+        """See Connector.pool."""
+        return self._connector.pool
+
+    @property
     def leases(self) -> int:
         """The number of open leases."""
         return self._connector.leases
 
     def offer(
-        self, blocks: Sequence[int], *, ready: bool = True, readers: int | None = 1, key: str | None = None
+        self,
+        blocks: BlockLists,
+        *,
+        ready: bool = True,
+        readers: int | None = 1,
+        key: str | None = None,
+        growing: bool = False,
+        attachment: bytes | None = None,
     ) -> Lease:
         """See Connector.offer. Wait for the lease with `wait_sync`, or poll its `outcome`."""
         check_may_block(self._loop, "offer")
         lease = self._call(
-            self._connector.offer(blocks, ready=False, readers=readers, key=key)
+            self._connector.offer(
+                blocks, ready=False, readers=readers, key=key, growing=growing, attachment=attachment
+            )
         ).result_or_cancel()
         if ready:
             lease.mark_ready()  # on this thread, whose CUDA stream wrote the blocks
@@ -76,24 +108,24 @@ class SyncConnector:
     def load(
         self,
         manifest: Manifests,
-        into: Sequence[int],
+        into: BlockLists,
         *,
-        skip: int = 0,
+        skip: Skips = 0,
         timeout: float | None = None,
         offer_timeout: float | None = None,
     ) -> Future[Loaded]:
         """Start Connector.load. The future ends, even when cancelled, only once nothing writes to `into`."""
         with contextlib.suppress(TypeError):  # the load refuses it, and releases the manifests
-            into = snapshot(into)
+            into = snapshots(into)
         load = self._core.load(manifest, into, skip=skip, timeout=timeout, offer_timeout=offer_timeout)
         return self._call(load)
 
     def load_sync(
         self,
         manifest: Manifests,
-        into: Sequence[int],
+        into: BlockLists,
         *,
-        skip: int = 0,
+        skip: Skips = 0,
         timeout: float | None = None,
         offer_timeout: float | None = None,
     ) -> Loaded:
@@ -101,6 +133,10 @@ class SyncConnector:
         check_may_block(self._loop, "load_sync")
         load = self._core.load(manifest, into, skip=skip, timeout=timeout, offer_timeout=offer_timeout)
         return self._call(load).result_or_cancel()
+
+    def hold(self, manifest: Manifests) -> Hold:
+        """Start Connector.hold, without waiting. It lasts until it is closed, or its `with` block ends."""
+        return Hold(self._call(self._core.hold(manifest)))
 
     def release(self, manifest: Manifests) -> Future[None]:
         """Start Connector.release."""

@@ -11,7 +11,7 @@ import msgspec
 from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 
 from pdmesh.errors import Error, InvalidRequest, Mismatch, ProtocolError, error_class
-from pdmesh.layout import NEWER_FIELDS, KVLayout, Sharing, check_compatible, check_equal, newer_fields
+from pdmesh.layout import NEWER_FIELDS, KVLayout, Sharing, check_equal, check_groups, newer_fields
 
 VERSIONS = (1, 2)  # the oldest and the newest that this release speaks
 MAX_FRAME_BYTES = 64 << 20
@@ -112,12 +112,7 @@ class Hello(Struct, frozen=True, kw_only=True, dict=True, tag="hello"):
         ours, theirs = self.layouts, peer.layouts
         if not ours or not theirs:
             raise Mismatch("layout differs: one of the two holds no KV")
-        if ("" in ours) != ("" in theirs):
-            here, there = ("a lone pool" if "" in names else list(names) for names in (ours, theirs))
-            raise Mismatch(f"groups differ: {here} here, {there} at the peer")
-        for name, layout in ours.items():
-            if name in theirs:
-                check_compatible(layout, theirs[name], name)
+        check_groups(ours, theirs)
         check_equal("model_id", self.model_id, peer.model_id)
 
 

@@ -11,13 +11,13 @@ from weakref import WeakSet
 
 import pytest
 
+from pdmesh.connector.arguments import Pools
 from pdmesh.connector.connector import Connector
 from pdmesh.connector.future import LoopFuture, on_loop
 from pdmesh.connector.owner.lease import Lease
 from pdmesh.connector.reader.links import LinkPool, PooledLink
 from pdmesh.connector.sync import SyncConnector
 from pdmesh.control.peer import Peer
-from pdmesh.data.pool import KVPool
 from pdmesh.data.transport import Read
 from pdmesh.errors import InvalidRequest, Timeout
 from pdmesh.threads import shared_future
@@ -162,7 +162,7 @@ class Pair:
     """Two connectors, not yet open. `with` makes SyncConnectors, and `async with` makes Connectors."""
 
     def __init__(
-        self, prefill: KVPool, decode: KVPool, options: Mapping[str, Any], leak_seconds: float
+        self, prefill: Pools, decode: Pools, options: Mapping[str, Any], leak_seconds: float
     ) -> None:
         self._pools = prefill, decode
         self._options = options

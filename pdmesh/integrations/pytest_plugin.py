@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from pdmesh.data.pool import KVPool
+    from pdmesh.connector.arguments import Pools
     from pdmesh.integrations.pytest_mesh import Mesh
     from pdmesh.integrations.pytest_pair import Pair
 
@@ -45,7 +45,7 @@ def pdmesh_pair(request: pytest.FixtureRequest) -> Callable[..., "Pair"]:
     """`with` or `async with pdmesh_pair(prefill_pool, decode_pool)`: two connectors, and faults to inject."""
     from pdmesh.integrations.pytest_pair import Pair
 
-    def make(prefill: "KVPool", decode: "KVPool", **options: Any) -> Pair:
+    def make(prefill: "Pools", decode: "Pools", **options: Any) -> Pair:
         return Pair(prefill, decode, options, _leak_seconds(request.config))
 
     return make

@@ -11,6 +11,7 @@ import torch
 
 from pdmesh import Connector, KVLayout, KVPool, LeaseLost, Manifest, Timeout
 from pdmesh.connector.transports import TRANSPORTS
+from tests.connector.engines import HYBRID, engine, has_loaded, manifests_of, offer_all
 from tests.pools import LAYOUT, UNEVEN, contents, filled, rearranged, refill, same, uneven, untouched
 from tests.waiting import until
 
@@ -197,6 +198,27 @@ class Conformance:
         assert read().count_nonzero() == 2 * rank.layout.block_bytes
         assert torch.equal(contents(back, [7, 0]), contents(whole, [5, 2])[:, :, 3:])
         assert untouched(back, apart_from=[7, 0])
+
+    async def test_groups_and_stages_arrive_under_one_lease_as_it_grows(self):
+        blocks, into = {"full": [7, 3, 9], "window": [4], "state": [2]}, {"full": [0, 1], "state": [5]}
+        first, second = {"full": range(3), "state": range(2)}, {"full": range(3, 4), "window": range(3)}
+        async with (
+            engine(HYBRID, stages=[first, second], computed=True, **self.options(self.owner)) as owners,
+            engine(HYBRID, **self.options(self.reader, verify=True)) as (decode,),
+        ):
+            leases = await offer_all(owners, {"full": [7, 3]}, growing=True)
+            loading = asyncio.create_task(decode.load(manifests_of(leases), into, skip={"full": 1}))
+            await until(lambda: any(decode.bytes_read.values()) or loading.done())
+            leases[0].extend({"full": [9], "state": [2]})
+            leases[1].extend({"full": [9], "window": [4]})
+            leases[1].attach(b"first token")
+            for lease in leases:
+                lease.seal()
+            done = await loading
+            assert [await lease.wait() for lease in leases] == ["released"] * 2
+        assert (done.transport, done.attachment) == (self.transport, b"first token")
+        assert done.nbytes == decode.bytes_read[self.transport]
+        assert has_loaded(decode, blocks, into, {"full": 1})
 
 
 class StagedConformance(Conformance):

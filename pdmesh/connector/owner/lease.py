@@ -2,11 +2,14 @@
 
 import asyncio
 import contextlib
+from concurrent.futures import Future
+from typing import Any
 
 import msgspec
 
+from pdmesh.connector.arguments import BlockLists, block_lists, check_group, checked_attachment
 from pdmesh.connector.future import check_may_block, on_loop
-from pdmesh.connector.manifest import Manifest
+from pdmesh.connector.manifest import Manifest, ManifestGroup, fields_for
 from pdmesh.connector.owner.lease_table import Outcome
 from pdmesh.connector.owner.offer import Offer
 from pdmesh.errors import InvalidRequest, Timeout
@@ -24,26 +27,61 @@ class Lease:
 
     @property
     def manifest(self) -> Manifest:
-        """The description to send to the readers."""
-        return msgspec.structs.replace(self._manifest, ready=self._offer.complete)
+        """The description to send to the readers. That of a growing lease stays valid as it grows."""
+        ready = self._offer.complete  # before the blocks are read, since another thread may extend them
+        named = manifest_fields(self._offer) if self._offer.growing else {}
+        return msgspec.structs.replace(self._manifest, ready=ready, **named)
 
     @property
     def outcome(self) -> Outcome | None:
         """What `wait` would return, or None while the blocks are still held."""
         return self._offer.freed.result() if self._offer.freed.done() else None
 
-    def mark_ready(self, layers: int | None = None, blocks: int | None = None) -> None:
+    @property
+    def arrived(self) -> int:
+        """How many readers have come to it, with a hold or a load."""
+        return len(self._offer.record.arrived)
+
+    @property
+    def confirmed(self) -> int:
+        """How many readers have read it, and had that confirmed."""
+        return len(self._offer.record.confirmed)
+
+    @property
+    def declined(self) -> int:
+        """How many readers have given it up: by `release`, or by a load that failed or was cancelled."""
+        return len(self._offer.record.declined)
+
+    def mark_ready(
+        self, layers: int | None = None, blocks: int | None = None, *, group: str | None = None
+    ) -> None:
         """Say that the first `layers` layers of the first `blocks` blocks are written; by default, all.
 
+        Without a `group` it applies to every group, as far as that has so many layers and blocks.
         Marks add up, and do nothing once the lease has ended. On CUDA a mark takes effect after the kernels
         queued on the current stream. With `staging="sync"` it waits for the copy, except on the event loop.
         """
-        context = self._offer.context
-        copy = self._offer.mark_ready(
-            _count("layers", layers, context.layout.layers), _count("blocks", blocks, len(self._offer.blocks))
-        )
-        if copy and context.wait_for_copies and not on_loop(self._offer.loop):
-            copy.result()
+        groups = self._offer.groups
+        if group is not None:
+            check_group(group, self._offer.context.pools)
+            groups = {group: groups[group]}
+        sizes = {name: (each.layout.layers, len(each.blocks)) for name, each in groups.items()}
+        layers = _count("layers", layers, max(size[0] for size in sizes.values()))
+        blocks = _count("blocks", blocks, max(size[1] for size in sizes.values()))
+        marks = {name: (min(layers, size[0]), min(blocks, size[1])) for name, size in sizes.items()}
+        self._await_copy(self._offer.mark_ready(marks))
+
+    def extend(self, blocks: BlockLists) -> None:
+        """Add blocks to the end of a growing lease. Readers wait for them until they are marked ready."""
+        self._offer.extend(block_lists("blocks", blocks, self._offer.context.pools))
+
+    def attach(self, attachment: bytes) -> None:
+        """Give a growing lease its attachment, of up to 1 MiB, which readers get as `Loaded.attachment`."""
+        self._offer.attach(checked_attachment(attachment))
+
+    def seal(self) -> None:
+        """Say that a growing lease is whole, and mark all of it ready. No load of it ends before this."""
+        self._await_copy(self._offer.seal())
 
     def cancel(self) -> None:
         """Revoke the lease: every load that is not yet confirmed fails."""
@@ -64,6 +102,29 @@ class Lease:
             return self._offer.freed.result(timeout)
         except TimeoutError:
             raise Timeout(f"the lease is still open after {timeout} s") from None
+
+    async def wait_for_reader(self) -> bool:
+        """Return True once a reader has arrived, or False if the lease ends first."""
+        return await asyncio.wrap_future(self._offer.first_reader())
+
+    def wait_for_reader_sync(self, timeout: float | None = None) -> bool:
+        """`wait_for_reader`, from any thread but the connector's."""
+        check_may_block(self._offer.loop, "wait_for_reader_sync")
+        try:
+            return self._offer.first_reader().result(timeout)
+        except TimeoutError:
+            raise Timeout(f"no reader has arrived after {timeout} s") from None
+
+    def _await_copy(self, copy: Future[None] | None) -> None:
+        if copy and self._offer.context.wait_for_copies and not on_loop(self._offer.loop):
+            copy.result()
+
+
+def manifest_fields(offer: Offer) -> dict[str, Any]:
+    """The fields of a Manifest that name the offer's blocks so far."""
+    return fields_for(
+        [ManifestGroup(name, each.layout, tuple(each.blocks.tolist())) for name, each in offer.groups.items()]
+    )
 
 
 def _count(name: str, given: int | None, most: int) -> int:

@@ -4,6 +4,8 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
+from pdmesh.connector.owner.departures import Departure, all_have_left
+from pdmesh.connector.ranks import Layouts
 from pdmesh.errors import InvalidRequest, LeaseLost, Overloaded
 
 Outcome = Literal["released", "expired", "cancelled"]
@@ -16,27 +18,32 @@ class LeaseRecord:
 
     id: str
     key: str | None
-    readers: int | None  # None: every rank of the engine that reads it
+    readers: int | None  # None: the ranks that will come to it
     deadline: float
-    released_by: set[str] = field(default_factory=set)
+    # Readers go by their epochs.
+    departures: dict[str, Departure] = field(default_factory=dict)
+    arrived: set[str] = field(default_factory=set)
+    confirmed: set[str] = field(default_factory=set)
+    declined: set[str] = field(default_factory=set)
     outcome: Outcome | None = None
     cause: str = ""  # of a revocation, if the owner did not ask for it
 
 
 @dataclass
 class _KeyNote:
-    """The memory of a key that has no open lease: it is spent, or was declined before its offer."""
+    """The memory of a key that has no open lease: it is spent, or was released before its offer."""
 
     until: float
     spent: str = ""  # why its lease ended
-    declined_by: dict[str, int] = field(default_factory=dict)  # each reader, and its engine's ranks
+    departures: dict[str, Departure] = field(default_factory=dict)
 
 
 class LeaseTable:
     """The open leases of one owner, by id and by key, and the keys that were lately spent or declined."""
 
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float, layouts: Layouts) -> None:
         self.seconds = seconds
+        self._layouts = layouts
         self.open: dict[str, LeaseRecord] = {}
         self.ended: dict[str, int] = dict.fromkeys(get_args(Outcome), 0)
         self._by_key: dict[str, LeaseRecord] = {}
@@ -54,8 +61,8 @@ class LeaseTable:
             self._by_key[key] = record
             self._prune_notes(now)
             note = self._notes.pop(key, _KeyNote(now))
-            for reader, ranks in note.declined_by.items():
-                self.release(record, reader, now, ranks)
+            for reader, departure in note.departures.items():
+                self.release(record, reader, departure, now)
         return record
 
     def find(self, key: str, now: float) -> LeaseRecord | None:
@@ -74,15 +81,27 @@ class LeaseTable:
         """Extend a lease, but not past the end of its reader's time budget."""
         record.deadline = max(record.deadline, now + min(self.seconds, budget))
 
-    def release(self, record: LeaseRecord, reader: str, now: float, ranks: int = 1) -> None:
-        record.released_by.add(reader)
-        if len(record.released_by) >= (record.readers or ranks):
+    def release(self, record: LeaseRecord, reader: str, departure: Departure, now: float) -> None:
+        """Count a reader's release. A reader that has read is not one that declined, whatever else it did."""
+        if departure.reason == "read":
+            record.confirmed.add(reader)
+            record.declined.discard(reader)
+        if departure.reason in ("read", "unneeded"):
+            record.arrived.add(reader)
+        elif reader not in record.departures:
+            record.declined.add(reader)
+        record.departures[reader] = departure
+        if record.readers is None:
+            over = all_have_left(self._layouts, record.departures.values())
+        else:
+            over = len(record.departures) >= record.readers
+        if over:
             self.end(record, "released", now)
 
-    def decline(self, key: str, reader: str, now: float, ranks: int = 1) -> None:
+    def release_early(self, key: str, reader: str, departure: Departure, now: float) -> None:
         """Record a release that came before its offer. It counts if that comes within a lease's time."""
         self._prune_notes(now)
-        self._notes.setdefault(key, _KeyNote(now + self.seconds)).declined_by[reader] = ranks
+        self._notes.setdefault(key, _KeyNote(now + self.seconds)).departures.setdefault(reader, departure)
 
     def expire(self, record: LeaseRecord, now: float) -> None:
         if now >= record.deadline:

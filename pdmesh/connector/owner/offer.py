@@ -4,19 +4,22 @@ import asyncio
 import contextlib
 import logging
 import threading
-from collections.abc import AsyncGenerator, Callable
-from concurrent.futures import Future
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass
 
+from pdmesh.connector import protocol
 from pdmesh.connector.owner.lease_table import LeaseRecord, Outcome
-from pdmesh.connector.protocol import Ready, ring_blocks
+from pdmesh.connector.owner.offered_group import OfferedGroup
+from pdmesh.connector.protocol import Ready
+from pdmesh.connector.ranks import TpRank
 from pdmesh.control.messages import Hello
 from pdmesh.data.plan import Blocks
+from pdmesh.data.pool import KVPool
 from pdmesh.data.staging.copier import Copier, CopyQueue
 from pdmesh.data.staging.send import SendStaging
 from pdmesh.data.staging.windows import LoadKey, StagedLease, WindowTable
-from pdmesh.errors import Error, LeaseLost, ProtocolError
-from pdmesh.layout import KVLayout
+from pdmesh.errors import Error, InvalidRequest, LeaseLost, ProtocolError
 from pdmesh.threads import shared_future
 
 log = logging.getLogger(__name__)
@@ -28,135 +31,198 @@ NOTICE_SECONDS = 0.02
 
 @dataclass(frozen=True)
 class OwnerContext:
-    """The state that all the offers of one pool share."""
+    """The state that all the offers of one connector share."""
 
-    layout: KVLayout
-    copier: Copier | None  # if the pool is staged, or on a GPU, where a mark must wait for its kernels
-    send_staging: SendStaging | None
-    always_staged: bool  # no transport reads the pool itself, so copying need not wait for a reader
+    pools: Mapping[str, KVPool]
+    copier: Copier | None  # if the pools are staged, or on a GPU, where a mark must wait for its kernels
+    send_staging: Sequence[SendStaging]  # one for each pool, or none
+    always_staged: bool  # no transport reads the pools themselves, so copying need not wait for a reader
     wait_for_copies: bool  # `staging="sync"`: marking blocks ready returns only once they are staged
 
 
 class Offer:
     """The blocks behind one lease: how much of them is written and staged, and the readers that follow that.
 
-    `mark_ready` and `leased` may be called from any thread; all else belongs to the event loop.
+    It has every group of its connector, if only with no blocks. `mark_ready`, `extend`, `attach` and `seal`
+    may be called from any thread; all else belongs to the event loop.
     """
 
     def __init__(
-        self, record: LeaseRecord, blocks: Blocks, context: OwnerContext, revoke: Callable[[], None]
+        self,
+        record: LeaseRecord,
+        blocks: Mapping[str, Blocks],
+        context: OwnerContext,
+        revoke: Callable[[], None],
+        *,
+        growing: bool,
+        attachment: bytes | None,
     ) -> None:
         self.record = record
-        self.blocks = blocks
         self.context = context
         self.revoke = revoke
+        self.growing = growing
+        self.sealed = not growing  # from then on its block lists and its attachment stay as they are
+        self.attachment = attachment
         self.loop = asyncio.get_running_loop()
         self.timer: asyncio.TimerHandle | None = None
         self.freed: Future[Outcome] = shared_future()
+        self.groups: dict[str, OfferedGroup] = {}
+        for index, (name, pool) in enumerate(context.pools.items()):
+            ready = [0] * pool.layout.layers
+            staged = StagedLease(
+                blocks[name], ready, self._notify, self._on_error, context.always_staged, record.readers or 1
+            )
+            staging = context.send_staging[index] if context.send_staging else None
+            self.groups[name] = OfferedGroup(pool.layout, staged, staging)
 
-        # For each layer, how many leading blocks are written. Other threads read it, so it is only replaced.
-        self._ready = [0] * context.layout.layers
-        self._staged = StagedLease(
-            blocks, self._ready, self._notify, self._on_error, context.always_staged, record.readers or 1
-        )
         self._copies = CopyQueue(context.copier, self._on_fault) if context.copier else None
         self._failure: Error | None = None
         self._followers: set[asyncio.Event] = set()
+        self._first_reader: Future[bool] | None = None  # made only if someone waits for it
         self._lock = threading.Lock()
         self._closed = False
 
     @property
     def complete(self) -> bool:
-        return self._ready[-1] == len(self.blocks)
+        return self.sealed and all(group.complete for group in self.groups.values())
 
-    def mark_ready(self, layers: int, blocks: int) -> Future[None] | None:
-        """Record that these layers of these blocks are written. Returns the copy that this starts, if any."""
+    def group(self, name: str) -> OfferedGroup:
+        """The group that a reader names."""
+        if name not in self.groups:
+            raise ProtocolError("the lease has no such group")
+        return self.groups[name]
+
+    def digest(self) -> int:
+        return protocol.digest({name: group.blocks for name, group in self.groups.items()})
+
+    def mark_ready(self, marks: Mapping[str, tuple[int, int]] | None = None) -> Future[None] | None:
+        """Record that so many layers of so many blocks of each group are written; by default, all.
+
+        Returns the copy that this starts, if any.
+        """
+        if marks is None:
+            marks = {name: (group.layout.layers, len(group.blocks)) for name, group in self.groups.items()}
 
         def mark() -> None:
             if self._failure:  # this mark's kernels, or an earlier one's, may not have ended well
                 return
-            self._ready = [n if n > blocks else blocks for n in self._ready[:layers]] + self._ready[layers:]
+            for name, (layers, blocks) in marks.items():
+                self.groups[name].mark(layers, blocks)
             self._notify()
-            if self.context.send_staging:
-                self.context.send_staging.apply(lambda table: table.mark(self._staged, self._ready))
+            for name in marks:
+                self.groups[name].stage()
 
         with self._lock:
             return None if self._closed else self._after_marks(mark, after_kernels=True)
 
-    def leased(self, layers: range, positions: range, *, staged: bool) -> Blocks:
-        """The blocks that a transport may serve for this read, which must ask only for what is ready."""
-        window = self._staged.window_at(positions.start) if staged else None
-        ready = window.copied if window else [] if staged else self._ready
-        if layers.stop > len(ready) or positions.stop > ready[layers.stop - 1]:
-            raise ProtocolError("those pages are not ready, or not in the lease")
-        return (
-            ring_blocks(window.ring, positions) if window else self.blocks[positions.start : positions.stop]
-        )
+    def extend(self, blocks: Mapping[str, Blocks]) -> None:
+        with self._lock:
+            self._check_unsealed("extend")
+            for name, more in blocks.items():
+                self.groups[name].extend(more)
+        self._notify()
 
-    def notices(self) -> AsyncGenerator[Ready, None]:
-        """Yield what is ready in the pool itself, until all of it is."""
-        return self._coalesced(lambda: Ready(self._ready))
+    def attach(self, attachment: bytes) -> None:
+        with self._lock:
+            self._check_unsealed("attach")
+            if self.attachment is not None:
+                raise InvalidRequest("the lease already has an attachment")
+            self.attachment = attachment
 
-    async def staged_notices(self, reader: Hello, load: str, start: int) -> AsyncGenerator[Ready, None]:
-        """Yield what one load can read in staging, from `start` on, until that is all."""
-        if not self.context.send_staging:
+    def seal(self) -> Future[None] | None:
+        if not self.growing:
+            raise InvalidRequest("seal needs a lease that was offered with growing=True")
+        with self._lock:
+            self.sealed = True
+        return self.mark_ready()
+
+    def first_reader(self) -> Future[bool]:
+        """True once a reader has arrived, or False once the lease has ended with none. Any thread may ask."""
+        with self._lock:
+            future = self._first_reader = self._first_reader or shared_future()
+        self.announce_arrival()
+        return future
+
+    def announce_arrival(self) -> None:
+        """End the wait for the first reader, if its answer is known. Any thread may call it."""
+        if self._first_reader and (self._closed or self.record.arrived):
+            with contextlib.suppress(InvalidStateError):
+                self._first_reader.set_result(bool(self.record.arrived))
+
+    async def growth(self, known: Mapping[str, int]) -> AsyncGenerator[protocol.Named, None]:
+        """Yield each group's blocks beyond those that are `known`, as they are named, until the seal."""
+        sent = {name: known.get(name, 0) for name in self.groups}
+        with self._following() as changed:
+            while True:
+                changed.clear()
+                self._check_open("sealed")
+                sealed = self.sealed  # before the lists are read, since another thread extends them
+                named = {name: group.blocks[sent[name] :].tolist() for name, group in self.groups.items()}
+                if named := {name: tuple(blocks) for name, blocks in named.items() if blocks}:
+                    sent |= {name: sent[name] + len(blocks) for name, blocks in named.items()}
+                    yield named
+                if sealed:
+                    return
+                await changed.wait()
+
+    def notices(self, group: OfferedGroup) -> AsyncGenerator[Ready, None]:
+        """Yield what is ready in the group's pool itself, until all of it is."""
+        return self._coalesced(group, lambda: Ready(group.ready))
+
+    async def staged_notices(
+        self, group: OfferedGroup, reader: Hello, load: str, start: int
+    ) -> AsyncGenerator[Ready, None]:
+        """Yield what one load can read of the group in staging, from `start` on, until that is all."""
+        if not group.staging:
             raise ProtocolError("this pool is not staged")
-        if start >= len(self.blocks):
+        if self.sealed and start >= len(group.blocks):
             return
         key = LoadKey(reader.epoch, load)
-
-        def progress() -> Ready:
-            # A load reports its progress only while its ring is shorter than the lease, which is whenever
-            # there may be another window. And it gets that one only then, with no read of the last in flight.
-            staged_load = self._staged.loads.get(key)
-            window = staged_load.window if staged_load else None
-            return Ready(window.copied, (window.ring.start, window.ring.stop)) if window else Ready([])
-
-        self._staged.readers = self.record.readers or reader.ranks
-        self._tell_staging(lambda table: table.follow(self._staged, key, start))
+        neighbours = TpRank(group.layout.tp_rank, group.layout.tp_size).overlapping(reader.ranks)
+        group.staged.readers = self.record.readers or len(neighbours)
+        self._tell_staging(group, lambda table: table.follow(group.staged, key, start))
         try:
-            async with contextlib.aclosing(self._coalesced(progress)) as notices:
+            async with contextlib.aclosing(self._coalesced(group, lambda: group.staged_for(key))) as notices:
                 async for notice in notices:
                     yield notice
         finally:
-            self._tell_staging(lambda table: table.unfollow(self._staged, key))
+            self._tell_staging(group, lambda table: table.unfollow(group.staged, key))
 
-    def consume(self, reader: Hello, load: str, position: int) -> None:
-        """Tell staging that a load needs nothing below `position`."""
-        self._tell_staging(lambda table: table.consume(self._staged, LoadKey(reader.epoch, load), position))
+    def consume(self, group: OfferedGroup, reader: Hello, load: str, position: int) -> None:
+        """Tell staging that a load needs nothing of the group below `position`."""
+        key = LoadKey(reader.epoch, load)
+        self._tell_staging(group, lambda table: table.consume(group.staged, key, position))
 
     def close(self, outcome: Outcome) -> None:
         """End the offer with its lease. The blocks are free once the copies that read them have ended."""
         if self.timer:
             self.timer.cancel()
         self._wake()
-        self._tell_staging(lambda table: table.remove(self._staged))
+        for group in self.groups.values():
+            self._tell_staging(group, group.leave)
         with self._lock:
             self._closed = True
+        self.announce_arrival()
         if earlier := self._after_marks(lambda: None):
             earlier.add_done_callback(lambda _: self.freed.set_result(outcome))
         else:
             self.freed.set_result(outcome)
 
-    async def _coalesced(self, progress: Callable[[], Ready]) -> AsyncGenerator[Ready, None]:
-        """Yield `progress()` as it grows, but for small steps, until it covers the lease."""
-        changed = asyncio.Event()
-        self._followers.add(changed)
+    async def _coalesced(
+        self, group: OfferedGroup, progress: Callable[[], Ready]
+    ) -> AsyncGenerator[Ready, None]:
+        """Yield `progress()` as it grows, but for small steps, until it covers the group."""
         sent = 0  # pages
         due = None  # when the pages that are held back must be announced
-        total = len(self.blocks) * self.context.layout.layers
-        try:
-            while sent < total:
+        with self._following() as changed:
+            while not self.sealed or sent < len(group.blocks) * group.layout.layers:
                 changed.clear()
-                if self.record.outcome:
-                    raise self._failure or LeaseLost(
-                        f"the lease was {self.record.outcome} before it was ready"
-                    )
+                self._check_open("ready")
                 notice = progress()
                 new_pages = sum(notice.blocks) - sent
                 if new_pages > 0:
                     due = due or self.loop.time() + NOTICE_SECONDS
-                    large = new_pages * self.context.layout.page_bytes >= NOTICE_BYTES
+                    large = new_pages * group.layout.page_bytes >= NOTICE_BYTES
                     all_layers = notice.blocks[0] == notice.blocks[-1]
                     if large or all_layers or self.loop.time() >= due:
                         sent += new_pages
@@ -168,8 +234,26 @@ class Offer:
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout_at(due):
                         await changed.wait()
+
+    @contextlib.contextmanager
+    def _following(self) -> Iterator[asyncio.Event]:
+        """An event that is set whenever there may be news for a reader."""
+        changed = asyncio.Event()
+        self._followers.add(changed)
+        try:
+            yield changed
         finally:
             self._followers.discard(changed)
+
+    def _check_open(self, awaited: str) -> None:
+        if self.record.outcome:
+            raise self._failure or LeaseLost(f"the lease was {self.record.outcome} before it was {awaited}")
+
+    def _check_unsealed(self, call: str) -> None:
+        if not self.growing:
+            raise InvalidRequest(f"{call} needs a lease that was offered with growing=True")
+        if self.sealed:
+            raise InvalidRequest(f"{call} comes too late: the lease is sealed")
 
     def _after_marks(self, job: Callable[[], None], *, after_kernels: bool = False) -> Future[None] | None:
         """Run `job` after the marks so far and their copies; without a copy engine, now. A fault revokes."""
@@ -182,9 +266,9 @@ class Offer:
             self._on_fault(error)
             return None
 
-    def _tell_staging(self, event: Callable[[WindowTable], None]) -> None:
+    def _tell_staging(self, group: OfferedGroup, event: Callable[[WindowTable], None]) -> None:
         """Queue an event that need not wait for any kernel."""
-        staging = self.context.send_staging
+        staging = group.staging
         if staging and self._copies and not self._closed:
             self._copies.submit_first(lambda: staging.apply(event))
 

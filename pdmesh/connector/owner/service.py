@@ -3,29 +3,28 @@
 import asyncio
 import contextlib
 import secrets
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 
 from pdmesh.connector import protocol
 from pdmesh.connector.manifest import Manifest, ManifestMessage
-from pdmesh.connector.owner.lease import Lease
+from pdmesh.connector.owner.departures import Departure, version_1_reason
+from pdmesh.connector.owner.lease import Lease, manifest_fields
 from pdmesh.connector.owner.lease_table import LeaseRecord, LeaseTable, Outcome
 from pdmesh.connector.owner.offer import Offer, OwnerContext
 from pdmesh.control.server import Server, Session
-from pdmesh.data.memory import Memory
 from pdmesh.data.plan import Blocks
+from pdmesh.data.pool import memory_of
 from pdmesh.errors import LeaseLost, ProtocolError
 from pdmesh.threads import in_thread
 
 
 class Owner:
-    """The offers of one pool, and the handlers of the calls that readers make on them."""
+    """The offers of one connector, and the handlers of the calls that readers make on them."""
 
-    def __init__(
-        self, server: Server, memory: Memory, context: OwnerContext, address: str, seconds: float
-    ) -> None:
-        self.table = LeaseTable(seconds)
+    def __init__(self, server: Server, context: OwnerContext, address: str, seconds: float) -> None:
+        self.table = LeaseTable(seconds, server.hello.layouts)
         self._hello = server.hello
-        self._memory = memory
+        self._names = list(context.pools)  # a transport names a group by its index
         self._context = context
         self._address = address
         self._loop = asyncio.get_running_loop()
@@ -33,22 +32,40 @@ class Owner:
         self._awaiting_key: dict[str, set[asyncio.Event]] = {}  # loads that wait for the offer of a key
         server.stream(protocol.FIND, self._find)
         server.stream(protocol.FOLLOW, self._follow)
+        server.stream(protocol.GROWTH, self._growth)
         server.answer(protocol.CONSUMED, self._consumed)
         server.answer(protocol.RENEW, self._renew)
         server.stream(protocol.CHECKSUM, self._checksum)
         server.answer(protocol.RELEASE, self._release)
 
-    def offer(self, blocks: Blocks, *, readers: int | None, key: str | None) -> tuple[Offer, Lease]:
+    def offer(
+        self,
+        blocks: Mapping[str, Blocks],
+        *,
+        readers: int | None,
+        key: str | None,
+        growing: bool,
+        attachment: bytes | None,
+    ) -> tuple[Offer, Lease]:
         record = self.table.grant(secrets.token_hex(16), key=key, readers=readers, now=self._loop.time())
-        offer = Offer(record, blocks, self._context, lambda: self.end(record, "cancelled"))
+        offer = Offer(
+            record,
+            blocks,
+            self._context,
+            lambda: self.end(record, "cancelled"),
+            growing=growing,
+            attachment=attachment,
+        )
         manifest = Manifest(
             address=self._address,
             key=key,
             epoch=self._hello.epoch,
             lease=record.id,
-            layout=self._context.layout,
-            blocks=tuple(blocks.tolist()),
             seconds=self.table.seconds,
+            growing=growing,
+            attached=attachment is not None,
+            by_rank=readers is None,
+            **manifest_fields(offer),
         )
         lease = Lease(offer, manifest)
         self._offers[record.id] = (offer, lease)
@@ -58,9 +75,9 @@ class Owner:
                 offered.set()
         return offer, lease
 
-    def leased(self, lease: str, layers: range, positions: range, *, staged: bool) -> Blocks:
+    def leased(self, lease: str, group: int, layers: range, positions: range, *, staged: bool) -> Blocks:
         """The lease check of a transport. It runs on the transport's threads."""
-        return self._open_offer(lease).leased(layers, positions, staged=staged)
+        return self._open_offer(lease).groups[self._names[group]].leased(layers, positions, staged=staged)
 
     def end(self, record: LeaseRecord, outcome: Outcome) -> None:
         self.table.end(record, outcome, self._loop.time())
@@ -75,6 +92,13 @@ class Owner:
             offer, _ = entry
             return offer
         raise self.table.why_not_open(lease)
+
+    def _visit(self, session: Session, lease: str) -> Offer:
+        """The open offer that a reader has come to, for a hold or a load."""
+        offer = self._open_offer(lease)
+        offer.record.arrived.add(session.hello.epoch)
+        offer.announce_arrival()
+        return offer
 
     def _expire_when_due(self, offer: Offer) -> None:
         self.table.expire(offer.record, self._loop.time())
@@ -99,37 +123,45 @@ class Owner:
             self._awaiting_key[key].remove(offered)
             if not self._awaiting_key[key]:
                 del self._awaiting_key[key]
+        self._visit(session, record.id)
         _, lease = self._offers[record.id]
         yield ManifestMessage.of(lease.manifest)
 
     async def _follow(
         self, session: Session, follow: protocol.Follow
     ) -> AsyncGenerator[protocol.Ready, None]:
-        offer = self._open_offer(follow.lease)
+        offer = self._visit(session, follow.lease)
+        group = offer.group(follow.group)
         notices = (
-            offer.staged_notices(session.hello, follow.load, follow.start)
+            offer.staged_notices(group, session.hello, follow.load, follow.start)
             if follow.staged
-            else offer.notices()
+            else offer.notices(group)
         )
         async with contextlib.aclosing(notices):
             async for notice in notices:
                 yield notice
 
+    def _growth(self, session: Session, growth: protocol.Growth) -> AsyncGenerator[protocol.Named, None]:
+        return self._visit(session, growth.lease).growth(growth.known)
+
     def _consumed(self, session: Session, consumed: protocol.Consumed) -> None:
-        self._open_offer(consumed.lease).consume(session.hello, consumed.load, consumed.position)
+        offer = self._open_offer(consumed.lease)
+        offer.consume(offer.group(consumed.group), session.hello, consumed.load, consumed.position)
 
     def _renew(self, session: Session, renew: protocol.Renew) -> None:
-        self.table.renew(self._open_offer(renew.lease).record, renew.budget, self._loop.time())
+        self.table.renew(self._visit(session, renew.lease).record, renew.budget, self._loop.time())
 
     async def _checksum(self, session: Session, request: protocol.Checksum) -> AsyncGenerator[int, None]:
-        layout = self._context.layout
+        group = self._open_offer(request.lease).group(request.group)
         heads = range(*request.heads)
-        if not heads or heads.stop > len(layout.heads):
-            raise ProtocolError("no such heads")
-        blocks = self.leased(request.lease, range(layout.layers), range(*request.positions), staged=False)
-        yield await in_thread(lambda: self._memory.checksum(blocks, heads))
+        layers = range(*request.layers) if request.layers else range(group.layout.layers)
+        if not heads or heads.stop > len(group.layout.heads) or not layers:
+            raise ProtocolError("no such heads or layers")
+        blocks = group.leased(layers, range(*request.positions), staged=False)
+        memory = memory_of(self._context.pools[request.group])
+        yield await in_thread(lambda: memory.checksum(blocks, heads, layers))
 
-    def _release(self, session: Session, release: protocol.Release) -> bool:
+    def _release(self, session: Session, release: protocol.Release) -> bool | protocol.Attached:
         """Count a reader's release, and return whether the lease was intact until now.
 
         It needs no agreement on KV, so that a reader that refuses a manifest can still free its blocks.
@@ -142,11 +174,26 @@ class Owner:
             elif record := self.table.find(release.key, now):
                 offer = self._open_offer(record.id)
             else:
-                self.table.decline(release.key, reader.epoch, now, reader.ranks)
+                self.table.release_early(release.key, reader.epoch, self._departure(session, release), now)
                 return False
         except LeaseLost:
             return False
-        self.table.release(offer.record, reader.epoch, now, reader.ranks)
+        # A reader of protocol 1 would miss the attachment, and cannot have followed the growth.
+        understood = session.version > 1 or not (offer.growing or offer.attachment is not None)
+        asked = release.reason == "read" if release.reason else bool(release.load or release.digest)
+        intact = asked and understood and offer.sealed and release.digest == offer.digest()
+        self.table.release(offer.record, reader.epoch, self._departure(session, release, intact), now)
         if not self._close_if_ended(offer.record):
-            offer.consume(reader, release.load, len(offer.blocks))
-        return release.digest == protocol.digest(offer.blocks)
+            offer.announce_arrival()
+            for group in offer.groups.values():
+                offer.consume(group, reader, release.load, protocol.LAST_POSITION)
+        return protocol.Attached(offer.attachment) if intact and offer.attachment is not None else intact
+
+    def _departure(self, session: Session, release: protocol.Release, intact: bool = False) -> Departure:
+        reason = release.reason
+        if not reason:
+            ours = next(iter(self._hello.layouts.values()))
+            reason = version_1_reason(ours, session.hello.layout, confirmed=intact)
+        elif reason == "read" and not intact:
+            reason = "declined"
+        return Departure(reason, session.hello.layouts, release.neighbours)

@@ -1,21 +1,22 @@
-"""The inputs of a load: what all loads into a pool share, and what one caller has asked for."""
+"""The inputs of a load: what all loads into a connector share, and what one caller has asked for."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from pdmesh.config.schema import TransferConfig
+from pdmesh.connector.ranks import Layouts
 from pdmesh.connector.reader.owners import RemoteOwners
 from pdmesh.control.endpoint import Endpoint
-from pdmesh.data.memory import Memory
 from pdmesh.data.plan import Blocks
-from pdmesh.layout import KVLayout
+from pdmesh.data.pool import KVPool
 
 
 @dataclass(frozen=True)
 class ReaderContext:
-    """The state that all the loads into one pool share."""
+    """The state that all the loads into one connector's pools share."""
 
-    layout: KVLayout
-    memory: Memory
+    pools: Mapping[str, KVPool]
+    layouts: Layouts
     endpoint: Endpoint
     owners: RemoteOwners
     config: TransferConfig
@@ -24,9 +25,10 @@ class ReaderContext:
 
 @dataclass(frozen=True)
 class LoadSpec:
-    """The checked arguments of one load, which hold for each of its manifests."""
+    """The checked arguments of one load, which hold for each of its manifests. They name every group."""
 
-    skip: int
-    into: Blocks
+    skip: Mapping[str, int]
+    into: Mapping[str, Blocks]
+    nbytes: int
     deadline: float  # on the loop's clock
     offer_timeout: float | None

@@ -4,26 +4,25 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 
-from pdmesh.connector.arguments import block_list, count, seconds
-from pdmesh.connector.manifest import Manifest
+from pdmesh.connector.arguments import BlockLists, Skips, block_lists, seconds, skips
+from pdmesh.connector.protocol import Reason
 from pdmesh.connector.reader.context import LoadSpec, ReaderContext
+from pdmesh.connector.reader.hold import hold
 from pdmesh.connector.reader.rank_load import RankLoad
-from pdmesh.connector.reader.slices import assign_heads
+from pdmesh.connector.reader.roster import Manifests, Roster
+from pdmesh.connector.reader.shares import assign_shares
 from pdmesh.data.staging.copier import Fence
 from pdmesh.data.transport import GRACE_SECONDS
-from pdmesh.errors import Error, InvalidRequest, Timeout, TransferError, Unavailable, with_context
-from pdmesh.layout import KVLayout
+from pdmesh.errors import Error, InvalidRequest, Mismatch, Timeout, TransferError, Unavailable, with_context
 from pdmesh.tasks import Tasks, run_all, uninterruptible
 from pdmesh.threads import in_thread
 
 log = logging.getLogger(__name__)
-
-Manifests = Manifest | Sequence[Manifest]
 
 
 @dataclass(frozen=True)
@@ -33,15 +32,17 @@ class Loaded:
     transport: str  # the one that it ended on: "rdma", "shm", "tcp", or "none" if it took no block
     nbytes: int
     seconds: float
+    attachment: bytes | None = None
 
 
 class Reader:
-    """The loads into one pool. It bounds each in time, shares it among ranks, and releases its manifests."""
+    """A connector's loads and holds. It bounds a load in time, shares it among owners, and releases them."""
 
     def __init__(self, context: ReaderContext) -> None:
         self._context = context
         self._loads: dict[asyncio.Timeout, asyncio.Future[None]] = {}  # each one's timer, and its end
         self._releases = Tasks()
+        self._holds = Tasks()
         self._closing = False
 
     @property
@@ -51,8 +52,8 @@ class Reader:
     async def load(
         self,
         manifests: Manifests,
-        into: Sequence[int],
-        skip: int,
+        into: BlockLists,
+        skip: Skips,
         timeout: float,
         offer_timeout: float | None,
         kernels_done: Fence,
@@ -60,89 +61,109 @@ class Reader:
         """Fill `into`, but only after `kernels_done`. Even a call that is invalid releases each manifest."""
         loop = asyncio.get_running_loop()
         started = time.perf_counter()
-        ranks, invalid = self._rank_loads(manifests)
+        roster = Roster(self._context, manifests)
+        reason: Reason = "declined"  # for the leases that are left, if the load fails
         timer = asyncio.timeout(None)
         self._loads[timer] = loop.create_future()
         try:
-            if invalid or not ranks:
-                raise invalid or InvalidRequest("there is no manifest to load")
-            skip = count("skip", skip)
+            if roster.invalid or not roster.ranks:
+                raise roster.invalid or InvalidRequest("there is no manifest to load")
+            pools = self._context.pools
+            skip = skips(skip, pools)
             timeout = seconds("timeout", timeout)
             offer_timeout = None if offer_timeout is None else seconds("offer_timeout", offer_timeout)
-            blocks = block_list("into", into, self._context.memory.blocks, distinct=True)
-            spec = LoadSpec(skip, blocks, loop.time() + timeout, offer_timeout)
+            blocks = block_lists("into", into, pools, distinct=True)
+            nbytes = sum(len(blocks[name]) * pool.layout.block_bytes for name, pool in pools.items())
+            spec = LoadSpec(skip, blocks, nbytes, loop.time() + timeout, offer_timeout)
             async with timer:
                 timer.reschedule(spec.deadline)
                 if kernels_done:
                     await _await_kernels(kernels_done)
-                transport = await self._read(ranks, spec)
+                ranks = await self._read(roster, spec)
+        except Mismatch:
+            reason = "refused"
+            raise
         except TimeoutError as error:
             if isinstance(error, Error):  # a silent peer, and not this load's timer
                 raise
-            raise self._cut_short(ranks, timeout) from None
+            raise self._cut_short(roster.ranks, timeout) from None
         finally:
-            self._release_later(ranks)
+            self._release_later(roster.ranks, reason)
             self._loads.pop(timer).set_result(None)
-        nbytes = len(blocks) * self._context.layout.block_bytes
-        return Loaded(transport, nbytes, time.perf_counter() - started)
+        transport, attachment = "none", None
+        for rank in ranks:
+            transport = transport if rank.transport == "none" else rank.transport
+            attachment = rank.attachment if attachment is None else attachment
+        return Loaded(transport, nbytes, time.perf_counter() - started, attachment)
+
+    def roster(self, manifests: Manifests) -> Roster:
+        """The owners for a hold, or InvalidRequest. Any thread may call it."""
+        roster = Roster(self._context, manifests)
+        if roster.invalid or not roster.ranks:
+            raise roster.invalid or InvalidRequest("there is no manifest to hold")
+        return roster
+
+    def hold(self, roster: Roster) -> asyncio.Task[None]:
+        """Start to renew the leases, until the task is cancelled or the reader closes."""
+        return self._holds.spawn(hold(roster))
 
     async def release(self, manifests: Manifests) -> None:
         """Decline every manifest, and only then raise the first failure."""
-        ranks, invalid = self._rank_loads(manifests)
-        results = await asyncio.gather(*(rank.decline() for rank in ranks), return_exceptions=True)
-        for failure in (invalid, *results):
+        roster = Roster(self._context, manifests)
+        releases = [rank.release("declined") for rank in roster.to_decline()]
+        results = await asyncio.gather(*releases, return_exceptions=True)
+        for failure in (roster.invalid, *results):
             if failure:
                 raise failure
 
     async def close(self) -> None:
-        """End the running loads, and give their releases a moment to leave."""
+        """End the running loads and holds, and give the releases a moment to leave."""
         self._closing = True
         for timer in self._loads:
             if not timer.expired():
                 timer.reschedule(0)
         if self._loads:
             await uninterruptible(asyncio.wait(list(self._loads.values())))
+        await self._holds.close()
         await self._releases.close(grace=GRACE_SECONDS)
 
-    def _rank_loads(self, manifests: Manifests) -> tuple[list[RankLoad], Error | None]:
-        """Make a RankLoad of each manifest. If anything else was given, also return the error to raise."""
-        given = manifests if isinstance(manifests, list | tuple) else [manifests]
-        ranks = [RankLoad(self._context, each) for each in given if isinstance(each, Manifest)]
-        if len(ranks) == len(given):
-            return ranks, None
-        return ranks, InvalidRequest(
-            "give a Manifest or a list of them; Manifest.from_bytes reads a serialized one"
-        )
-
-    async def _read(self, ranks: list[RankLoad], spec: LoadSpec) -> str:
-        """Read from the ranks that hold our heads, all at once. Returns the last one's transport."""
-        layouts = await _identify_all(ranks, spec)
-        with _errors_name(ranks[0]):
-            shares = assign_heads(self._context.layout, layouts)
-        self._release_later(rank for index, rank in enumerate(ranks) if index not in shares)
+    async def _read(self, roster: Roster, spec: LoadSpec) -> list[RankLoad]:
+        """Read from the owners that hold our layers and heads, all at once. Returns them, in order."""
+        await roster.meet(check_links=bool(spec.nbytes))
+        with roster.ranks[0].named_in_errors():
+            shares = assign_shares(self._context.layouts, roster.met)
+        needed = {index: roster.ranks[index] for index in sorted(shares)}
+        ranks = list(needed.values())
+        if any(rank.keyed for rank in ranks):
+            await _find_all(ranks, spec)
+        # Only now, since an owner remembers a release that comes before its offer for just a lease's time.
+        self._release_later(roster.excuse(needed), "unneeded")
 
         async def read(index: int) -> None:
-            with _errors_name(ranks[index]):
-                await ranks[index].read(layouts[index], shares[index], spec)
+            with needed[index].named_in_errors():
+                await needed[index].read(shares[index], spec)
 
-        await run_all([read(index) for index in shares])
-        return ranks[max(shares)].transport
+        await run_all([read(index) for index in needed])
+        return ranks
 
     def _cut_short(self, ranks: list[RankLoad], timeout: float) -> Error:
         """The error of a load whose timer fired. It names the rank that most likely held the load up."""
-        unfinished = [rank for rank in ranks if not rank.released] or ranks
+        unfinished = [rank for rank in ranks if rank.stage and not rank.released] or ranks
         # A rank whose offer has not come keeps all the others from reading.
         late = next((rank for rank in unfinished if rank.stage == "find"), unfinished[0])
-        if self._closing:
-            return with_context(Unavailable("the connector was closed"), late.address, late.stage)
-        return with_context(Timeout(f"not done in {timeout:g} s"), late.address, late.stage)
+        error = (
+            Unavailable("the connector was closed")
+            if self._closing
+            else Timeout(f"not done in {timeout:g} s")
+        )
+        return with_context(error, late.address, late.stage or "hello")
 
-    def _release_later(self, ranks: Iterable[RankLoad]) -> None:
+    def _release_later(self, ranks: Iterable[RankLoad], reason: Reason) -> None:
         """Release in the background, since the owner that we would wait for may be why the load failed."""
         for rank in ranks:
             if not rank.released:
                 rank.released = True
-                self._releases.spawn(_decline_quietly(rank))
+                self._releases.spawn(_release_quietly(rank, reason))
 
 
 async def _await_kernels(event: torch.cuda.Event) -> None:
@@ -153,37 +174,28 @@ async def _await_kernels(event: torch.cuda.Event) -> None:
         raise TransferError(f"the device failed: {error}") from error
 
 
-async def _identify_all(ranks: list[RankLoad], spec: LoadSpec) -> list[KVLayout]:
-    """Return each rank's layout. While one rank's offer is awaited, the leases of the others are renewed."""
-    holds = Tasks()
-    may_wait_for_others = len(ranks) > 1 and any(rank.keyed for rank in ranks)
+async def _find_all(ranks: list[RankLoad], spec: LoadSpec) -> None:
+    """Wait for each rank's offer. While one is awaited, the leases of the others are renewed."""
+    renewals = Tasks()
 
-    async def identify(rank: RankLoad) -> KVLayout:
-        with _errors_name(rank):
-            layout = await rank.identify(spec)
-        if may_wait_for_others:
-            holds.spawn(rank.hold(spec))
-        return layout
+    async def renew(rank: RankLoad) -> None:
+        with contextlib.suppress(Error):  # if it fails for good, so will the read, which says why
+            await rank.renew(spec.deadline)
 
-    if not may_wait_for_others:
-        return [await identify(rank) for rank in ranks]
+    async def find(rank: RankLoad) -> None:
+        with rank.named_in_errors():
+            await rank.find(spec.offer_timeout)
+        if any(other.keyed for other in ranks):
+            renewals.spawn(renew(rank))
+
     try:
-        return await run_all([identify(rank) for rank in ranks])
+        await run_all([find(rank) for rank in ranks])
     finally:
-        await holds.close()
+        await renewals.close()
 
 
-async def _decline_quietly(rank: RankLoad) -> None:
+async def _release_quietly(rank: RankLoad, reason: Reason) -> None:
     try:
-        await rank.decline()
+        await rank.release(reason)
     except Error as error:
         log.debug("a lease is left to lapse: %s", error)
-
-
-@contextlib.contextmanager
-def _errors_name(rank: RankLoad) -> Iterator[None]:
-    """Add the rank's address and stage to an error from inside the block."""
-    try:
-        yield
-    except Error as error:
-        raise with_context(error, rank.address, rank.stage) from error.__cause__

@@ -1,22 +1,33 @@
-"""The control path of a load: the calls to one owner (find, hello, link, read, release), with retries."""
+"""The control path of a load: the calls to one owner (hello, find, link, read, release), with retries."""
 
 import asyncio
 import contextlib
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import TypeVar
 
 import msgspec
 
 from pdmesh.address import Address
 from pdmesh.connector import protocol
-from pdmesh.connector.manifest import Manifest
+from pdmesh.connector.manifest import Manifest, groups_of
+from pdmesh.connector.ranks import Layouts
 from pdmesh.connector.reader.context import LoadSpec, ReaderContext
+from pdmesh.connector.reader.lease_pump import LeasePump, keep_alive
 from pdmesh.connector.reader.owners import MAX_ATTEMPTS
-from pdmesh.connector.reader.slice_pump import SlicePump, keep_alive
+from pdmesh.connector.reader.shares import OwnerShare
 from pdmesh.control.peer import Peer
-from pdmesh.errors import Error, InvalidRequest, LeaseLost, ProtocolError, Timeout, TransferError, Unavailable
-from pdmesh.layout import KVLayout, check_compatible
+from pdmesh.errors import (
+    Error,
+    InvalidRequest,
+    LeaseLost,
+    ProtocolError,
+    Timeout,
+    TransferError,
+    Unavailable,
+    with_context,
+)
+from pdmesh.layout import check_groups
 
 log = logging.getLogger(__name__)
 
@@ -31,12 +42,15 @@ class RankLoad:
 
     def __init__(self, context: ReaderContext, manifest: Manifest) -> None:
         self.address = manifest.address
-        self.stage = "hello"  # for errors to name
+        self.stage = ""  # for errors to name; empty while nothing is asked of this owner
         self.transport = "none"
         self.released = False
+        self.attachment: bytes | None = None
+        self.layouts: Layouts = _layouts_in(manifest)  # for a key, empty until the owner's hello
+        self.neighbours_suffice = True  # see Roster
         self._context = context
         self._manifest = manifest
-        self._pump: SlicePump | None = None
+        self._pump: LeasePump | None = None
         self._fallback_reason = ""  # once it is set, this load keeps to TCP
 
     @property
@@ -44,41 +58,72 @@ class RankLoad:
         """Whether the manifest has only a key, so that its offer has yet to be found."""
         return not self._manifest.lease
 
-    async def identify(self, spec: LoadSpec) -> KVLayout:
-        """Return the owner's layout. A manifest that has only a key waits here for its offer."""
-        if self.keyed:
-            if len(spec.into):
-                self._check_link()
-            self._manifest = await self._find(spec.offer_timeout)
-            self.stage = "hello"
-        if not self._manifest.layout:
-            raise ProtocolError("the manifest has no layout")
-        check_compatible(self._context.layout, self._manifest.layout)
-        return self._manifest.layout
+    @property
+    def by_rank(self) -> bool:
+        return self._manifest.by_rank
 
-    async def hold(self, spec: LoadSpec) -> None:
-        """Renew the lease until cancelled. If that fails for good, so will the read, which says why."""
+    @contextlib.contextmanager
+    def named_in_errors(self) -> Iterator[None]:
+        """Add the rank's address and stage to an error from inside the block."""
+        try:
+            yield
+        except Error as error:
+            raise with_context(error, self.address, self.stage or "hello") from error.__cause__
 
-        async def attempt(peer: Peer) -> None:
-            await self._check_epoch(peer)
-            await keep_alive(peer, self._manifest, spec.deadline)
+    async def greet(self, *, check_link: bool) -> Layouts:
+        """Return the owner's layouts: a whole manifest's, or else those of the owner's hello."""
 
-        with contextlib.suppress(Error):
-            await self._with_retries("hello", attempt)
-
-    async def read(self, owner_layout: KVLayout, heads: range, spec: LoadSpec) -> None:
-        """Read the model's `heads`, and return only if the owner confirms that the lease held throughout."""
-        pump = self._pump = SlicePump(self._context, self._manifest, owner_layout, heads, spec)
-
-        async def attempt(peer: Peer) -> None:
-            await self._check_epoch(peer)
+        async def attempt(peer: Peer) -> Layouts:
             self._context.endpoint.hello.check_kv(peer.hello)
-            if peer.hello.layout != owner_layout:
+            return peer.hello.layouts
+
+        if self.keyed:
+            if self._manifest.key is None:
+                raise InvalidRequest("a manifest needs a lease or a key")
+            if check_link:
+                self._check_link()
+            self.layouts = await self._with_retries("hello", attempt)
+            self.stage = ""
+        elif not self.layouts:
+            raise ProtocolError("the manifest has no layout")
+        else:
+            check_groups(self._context.layouts, self.layouts)
+        return self.layouts
+
+    async def find(self, timeout: float | None) -> None:
+        """If the manifest has only a key, wait for its offer."""
+        if self.keyed:
+            self._manifest = await self._find(self._manifest.key or "", timeout)
+            self.stage = ""
+
+    async def renew(self, deadline: float) -> None:
+        """Keep the lease alive until cancelled, but not past `deadline`."""
+
+        async def attempt(peer: Peer) -> None:
+            await self._check_epoch(peer)
+            await keep_alive(peer, self._manifest, deadline)
+
+        await self._context.owners.with_peer(Address.parse(self.address), attempt)
+
+    async def read(self, shares: Mapping[str, OwnerShare], spec: LoadSpec) -> None:
+        """Read these shares, and return only if the owner confirms that the lease held throughout."""
+        manifest = self._manifest
+        if manifest.key is not None and _layouts_in(manifest) != self.layouts:
+            raise LeaseLost("the owner has restarted with another layout")
+        pump = self._pump = LeasePump(self._context, manifest, shares, spec)
+        needs_confirmation = pump.takes_blocks or manifest.growing or manifest.attached
+
+        async def attempt(peer: Peer) -> None:
+            await self._check_epoch(peer)
+            if manifest.growing or manifest.attached:
+                peer.require(2, "a growing lease" if manifest.growing else "an attachment")
+            self._context.endpoint.hello.check_kv(peer.hello)
+            if peer.hello.layouts != self.layouts:
                 raise ProtocolError("the manifest's layout is not its owner's")
             try:
                 await self._run_pump(peer, pump)
                 self.stage = "release"
-                if not await self._release(peer, protocol.digest(pump.blocks)) and pump.positions:
+                if not await self._release(peer, "read", pump.digest()) and needs_confirmation:
                     raise LeaseLost("the owner did not confirm the read")
             except LeaseLost as error:
                 raise error if error.peer else await self._ask_why(peer, error) from None
@@ -87,9 +132,9 @@ class RankLoad:
             self._check_link()
         await self._with_retries("hello", attempt)
 
-    async def decline(self) -> None:
+    async def release(self, reason: protocol.Reason) -> None:
         """Release the lease, and ask for no confirmation."""
-        await self._with_retries("release", lambda peer: self._release(peer, digest=0))
+        await self._with_retries("release", lambda peer: self._release(peer, reason))
 
     async def _with_retries(self, stage: str, attempt: Callable[[Peer], Awaitable[T]]) -> T:
         """Run `attempt`, which begins at `stage`, and again if the control connection is lost."""
@@ -103,7 +148,7 @@ class RankLoad:
             Address.parse(self.address), from_stage, lambda: self._pump.slices_arrived if self._pump else 0
         )
 
-    async def _run_pump(self, peer: Peer, pump: SlicePump) -> None:
+    async def _run_pump(self, peer: Peer, pump: LeasePump) -> None:
         """Read what is left, over a new link whenever one breaks, until the owner's link is down."""
         owners = self._context.owners
         failures = 0
@@ -115,7 +160,7 @@ class RankLoad:
             try:
                 link = await owners.links.best(peer, self._fallback_reason)
                 self.stage = "read"
-                self.transport = link.name
+                self.transport = link.name if pump.takes_blocks else "none"
                 await pump.run(peer, link)
                 owners.health(peer.address).load_succeeded()
             except (Unavailable, TransferError) as error:
@@ -143,11 +188,8 @@ class RankLoad:
             log.debug("cannot ask why a lease ended: %s", failure)
         return error
 
-    async def _find(self, timeout: float | None) -> Manifest:
+    async def _find(self, key: str, timeout: float | None) -> Manifest:
         """Ask the owner for the whole manifest. `timeout` counts only the wait for the offer."""
-        key = self._manifest.key
-        if key is None:
-            raise InvalidRequest("a manifest needs a lease or a key")
         loop = asyncio.get_running_loop()
 
         async def attempt(peer: Peer) -> Manifest:
@@ -167,12 +209,17 @@ class RankLoad:
 
         return await self._with_retries("find", attempt)
 
-    async def _release(self, peer: Peer, digest: int) -> bool:
+    async def _release(self, peer: Peer, reason: protocol.Reason, digest: int = 0) -> bool:
         load_id = self._pump.load_id if self._pump else ""
-        release = protocol.Release(self._manifest.lease, self._manifest.key, load_id, digest)
-        intact = await peer.call(protocol.RELEASE, release)
+        release = protocol.Release(
+            self._manifest.lease, self._manifest.key, load_id, digest, reason, self.neighbours_suffice
+        )
+        reply = await peer.call(protocol.RELEASE, release)
         self.released = True
-        return intact
+        if isinstance(reply, protocol.Attached):
+            self.attachment = reply.attachment
+            return True
+        return reply
 
     async def _check_epoch(self, peer: Peer) -> None:
         if self._manifest.epoch in ("", peer.hello.epoch):
@@ -182,3 +229,7 @@ class RankLoad:
         with contextlib.suppress(LeaseLost):
             await peer.call(protocol.RENEW, protocol.Renew("", 0))
         raise LeaseLost("the owner has restarted since it made this offer")
+
+
+def _layouts_in(manifest: Manifest) -> Layouts:
+    return {name: layout for name, layout, _ in groups_of(manifest)} if manifest.lease else {}

@@ -1,143 +1,167 @@
-"""The data path of a load: it follows what is ready, reads it in slices, and keeps the lease alive."""
+"""The data path of one group of a load: it follows what is ready, and reads it in slices."""
 
 import asyncio
-import secrets
-
-import numpy as np
+from typing import NamedTuple
 
 from pdmesh.connector import protocol
-from pdmesh.connector.manifest import Manifest
+from pdmesh.connector.block_list import BlockList
+from pdmesh.connector.ranks import in_group
 from pdmesh.connector.reader.context import LoadSpec, ReaderContext
 from pdmesh.connector.reader.health import RateMeter
 from pdmesh.connector.reader.links import PooledLink
+from pdmesh.connector.reader.shares import OwnerShare
 from pdmesh.connector.reader.slices import Slice, SliceSchedule
 from pdmesh.control.peer import Peer
 from pdmesh.data.plan import Pages
+from pdmesh.data.pool import memory_of
 from pdmesh.data.transport import Read
 from pdmesh.errors import InvalidRequest, ProtocolError, TransferError
 from pdmesh.layout import KVLayout, head_bytes
 from pdmesh.tasks import Tasks
 from pdmesh.threads import in_thread
 
-FIRST_RENEWAL_SECONDS = 0.25  # a manifest may be old, so renew early; but most loads are over by then
+
+class Source(NamedTuple):
+    """One group of a lease, as one load knows it."""
+
+    lease: str
+    load_id: str
+    group: str
+    layout: KVLayout  # the owner's
+    named: BlockList
 
 
-async def keep_alive(peer: Peer, manifest: Manifest, deadline: float) -> None:
-    """Renew the manifest's lease until cancelled, but never past `deadline`."""
-    while True:
-        budget = max(0.0, deadline - asyncio.get_running_loop().time())
-        await peer.call(protocol.RENEW, protocol.Renew(manifest.lease, budget))
-        await asyncio.sleep(max(0.001, manifest.seconds / 4))
+class Run(NamedTuple):
+    """One attempt at a lease's bytes over one link, which its groups share."""
+
+    peer: Peer
+    link: PooledLink
+    tasks: Tasks
+    changed: asyncio.Event
+    rate: RateMeter
 
 
 class SlicePump:
-    """The mover of one manifest's bytes, which keeps a few slices in flight on the link that it is given.
+    """The mover of one group's share, which keeps a few slices in flight. A LeasePump drives it."""
 
-    It never retries. But its progress outlives a link, so the next `run` goes on from where this one failed.
-    """
-
-    def __init__(
-        self, context: ReaderContext, manifest: Manifest, owner_layout: KVLayout, heads: range, spec: LoadSpec
-    ) -> None:
-        self.load_id = secrets.token_hex(8)
-        self.blocks = np.array(manifest.blocks, dtype=np.int64)
-        self.positions = range(spec.skip, spec.skip + len(spec.into))
-        if self.positions.stop > len(self.blocks):
-            raise InvalidRequest(
-                f"the manifest has {len(self.blocks)} blocks: too few to skip {spec.skip} "
-                f"and fill the {len(spec.into)} of `into`"
-            )
-        self.done = not self.positions
+    def __init__(self, context: ReaderContext, source: Source, share: OwnerShare, spec: LoadSpec) -> None:
         self.slices_arrived = 0
-        self._schedule = SliceSchedule(context.layout.layers, self.positions)
         self._context = context
-        self._manifest = manifest
-        self._spec = spec
-        # `heads` counts from the model's first head; these count from each pool's.
-        their_first = owner_layout.heads.start
-        our_first = context.layout.heads.start
-        self._their_heads = range(heads.start - their_first, heads.stop - their_first)
-        self._our_heads = range(heads.start - our_first, heads.stop - our_first)
+        self._source = source
+        pool = context.pools[source.group]
+        self._memory = memory_of(pool)
+        self._into = spec.into[source.group]
+        skip = spec.skip[source.group]
+        self._positions = range(skip, skip + len(self._into))
+        self._schedule = SliceSchedule(len(share.layers), self._positions)
+        # A share counts from the model's first layer and head; these count from each pool's.
+        self._their_layers = _shifted(share.layers, source.layout.first_layer)
+        self._their_heads = _shifted(share.heads, source.layout.heads.start)
+        self._our_layers = _shifted(share.layers, pool.layout.first_layer)
+        self._our_heads = _shifted(share.heads, pool.layout.heads.start)
+        self._page_bytes = len(share.heads) * head_bytes(pool.layout)
+        self._group_index = 0  # among the owner's groups
         self._ring = range(0)  # the owner's staging blocks, if the link is staged
-        self._changed = asyncio.Event()  # set when more is ready, and when a task ends
+        self._reported = 0  # to the owner's staging, as consumed
 
-    async def run(self, peer: Peer, link: PooledLink) -> None:
-        """Read what is left. However this ends, nothing writes to the pool afterwards."""
-        self._schedule.rewind()
-        tasks = Tasks(fail_fast=True, on_done=self._changed.set)
-        first_renewal = asyncio.get_running_loop().call_later(
-            min(FIRST_RENEWAL_SECONDS, self._manifest.seconds / 16),
-            lambda: tasks.spawn(keep_alive(peer, self._manifest, self._spec.deadline)),
-        )
-        try:
-            if self._manifest.ready and not link.staged:
-                self._schedule.ready = [len(self.blocks)] * self._context.layout.layers
-            else:
-                tasks.spawn(self._follow(peer, staged=link.staged))
-            await self._post_reads(tasks, peer, link)
-            if self._context.config.verify:
-                await self._verify(peer)
-        finally:
-            first_renewal.cancel()
-            await tasks.close()
-        self.done = True
+    @property
+    def finished(self) -> bool:
+        return self._schedule.finished
 
-    async def _post_reads(self, tasks: Tasks, peer: Peer, link: PooledLink) -> None:
+    def check_length(self, what: str) -> None:
+        length = len(self._source.named.blocks)
+        if self._positions.stop > length:
+            raise InvalidRequest(
+                f"{in_group(self._source.group)}{what} has {length} blocks: too few to skip "
+                f"{self._positions.start} and fill the {len(self._into)} of `into`"
+            )
+
+    def start(self, run: Run, *, ready: bool) -> None:
+        """Begin on another link. With `ready`, the whole lease is known to be written."""
         schedule = self._schedule
-        page_bytes = len(self._our_heads) * head_bytes(self._context.layout)
-        max_pages = max(1, link.slice_bytes // page_bytes)
-        max_reads = 2 * self._context.config.streams  # so that each stream has its next slice waiting
-        rate = self._context.owners.health(peer.address).rate
-        reported = schedule.consumed
-        while not schedule.finished:
-            if tasks.failure:
-                raise tasks.failure
-            # A staging ring that is shorter than the lease moves on only as we report what we have read.
-            if link.staged and len(self._ring) < len(self.blocks) and schedule.consumed > reported:
-                reported = schedule.consumed
-                consumed = protocol.Consumed(self._manifest.lease, self.load_id, reported)
-                tasks.spawn(peer.call(protocol.CONSUMED, consumed))
-            while len(schedule.in_flight) < max_reads and (taken := schedule.take(max_pages)):
-                tasks.spawn(self._read(link, rate, taken))
-            self._changed.clear()
-            await self._changed.wait()
+        schedule.rewind()
+        self._group_index = list(run.peer.hello.layouts).index(self._source.group)
+        self._reported = schedule.consumed
+        if ready and not run.link.staged:
+            schedule.ready = [self._positions.stop] * len(self._our_layers)
+        elif not schedule.finished:
+            run.tasks.spawn(self._follow(run))
 
-    async def _read(self, link: PooledLink, rate: RateMeter, taken: Slice) -> None:
+    def post(self, run: Run, *, may_wait: bool) -> None:
+        """Start the reads that can be started. With `may_wait`, the load may outlast this group's reads."""
+        schedule = self._schedule
+        named = len(self._source.named.blocks)
+        # The owner's staging keeps a ring for us until we report that we are past it. Others may be waiting
+        # for that room, and we for theirs, so only a load that ends with this ring need not say so.
+        if run.link.staged and self._into.size and (may_wait or len(self._ring) < named):
+            consumed = protocol.LAST_POSITION if schedule.finished else schedule.consumed
+            if consumed > self._reported:
+                self._reported = consumed
+                report = protocol.Consumed(
+                    self._source.lease, self._source.load_id, consumed, self._source.group
+                )
+                run.tasks.spawn(run.peer.call(protocol.CONSUMED, report))
+        max_pages = max(1, run.link.slice_bytes // self._page_bytes)
+        max_reads = 2 * self._context.config.streams  # so that each stream has its next slice waiting
+        while len(schedule.in_flight) < max_reads and (taken := schedule.take(max_pages, named)):
+            run.tasks.spawn(self._read(run, taken))
+
+    async def verify(self, peer: Peer) -> None:
+        """Compare the two pools themselves, so that staging copies are covered too."""
+        if not self._positions:
+            return
+        request = protocol.Checksum(
+            self._source.lease,
+            positions=(self._positions.start, self._positions.stop),
+            heads=(self._their_heads.start, self._their_heads.stop),
+            group=self._source.group,
+            layers=(self._their_layers.start, self._their_layers.stop),
+        )
+        with peer.open(protocol.CHECKSUM, request) as replies:
+            ours = await in_thread(
+                lambda: self._memory.checksum(self._into, self._our_heads, self._our_layers)
+            )
+            theirs = await replies.one()
+        if ours != theirs:
+            where = in_group(self._source.group)
+            raise TransferError(
+                f"{where}checksum mismatch: {ours:08x} here, {theirs:08x} at the owner",
+                stage="verify",
+            )
+
+    async def _read(self, run: Run, taken: Slice) -> None:
         layers, positions = taken
-        if link.staged:
+        if run.link.staged:
             theirs = protocol.ring_blocks(self._ring, positions)
         else:
-            theirs = self.blocks[positions.start : positions.stop]
-        skip = self._spec.skip
-        ours = self._spec.into[positions.start - skip : positions.stop - skip]
-        into = Pages(self._context.memory.geometry, layers, ours, self._our_heads)
-        with rate.reading(into.nbytes):
-            await link.read(Read(self._manifest.lease, layers, positions, theirs, self._their_heads, into))
-        self._context.bytes_read[link.name] += into.nbytes
+            theirs = self._source.named.blocks[positions.start : positions.stop]
+        skip = self._positions.start
+        ours = self._into[positions.start - skip : positions.stop - skip]
+        into = Pages(
+            self._memory.geometry, self._our_layers[layers.start : layers.stop], ours, self._our_heads
+        )
+        their_layers = self._their_layers[layers.start : layers.stop]
+        read = Read(
+            self._source.lease, their_layers, positions, theirs, self._their_heads, into, self._group_index
+        )
+        nbytes = into.nbytes
+        with run.rate.reading(nbytes):
+            await run.link.read(read)
+        self._context.bytes_read[run.link.name] += nbytes
         self._schedule.arrived(taken)
         self.slices_arrived += 1
 
-    async def _follow(self, peer: Peer, *, staged: bool) -> None:
-        follow = protocol.Follow(self._manifest.lease, self.load_id, staged, self._schedule.consumed)
-        with peer.open(protocol.FOLLOW, follow) as notices:
+    async def _follow(self, run: Run) -> None:
+        source, staged = self._source, run.link.staged
+        follow = protocol.Follow(source.lease, source.load_id, staged, self._schedule.consumed, source.group)
+        with run.peer.open(protocol.FOLLOW, follow) as notices:
             async for notice in notices:
                 self._ring = range(*notice.ring) if notice.ring else range(0)
-                if len(notice.blocks) != self._context.layout.layers or (staged and not self._ring):
+                if len(notice.blocks) != source.layout.layers or (staged and not self._ring):
                     raise ProtocolError("the owner's notice makes no sense")
-                self._schedule.ready = notice.blocks
-                self._changed.set()
+                self._schedule.ready = notice.blocks[self._their_layers.start : self._their_layers.stop]
+                run.changed.set()
 
-    async def _verify(self, peer: Peer) -> None:
-        """Compare the two pools themselves, so that staging copies are covered too."""
-        request = protocol.Checksum(
-            self._manifest.lease,
-            positions=(self.positions.start, self.positions.stop),
-            heads=(self._their_heads.start, self._their_heads.stop),
-        )
-        with peer.open(protocol.CHECKSUM, request) as replies:
-            ours = await in_thread(lambda: self._context.memory.checksum(self._spec.into, self._our_heads))
-            theirs = await replies.one()
-        if ours != theirs:
-            raise TransferError(
-                f"checksum mismatch: {ours:08x} here, {theirs:08x} at the owner", stage="verify"
-            )
+
+def _shifted(numbers: range, first: int) -> range:
+    return range(numbers.start - first, numbers.stop - first)

@@ -1,10 +1,7 @@
-"""The arithmetic of a load: which pages it reads next, and from which rank. It does no I/O."""
+"""The arithmetic of a load: which pages it reads next. It does no I/O."""
 
-from collections.abc import Sequence
+import sys
 from typing import NamedTuple
-
-from pdmesh.errors import Mismatch
-from pdmesh.layout import KVLayout
 
 
 class Slice(NamedTuple):
@@ -32,15 +29,15 @@ class SliceSchedule:
     def finished(self) -> bool:
         return not self.in_flight and min(self._posted) == self._stop
 
-    def take(self, max_pages: int) -> Slice | None:
-        """The next slice to read, or None until more is ready."""
-        posted, ready = self._posted, self.ready
+    def take(self, max_pages: int, named: int = sys.maxsize) -> Slice | None:
+        """The next slice to read among the first `named` positions, or None until more is ready."""
+        posted, ready, stop = self._posted, self.ready, min(self._stop, named)
         for first, start in enumerate(posted):
-            if start < self._stop and start < ready[first]:
+            if start < stop and start < ready[first]:
                 break
         else:
             return None
-        positions = range(start, min(ready[first], self._stop, start + max_pages))
+        positions = range(start, min(ready[first], stop, start + max_pages))
         # Add the following layers that need the same positions, while they fit.
         end = first + 1
         limit = min(len(posted), first + max_pages // len(positions))
@@ -61,21 +58,3 @@ class SliceSchedule:
                 self._posted[layer] = min(self._posted[layer], positions.start)
         self.in_flight.clear()
         self.ready = [0] * len(self.ready)
-
-
-def assign_heads(ours: KVLayout, theirs: Sequence[KVLayout]) -> dict[int, range]:
-    """The model's heads to read from each of `theirs`, by index. Readers spread over replicas by rank."""
-    shares = {}
-    head = ours.heads.start
-    while head < ours.heads.stop:
-        holders = [index for index, layout in enumerate(theirs) if head in layout.heads]
-        if not holders:
-            given = ", ".join(f"{layout.tp_rank} of {layout.tp_size}" for layout in theirs)
-            raise Mismatch(
-                f"tp_rank differs: rank {ours.tp_rank} of {ours.tp_size} here needs KV head {head}, "
-                f"which none of the manifests holds (they are from rank {given})"
-            )
-        index = holders[ours.tp_rank % len(holders)]
-        shares[index] = range(head, min(ours.heads.stop, theirs[index].heads.stop))
-        head = shares[index].stop
-    return shares

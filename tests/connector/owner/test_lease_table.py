@@ -1,7 +1,11 @@
 import pytest
 
 from pdmesh import InvalidRequest, LeaseLost
+from pdmesh.connector.owner.departures import Departure
 from pdmesh.connector.owner.lease_table import LeaseTable
+from tests.pools import LAYOUT
+
+DECLINED = Departure("declined", {"": LAYOUT}, neighbours=True)
 
 
 def grant(table, name="a", *, key=None, readers=1, now=0):
@@ -9,7 +13,7 @@ def grant(table, name="a", *, key=None, readers=1, now=0):
 
 
 def test_one_renewed_lease_outlives_fifty_newer_ones():
-    table = LeaseTable(seconds=10)
+    table = LeaseTable(10, {"": LAYOUT})
     old = grant(table, "old")
     newer = [grant(table, str(number), now=1) for number in range(50)]
     table.renew(old, budget=100, now=9)
@@ -20,7 +24,7 @@ def test_one_renewed_lease_outlives_fifty_newer_ones():
 
 
 def test_renewal_never_outlasts_the_budget_nor_shortens_the_lease():
-    table = LeaseTable(seconds=10)
+    table = LeaseTable(10, {"": LAYOUT})
     record = grant(table)
     table.renew(record, budget=1, now=2)
     assert record.deadline == 10
@@ -29,18 +33,18 @@ def test_renewal_never_outlasts_the_budget_nor_shortens_the_lease():
 
 
 def test_only_distinct_readers_count_and_an_outcome_is_final():
-    table = LeaseTable(seconds=10)
+    table = LeaseTable(10, {"": LAYOUT})
     record = grant(table, readers=2)
     for reader in "xx":
-        table.release(record, reader, now=1)
+        table.release(record, reader, DECLINED, now=1)
     assert record.outcome is None
-    table.release(record, "y", now=1)
+    table.release(record, "y", DECLINED, now=1)
     table.expire(record, now=99)
     assert record.outcome == "released"
 
 
 def test_a_key_is_awaited_then_open_then_spent_and_at_last_forgotten():
-    table = LeaseTable(seconds=10)
+    table = LeaseTable(10, {"": LAYOUT})
     assert table.find("k", now=0) is None
     record = grant(table, key="k")
     assert table.find("k", now=0) is record
@@ -54,6 +58,6 @@ def test_a_key_is_awaited_then_open_then_spent_and_at_last_forgotten():
 
 @pytest.mark.parametrize(("offered_at", "outcome"), [(9, "released"), (10, None)])
 def test_a_release_that_overtakes_its_offer_counts_for_a_while(offered_at, outcome):
-    table = LeaseTable(seconds=10)
-    table.decline("k", "x", now=0)
+    table = LeaseTable(10, {"": LAYOUT})
+    table.release_early("k", "x", DECLINED, now=0)
     assert grant(table, key="k", now=offered_at).outcome == outcome

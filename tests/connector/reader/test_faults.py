@@ -10,7 +10,7 @@ import pytest
 
 from pdmesh import Connector, KVLayout, KVPool, LeaseLost, Manifest, Timeout, TransferError, Unavailable
 from pdmesh.address import Address
-from pdmesh.connector.reader import slice_pump
+from pdmesh.connector.reader import lease_pump
 from pdmesh.data import iovec, tcp
 from pdmesh.data.transport import SMALL_BYTES
 from tests.connector.conformance import connected
@@ -86,7 +86,7 @@ async def test_a_load_with_no_read_posted_breaks_no_connection_however_late_it_s
 
 
 async def test_bytes_read_while_the_owner_reused_the_blocks_are_refused(monkeypatch):
-    monkeypatch.setattr(slice_pump, "keep_alive", lambda *_: asyncio.sleep(0))  # only the confirmation tells
+    monkeypatch.setattr(lease_pump, "keep_alive", lambda *_: asyncio.sleep(0))  # only the confirmation tells
     async with relayed() as (prefill, decode, _, data):
         lease = await prefill.offer([7, 3])
         loading = await stall(data, decode, lease, [1, 2])
@@ -168,7 +168,7 @@ async def test_a_load_survives_a_reset_while_it_waits_for_its_offer():
 
 @pytest.mark.parametrize("heard_by", ["renewal", "read", "release"])
 async def test_a_reader_hears_why_its_lease_was_revoked_whichever_call_comes_first(heard_by, monkeypatch):
-    monkeypatch.setattr(slice_pump, "FIRST_RENEWAL_SECONDS", 0 if heard_by == "renewal" else 600)
+    monkeypatch.setattr(lease_pump, "FIRST_RENEWAL_SECONDS", 0 if heard_by == "renewal" else 600)
     async with relayed() as (prefill, decode, _, data):
         lease = await prefill.offer([7, 3])
         if heard_by == "release":

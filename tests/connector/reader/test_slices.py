@@ -1,14 +1,10 @@
-import dataclasses
 import itertools
 
 import numpy as np
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pdmesh import Mismatch
-from pdmesh.connector.reader.slices import SliceSchedule, assign_heads
-from tests.pools import LAYOUT
+from pdmesh.connector.reader.slices import SliceSchedule
 
 LAYERS, BLOCKS = 4, 9
 marks = st.tuples(st.integers(0, LAYERS), st.integers(0, BLOCKS))
@@ -43,20 +39,3 @@ def test_every_wanted_page_arrives_and_none_is_read_early(events, start, stop, m
         assert arrived[:, start : schedule.consumed].all()
     assert schedule.finished
     assert arrived.sum() == arrived[:, start:stop].size
-
-
-def rank(number, size, heads=4):
-    return dataclasses.replace(LAYOUT, kv_heads=heads, tp_size=size, tp_rank=number)
-
-
-def test_readers_spread_over_replicas():
-    replicas = [rank(number, 4, heads=1) for number in range(4)]
-    assert [assign_heads(rank(number, 2, heads=1), replicas) for number in range(2)] == [
-        {0: range(1)},
-        {1: range(1)},
-    ]
-
-
-def test_a_missing_rank_is_named():
-    with pytest.raises(Mismatch, match=r"needs KV head 2.*rank 0 of 2"):
-        assign_heads(rank(0, 1), [rank(0, 2)])
