@@ -3,11 +3,16 @@
 import logging
 
 import pytest
+from msgspec.structs import replace
 
 import pdmesh
+from pdmesh.address import Address
+from pdmesh.control.endpoint import Endpoint
 from pdmesh.mesh.node.heartbeat import JOINED
+from pdmesh.mesh.protocol.membership import HEARTBEAT
 from tests.mesh.meshes import nodes_of
-from tests.mesh.stubs import Stub, stub_mesh
+from tests.mesh.router.test_watcher import heartbeat_of
+from tests.mesh.stubs import LAYOUT, Stub, stub_mesh
 from tests.relay import RELAY_HOST, Relay, free_port
 from tests.waiting import until
 
@@ -77,3 +82,11 @@ async def test_a_node_says_why_it_cannot_reach_its_router(router, secret, state,
     ):
         assert (await told(stub, cause)).state == state
     assert cause in caplog.text
+
+
+async def test_an_older_node_gets_the_only_reply_that_it_can_decode():
+    async with stub_mesh() as (router,), Endpoint(layout=LAYOUT) as endpoint:
+        peer = await endpoint.connect(Address.parse(router.address))
+        older = heartbeat_of("node", "both", f"127.0.0.1:{free_port()}")
+        await until(lambda: peer.call(HEARTBEAT, replace(older, hears_why=True)))
+        assert await peer.call(HEARTBEAT, older) is None
