@@ -36,7 +36,6 @@ log = logging.getLogger(__name__)
 
 MAX_SESSIONS = 16384
 MAX_STREAMS = 65536  # for one session
-SAID_GOODBYE = "it hung up"
 
 
 class Session:
@@ -216,7 +215,7 @@ class Server:
             case Cancel() if frame.id in session.streams:
                 session.streams[frame.id].cancel()
             case Goodbye():
-                session.end(SAID_GOODBYE)
+                session.end("it hung up")
 
     def _fail(self, session: Session, call: Call, error: Exception) -> None:
         if not isinstance(error, Error):

@@ -19,7 +19,7 @@ LONG = {"lease_seconds": 600}
         ({"data_port": 70000}, "data_port must be"),
         ({"model_id": None}, "model_id must be"),
         ({"secret": "short"}, "under 8 characters"),
-        ({"listen": "0.0.0.0"}, "set a secret.*--insecure"),
+        ({"listen": "0.0.0.0"}, "set a secret.*insecure=True"),
     ],
 )
 async def test_a_connector_names_a_wrong_option(options, complaint):

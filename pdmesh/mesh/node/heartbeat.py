@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
+from pdmesh.backoff import Backoff
 from pdmesh.config import Config
 from pdmesh.control.endpoint import Endpoint
 from pdmesh.control.peer import Peer
@@ -141,24 +142,22 @@ class HeartbeatSender:
                         self._statuses.pop(address, None)
                     await asyncio.wait([other.peer.ended])
                 else:
-                    await peer.call(HEARTBEAT, self._heartbeat())
-                    backoff.reset()
-                    await self._send_heartbeats(_Registration(address, peer))
+                    await self._send_heartbeats(_Registration(address, peer), backoff)
             except Error as error:
                 self._record(address, _failed(error))
             await asyncio.sleep(backoff.next())
         self._statuses.pop(address, None)
 
-    async def _send_heartbeats(self, registration: _Registration) -> None:
+    async def _send_heartbeats(self, registration: _Registration, backoff: Backoff) -> None:
         """Send heartbeats until the connection ends, which raises its failure."""
         peer = registration.peer
-        if self._registrations.setdefault(peer.hello.epoch, registration) is not registration:
-            return
+        self._registrations[peer.hello.epoch] = registration  # first, so that `announce` misses no router
         seconds = self._config.routing.heartbeat_seconds
         waited = 0.0
         try:
             while True:
                 registration.unreached = await peer.call(HEARTBEAT, self._heartbeat())
+                backoff.reset()
                 status = self._status_of(registration)
                 if status == JOINED or registration.unreached or waited >= DIAL_BACK_SECONDS:
                     self._record(registration.address, status)

@@ -13,7 +13,7 @@ from pdmesh.address import Address
 from pdmesh.config.schema import RoutingConfig
 from pdmesh.control.endpoint import Endpoint
 from pdmesh.control.peer import Peer
-from pdmesh.control.server import SAID_GOODBYE, Session
+from pdmesh.control.server import Session
 from pdmesh.errors import Error, Mismatch, ProtocolError, Timeout, Unavailable
 from pdmesh.mesh.protocol.kv_events import follow
 from pdmesh.mesh.protocol.membership import (
@@ -228,8 +228,8 @@ def _why_unreachable(member: Member, error: Error) -> str:
 
 
 def _why_lost(member: Member, session: Session) -> str | None:
-    """None if the node was drained, and so left on purpose."""
-    if member.last_state == "drained" or (member.last_state, session.why_ended) == ("draining", SAID_GOODBYE):
+    """None if the node left on purpose. An idle one may be gone before the end of its drain is read."""
+    if member.last_state in ("draining", "drained"):
         return None
     return "it was stopped without a drain" if member.node.state == "stopped" else session.why_ended
 
