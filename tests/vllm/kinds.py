@@ -50,11 +50,11 @@ KINDS = {
         {
             **ATTENTION,
             "num_hidden_layers": 3,
-            "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+            "layer_types": ["full_attention", "sliding_attention", "sliding_attention"],
             "sliding_window": WINDOW,
             "head_dim": 32,
-            "query_pre_attn_scalar": 32,
-            "initializer_range": 0.02,  # so that the layers' normalised outputs outweigh the embedding
+            "query_pre_attn_scalar": 8,  # sharp attention, or answers would fall into loops
+            "initializer_range": 0.05,  # so that the layers' normalised outputs outweigh the embedding
         },
     ),
     "mla": Kind(
