@@ -106,6 +106,10 @@ class RemoteOwners:
                 failures = 1 if progress() > progress_before else failures + 1
                 if not lost or failures == MAX_ATTEMPTS:
                     raise
+            finally:
+                # An idle connection's silence does not count: its owner may be busy with its next offer.
+                if peer and isinstance(peer.failure, Timeout):
+                    self._mark_down(address, f"the control port does not answer: {peer.failure.message}")
 
     @contextlib.asynccontextmanager
     async def call(
@@ -172,12 +176,7 @@ class RemoteOwners:
         remote = self._remote(address)
         remote.peer = peer
         remote.health.epoch = peer.hello.epoch
-        peer.ended.add_done_callback(lambda _: self._on_peer_ended(peer))
         return peer
-
-    def _on_peer_ended(self, peer: Peer) -> None:
-        if isinstance(peer.failure, Timeout):
-            self._mark_down(peer.address, f"the control port does not answer: {peer.failure.message}")
 
     def _on_data_down(self, peer: Peer, reason: str) -> None:
         if self.health(peer.address).epoch == peer.hello.epoch:

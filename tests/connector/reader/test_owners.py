@@ -75,6 +75,17 @@ async def test_a_link_heals_with_no_load():
     assert same(prefill.pool, [7, 3], decode.pool, [1, 2])
 
 
+@pytest.mark.usefixtures("no_probes")
+async def test_an_owner_that_was_silent_while_nothing_waited_for_it_is_read_at_once():
+    async with relayed(silence_seconds=SILENCE) as (prefill, decode, control, _):
+        peer = await decode._endpoint.connect(Address.parse(prefill.address))
+        control.hold()
+        await peer.ended
+        control.resume()
+        await decode.load((await prefill.offer([7, 3])).manifest, [1, 2])
+    assert same(prefill.pool, [7, 3], decode.pool, [1, 2])
+
+
 async def test_a_silence_is_noticed_though_every_load_gives_up_sooner(monkeypatch):
     monkeypatch.setattr("pdmesh.data.transport.GRACE_SECONDS", 0)
     async with relayed(silence_seconds=SILENCE) as (prefill, decode, _, data):
