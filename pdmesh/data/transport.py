@@ -195,8 +195,8 @@ class ThreadedLink(Link):
         executor = self._small if read.into.nbytes <= SMALL_BYTES else self._large
         try:
             work = executor.submit(lambda: self._run(read, cutoff))
-        except RuntimeError as error:  # no thread can be had, which is no fault of the path
-            self._break(Breakage("closed", str(error)))
+        except RuntimeError as error:  # no thread can be had. As "closed", a load would retry without end
+            self._break(Breakage("error", str(error)))
             raise TransferError(str(error)) from None
         work.add_done_callback(lambda _: self._loop.call_soon_threadsafe(ended.set))
         try:

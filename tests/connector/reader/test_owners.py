@@ -5,11 +5,14 @@ import contextlib
 
 import pytest
 
-from pdmesh import Connector, KVPool, Manifest, Timeout, Unavailable
+from pdmesh import Connector, KVPool, Manifest, Timeout, TransferError, Unavailable
 from pdmesh.address import Address
 from pdmesh.connector.reader import health, owners
 from pdmesh.control.messages import Method
 from pdmesh.data import tcp
+from pdmesh.data.transport import ThreadedLink
+from pdmesh.threads import THREAD_LIMITS
+from tests.connector.conformance import connected
 from tests.connector.reader.test_faults import relayed, stall
 from tests.pools import LAYOUT, filled, same
 from tests.relay import RELAY_HOST, Relay, free_port
@@ -84,6 +87,28 @@ async def test_an_owner_that_was_silent_while_nothing_waited_for_it_is_read_at_o
         control.resume()
         await decode.load((await prefill.offer([7, 3])).manifest, [1, 2])
     assert same(prefill.pool, [7, 3], decode.pool, [1, 2])
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+async def test_a_load_that_can_have_no_thread_fails_at_once_and_names_the_limit(transport, monkeypatch):
+    init, links = ThreadedLink.__init__, []
+
+    def short_of_threads(link, *arguments):  # it has one to connect with, and can start none for large reads
+        init(link, *arguments)
+        link._large._start_thread = no_thread
+        links.append(link)
+
+    def no_thread():
+        raise RuntimeError(f"can't start new thread (see {THREAD_LIMITS})")
+
+    monkeypatch.setattr("pdmesh.data.transport.SMALL_BYTES", 0)
+    async with connected(None, None, {}, {"transport": transport}) as (prefill, decode):
+        with monkeypatch.context() as patch:
+            patch.setattr(ThreadedLink, "__init__", short_of_threads)
+            with pytest.raises(TransferError, match="ulimit -u"):
+                await decode.load((await prefill.offer([7])).manifest, [0], timeout=5)
+        assert len(links) == owners.MAX_ATTEMPTS
+        await decode.load((await prefill.offer([7])).manifest, [0])
 
 
 async def test_a_silence_is_noticed_though_every_load_gives_up_sooner(monkeypatch):
