@@ -3,6 +3,7 @@
 It does no I/O, and is given its clock.
 """
 
+import asyncio
 import contextlib
 import math
 from collections.abc import Callable, Iterator
@@ -33,6 +34,7 @@ class RateMeter:
         self._reads = 0
         self._burst_began = 0.0
         self._burst_bytes = 0.0  # NaN once a read of the burst has failed: what that one moved is unknown
+        self._burst_cancelled = False  # it counts a cancelled read in full, so it only bounds the rate
         self._bytes = 0.0  # these two are sums over the bursts, which fade with age
         self._seconds = 0.0
         self._summed_at = 0.0
@@ -45,6 +47,9 @@ class RateMeter:
         self._reads += 1
         try:
             yield
+        except asyncio.CancelledError:
+            self._burst_cancelled = True
+            raise
         except BaseException:
             self._burst_bytes = math.nan
             raise
@@ -64,6 +69,9 @@ class RateMeter:
         return True
 
     def _end_burst(self, now: float) -> None:
+        # On a link so slow that loads give up, every burst has a cancelled read. So a long one must count.
+        if self._burst_cancelled and now - self._burst_began <= HALF_LIFE_SECONDS:
+            self._burst_bytes = 0
         # Even a burst that is too short to give a rate can disprove a stale one.
         expected_bytes = (self.bytes_per_second or 0) * (now - self._burst_began)
         if now - self._measured_at >= STALE_SECONDS and self._burst_bytes > 4 * expected_bytes:
@@ -78,6 +86,7 @@ class RateMeter:
                 self._measured_at = now
         self._burst_began = now
         self._burst_bytes = 0
+        self._burst_cancelled = False
 
 
 class LinkHealth:
@@ -104,6 +113,7 @@ class LinkHealth:
 
     def healed(self) -> None:
         self.why_down = ""
+        self.rate = RateMeter(self._clock)  # the old one may have timed reads that waited out the outage
 
     def load_succeeded(self) -> None:
         self._holds.reset()

@@ -1,5 +1,6 @@
 """A link's rate, and the times of its probes, on a clock that the test moves."""
 
+import asyncio
 import contextlib
 
 import pytest
@@ -51,6 +52,30 @@ def test_a_link_that_is_never_idle_has_a_rate_and_one_later_load_corrects_it():
     clock.now += 30
     read(meter, clock, 64 * MIB, 0.0625)
     assert meter.bytes_per_second > 400 * MIB
+
+
+def give_up_on_every_read(meter, clock, seconds):
+    """A read of 8 MiB is posted each second, and cancelled two seconds later."""
+    posted = []
+    for _ in range(seconds):
+        posted.append(meter.reading(8 * MIB))
+        posted[-1].__enter__()
+        clock.now += 1
+        if len(posted) == 2:
+            posted.pop(0).__exit__(asyncio.CancelledError, asyncio.CancelledError(), None)
+    posted.pop().__exit__(asyncio.CancelledError, asyncio.CancelledError(), None)
+
+
+def test_a_link_so_slow_that_every_load_gives_up_is_found_slow_until_it_has_been_down_and_healed():
+    health = LinkHealth(clock := Clock())
+    read(health.rate, clock, 64 * MIB, 0.0625)
+    give_up_on_every_read(health.rate, clock, 3)
+    assert health.rate.bytes_per_second == 1024 * MIB
+    give_up_on_every_read(health.rate, clock, 30)
+    assert health.rate.bytes_per_second == pytest.approx(8 * MIB, rel=0.1)
+    health.went_down("no byte came")
+    health.healed()
+    assert health.rate.bytes_per_second is None
 
 
 def test_a_stale_rate_gets_one_trial_at_a_time_and_a_short_fast_read_disproves_it():
