@@ -171,7 +171,6 @@ class Engine:
         self._check_ids("the prompt", prompt)
         self._check_ids("logit_bias", sampling.logit_bias)
         self._check_ids("stop_token_ids", sampling.stop_token_ids)
-        self._model_thread.check_room()
         sampling = self._seeds.fill(sampling)
         stop_ids = frozenset(sampling.stop_token_ids)
         if not sampling.ignore_eos:
@@ -189,6 +188,7 @@ class Engine:
         )
         if sent:
             self._check_sent(sent, request)
+        self._model_thread.check_room(request)
         block_size = self.pool.layout.block_size
         request.sequences[0].update_hashes(block_size)  # here, to keep it off the model thread
         return Job(self._model_thread, request, self.runner.vocab_size, block_size)

@@ -76,16 +76,16 @@ class ModelThread:
         with self.lock:
             return self._scheduler.stats()
 
-    def check_room(self) -> None:
+    def check_room(self, request: Request) -> None:
         with self.lock:
             if not self._serving:
                 raise Unavailable("the engine is not running")
-            self._scheduler.check_room()
+            self._scheduler.check_room(request)
 
     def open(self, request: Request, wakeup: asyncio.Event) -> None:
         """Queue the request. Until `forget`, `wakeup` is set whenever its state may have changed."""
         with self.lock:
-            self.check_room()
+            self.check_room(request)
             self._scheduler.add(request)
             self._wakeups[request] = wakeup
 

@@ -86,12 +86,12 @@ class Scheduler:
             shed=dict(self._shedder.shed),
         )
 
-    def check_room(self) -> None:
-        self._shedder.check_room()
+    def check_room(self, request: Request) -> None:
+        self._shedder.check_room(request)
 
     def add(self, request: Request) -> None:
         """Give the request a place in the queue, where it stays until `reserve` or `run`."""
-        self.check_room()
+        self.check_room(request)
         parent = request.sequences[0]
         self.queues.add(parent)
         if self.cache.prefetch(parent):

@@ -6,7 +6,7 @@ from pdmesh.config.schema import SchedulerConfig
 from pdmesh.engine.scheduler.prefill_meter import PrefillMeter
 from pdmesh.engine.scheduler.prefix_cache import PrefixCache
 from pdmesh.engine.scheduler.queues import SequenceQueues
-from pdmesh.engine.scheduler.sequence import PromptSource, Sequence, SequenceStatus
+from pdmesh.engine.scheduler.sequence import PromptSource, Request, Sequence, SequenceStatus
 from pdmesh.errors import Error, Overloaded
 
 STAGE = "admission"  # of a refusal by a limit that an operator has set
@@ -29,14 +29,16 @@ class LoadShedder:
         self._cache = cache
         self._meter = meter
 
-    def check_room(self) -> None:
+    def check_room(self, request: Request) -> None:
         """Raise Overloaded if the queue is full.
 
-        The default limit only bounds memory, so it leaves room for a full batch of prompts as well.
+        The default limit only bounds memory, so it leaves room for a full batch of prompts as well. A stream
+        that has moved here may always use that room, since its client is past being told to try again.
         """
         limit = self._config.max_waiting
         is_default = limit == SchedulerConfig().max_waiting
-        if self._queues.not_started >= limit + (self._config.max_running if is_default else 0):
+        extra_room = self._config.max_running if is_default or request.resumed else 0
+        if self._queues.not_started >= limit + extra_room:
             self.shed["max_waiting"] += 1
             message = f"the queue is full (scheduler.max_waiting is {limit})"
             raise Overloaded(message, stage=None if is_default else STAGE)

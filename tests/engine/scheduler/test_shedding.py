@@ -75,6 +75,15 @@ def test_the_default_limit_takes_a_full_batch_as_well_as_a_full_queue():
     assert not was_shed(refusal.value)  # so a decode node computes the prompt
 
 
+def test_a_full_queue_has_room_for_one_batch_of_streams_that_have_begun():
+    machine = Machine(64, max_waiting=1, max_running=2)
+    machine.start(1, 1)
+    for _ in range(2):
+        machine.add([1], 9, sent=(Sent([1]),))
+    with pytest.raises(Overloaded):
+        machine.add([1], 9, sent=(Sent([1]),))
+
+
 def test_a_prompt_is_refused_if_it_would_end_too_late():
     machine = timed()
     assert [accept(machine, range(at, at + size)) for at, size in enumerate((60, 41, 40, 2))] == [1, 0, 1, 0]

@@ -80,6 +80,17 @@ async def test_what_prefill_sheds_gets_429_and_no_node_computes_it(limit):
         assert [chunk.token_ids[0] for chunk in resumed] == reference.tokens[3:]
 
 
+async def test_a_stream_that_moves_to_a_full_node_joins_its_queue():
+    sent = (Sent([97, 98]),)
+    async with node("both", limited("max_waiting")) as daemon:
+        async with saturated(daemon, "max_waiting"):
+            moved = asyncio.create_task(chunks_of(daemon, PROMPT, sent=sent))
+            await until(lambda: moved.done() or daemon._service.engine.stats().waiting == 2)
+            await fetch(daemon, "/admin/config", {"prefill_time_per_token": 0})
+        tokens = [chunk.token_ids for chunk in await moved]
+        assert tokens == [chunk.token_ids for chunk in await chunks_of(daemon, PROMPT, sent=sent)]
+
+
 async def test_a_request_that_waits_for_its_prefill_is_waiting_on_the_decode_node():
     stuck = {"sim.prefill_time_per_token": FOREVER}
     async with pair(stuck, LIMITS["max_waiting"]) as mesh, in_flight(ask(mesh.router, PROMPT)):
