@@ -33,11 +33,15 @@ class Post(NamedTuple):
     chunk_bytes: int | None = None  # sent in HTTP chunks of this size
     copies: int = 1  # sent at once
 
-    async def send(self, session, url):
-        """Send one copy. Return the status and the size of the reply, which is not kept."""
+    def open(self, session, url):
+        """Send one copy, in `async with`, which gives the response."""
         headers = {"Content-Encoding": self.encoding} if self.encoding else {}
         data = self._chunks() if self.chunk_bytes else io.BytesIO(self.data)
-        async with session.post(url + self.path, data=data, headers=headers) as response:
+        return session.post(url + self.path, data=data, headers=headers)
+
+    async def send(self, session, url):
+        """Send one copy. Return the status and the size of the reply, which is not kept."""
+        async with self.open(session, url) as response:
             return response.status, sum([len(piece) async for piece in response.content.iter_any()])
 
     async def _chunks(self):

@@ -10,11 +10,10 @@ from pathlib import Path
 import aiohttp
 import uvloop
 
-from tests.chaos.daemons import PORT, Daemon
+from tests.chaos.daemons import CONTROL_PORT, DATA_PORT, Daemon
 from tests.chaos.network import Host, become_hub, ip, shape
 from tests.waiting import until
 
-DATA_PORT = PORT + 2
 SILENCE = 3
 SETTINGS = {
     "transfer.silence_seconds": SILENCE,
@@ -53,7 +52,7 @@ class Mesh:
 
     async def links(self):
         links = (await self.router.nodes())[self.decode.name]["links"]
-        return [links[f"{prefill.host.address}:{PORT + 1}"] for prefill in self.prefills]
+        return [links[f"{prefill.host.address}:{CONTROL_PORT}"] for prefill in self.prefills]
 
     async def links_are(self, *states):
         return tuple(link["state"] for link in await self.links()) == states
@@ -123,7 +122,7 @@ async def detours(logs):
     async with AsyncExitStack() as stack:
         http = await stack.enter_async_context(aiohttp.ClientSession())
         hosts = [await stack.enter_async_context(Host(number)) for number in range(4)]
-        joins = {"node.routers": f"{hosts[0].address}:{PORT + 1}"}
+        joins = {"node.routers": f"{hosts[0].address}:{CONTROL_PORT}"}
         daemons = [
             Daemon(name, host, logs, http, SETTINGS | ({} if name == "router" else joins))
             for name, host in zip(("router", "decode", "prefill-0", "prefill-1"), hosts, strict=True)

@@ -3,12 +3,20 @@
 import asyncio
 import json
 import string
+import sys
+import time
 from collections import Counter
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import aiohttp
 
+from tests.chaos.hostile import Failed, Refused, reply_to
+
 HANG_SECONDS = 60
+BURST_CLIENTS = 200
+RETRY_SECONDS = 1  # after a 429, as its Retry-After asks
+BAD_ENDS = ("wrong", "hung", "failed")
 
 
 @dataclass
@@ -22,11 +30,7 @@ class Answer:
         return all(map(str.startswith, right.texts, self.texts))
 
 
-class Failed(Exception):
-    pass
-
-
-def bodies(draw, count):
+def bodies(draw, count, long_share):
     """Prompts share prefixes of any length, so hits, peer fetches and partial reads all happen."""
 
     def text(length):
@@ -34,8 +38,9 @@ def bodies(draw, count):
 
     stems = [text(200) for _ in range(12)]
     for _ in range(count):
+        own = draw.randint(600, 1200) if draw.random() < long_share else draw.randint(1, 120)
         yield {
-            "prompt": draw.choice(stems)[: draw.randint(0, 200)] + text(draw.randint(1, 120)),
+            "prompt": draw.choice(stems)[: draw.randint(0, 200)] + text(own),
             "max_tokens": draw.choice([1, 2, 17, draw.randint(3, 64), draw.randint(3, 64)]),
             "temperature": draw.choice([0, 1]),
             "seed": draw.getrandbits(32),
@@ -50,6 +55,8 @@ def bodies(draw, count):
 async def stream(http, url, body, answer, leave_after=None):
     """Fill `answer` as its events come. Hang up after `leave_after` of them."""
     async with http.post(f"{url}/v1/completions", json=body) as response:
+        if response.status == 429:
+            raise Refused(await response.text())
         if not response.ok:
             raise Failed(f"{response.status} {await response.text()}")
         events = 0
@@ -80,35 +87,95 @@ def blank(body):
 
 
 class Clients:
-    """`ends` counts how requests ended, and `faults` describes each end that must not happen."""
+    """`ends` counts how each sort of request ended, and `faults` describes each end that must not happen."""
 
-    def __init__(self, http, routers, outages):
-        self.ends, self.outcomes, self.faults = Counter(), Counter(), []
-        self._http, self._routers, self._outages = http, routers, outages
+    def __init__(self, http, routers, strain):
+        self.ends = {sort: Counter() for sort in ("steady", "identical burst", "distinct burst", "hostile")}
+        self.outcomes, self.faults = Counter(), []
+        self.outside_overload = 0  # requests for which 429 would have been a failure
+        self.hostile_kinds = set()  # that have had their right reply
+        self._http, self._routers, self._strain = http, routers, strain
 
-    async def run(self, draw, cases, enough):
+    async def steady(self, draw, cases, enough):
+        await self._client("steady", draw, cases, enough)
+
+    async def burst(self, draw, cases, seconds, *, identical):
+        sort, cases = ("identical burst", [draw.choice(cases)]) if identical else ("distinct burst", cases)
+        end = time.monotonic() + seconds
+        with self._strain.overload.spell():
+            await asyncio.gather(
+                *(
+                    self._client(sort, draw, cases, lambda: time.monotonic() > end)
+                    for _ in range(BURST_CLIENTS)
+                )
+            )
+
+    async def hostile(self, draw, cases, enough):
+        """Send every kind in turn, those that have yet to get their reply first."""
         while not enough():
-            body, right = draw.choice(cases)
-            router = draw.choice([each for each in self._routers if self._outages[each] % 2 == 0])
-            leave_at = draw.uniform(0, 0.1) if draw.random() < 0.04 else None
-            leave_after = draw.randint(1, 20) if draw.random() < 0.06 else None
-            end, why = await self._request(router, body, right, leave_at, leave_after)
-            self.ends[end] += 1
-            if end in ("wrong", "hung", "failed"):
-                self.faults.append(f"{end} at {router.name}: {why}, for {body}")
+            case = draw.choice([each for each in cases if each.name not in self.hostile_kinds] or cases)
+            # A long list of prompts does fill the queues.
+            with self._strain.overload.spell() if case.name == "list of prompts" else nullcontext():
+                await asyncio.gather(*(self._hostile_request(draw, case) for _ in range(case.post.copies)))
+            await asyncio.sleep(draw.uniform(0, 1))
 
-    async def _request(self, router, body, right, leave_at, leave_after):
-        answer, outages, end, why = blank(body), self._outages[router], "right", None
-        try:
-            async with asyncio.timeout(leave_at or HANG_SECONDS):
-                await stream(self._http, router.url, body, answer, leave_after)
-            if leave_after and answer.tokens is None:
-                end = "aborted"
-        except (Failed, aiohttp.ClientError) as error:
-            end, why = "failed" if self._outages[router] == outages else "lost with its router", repr(error)
-        except TimeoutError:
-            end, why = "aborted" if leave_at else "hung", answer
+    async def _client(self, sort, draw, cases, enough):
+        while not enough():
+            if await self._request(sort, draw, *draw.choice(cases)) == "refused":
+                await asyncio.sleep(RETRY_SECONDS)
+
+    async def _request(self, sort, draw, body, right):
+        leave_at = draw.uniform(0, 0.1) if draw.random() < 0.04 else None
+        leave_after = draw.randint(1, 20) if draw.random() < 0.06 else None
+        answer = blank(body)
+
+        async def send(url):
+            async with asyncio.timeout(leave_at):
+                await stream(self._http, url, body, answer, leave_after)
+
+        end, why = await self._attempt(draw, send)
+        if end == "right" and leave_after and answer.tokens is None:
+            end = "aborted"
         if not (answer == right if end == "right" else answer.could_become(right)):
-            return "wrong", f"{answer} is not {right}"
+            end, why = "wrong", f"it is not {right}"
         self.outcomes[answer.outcome] += end == "right"
-        return end, why
+        self._count(sort, end, f"{why}, with {answer}, for {body}")
+        return end
+
+    async def _hostile_request(self, draw, case):
+        replies = []
+
+        async def send(url):
+            replies.append(await reply_to(self._http, url, case.post))
+
+        end, why = await self._attempt(draw, send)
+        if replies == [case.right]:
+            self.hostile_kinds.add(case.name)
+            end = "right" if case.right[0] == 200 else "right 4xx"
+        elif replies:
+            end, why = "wrong", f"{replies[0]!s:.500} is not {case.right!s:.500}"
+        self._count("hostile", end, f"{why}, for {case.name!r}")
+
+    async def _attempt(self, draw, send):
+        """How `send(url)` ends at a router that is up, and why. Its caller checks the answer."""
+        router = draw.choice([each for each in self._routers if not self._strain.outages[each]])
+        was_out, was_overloaded = self._strain.outages[router].watch(), self._strain.overload.watch()
+        try:
+            async with asyncio.timeout(HANG_SECONDS) as hang:
+                await send(router.url)
+        except Refused as error:
+            end, why = "refused" if was_overloaded() else "failed", repr(error)
+        except (Failed, aiohttp.ClientError) as error:
+            end, why = "lost with its router" if was_out() else "failed", repr(error)
+        except TimeoutError:
+            end, why = "hung" if hang.expired() else "aborted", "time ran out"
+        else:
+            end, why = "right", ""
+        self.outside_overload += not was_overloaded()
+        return end, f"at {router.name}, {time.strftime('%X')}: {why}"
+
+    def _count(self, sort, end, why):
+        self.ends[sort][end] += 1
+        if end in BAD_ENDS:
+            self.faults.append(f"{end} {why}")
+            print(self.faults[-1], file=sys.stderr)

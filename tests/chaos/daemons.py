@@ -9,6 +9,7 @@ from asyncio.subprocess import DEVNULL
 import aiohttp
 
 PORT = 8000
+CONTROL_PORT, DATA_PORT = PORT + 1, PORT + 2
 READY_SECONDS = 120
 SETTINGS = {
     "model.engine": "sim",

@@ -27,11 +27,14 @@ async def ip(*commands, through=()):
     assert process.returncode == 0, commands
 
 
+async def tc(command, through=()):
+    process = await asyncio.create_subprocess_exec(*through, "tc", *command.split())
+    assert await process.wait() == 0, command
+
+
 async def shape(device, rate, through=()):
     """Limit what leaves a device to a rate such as "100mbit"."""
-    command = f"tc qdisc replace dev {device} root tbf rate {rate} burst 128kb latency 50ms"
-    process = await asyncio.create_subprocess_exec(*through, *command.split())
-    assert await process.wait() == 0, command
+    await tc(f"qdisc replace dev {device} root tbf rate {rate} burst 128kb latency 50ms", through)
 
 
 class Host:
@@ -92,3 +95,6 @@ class Host:
 
     async def slow_down(self, rate):
         await shape("eth0", rate, through=self.enter)
+
+    async def speed_up(self):
+        await tc("qdisc delete dev eth0 root", through=self.enter)

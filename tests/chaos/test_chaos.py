@@ -6,7 +6,9 @@ import sys
 
 import pytest
 
-from tests.chaos.faults import KINDS
+from tests.chaos.effects import EFFECTS
+from tests.chaos.faults import BURSTS, KINDS
+from tests.heavy_requests import KINDS as HOSTILE_KINDS
 
 
 @pytest.mark.system
@@ -16,5 +18,12 @@ def test_a_mesh_under_faults_answers_rightly_and_ends_idle(tmp_path):
     result = json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout)
     assert result["problems"] == []
     assert result["faults"].keys() == set(KINDS)
-    assert result["requests"]["aborted"] > 0
+    assert {effect for effect, count in result["effects"].items() if count} == set(EFFECTS)
+    assert result["hostile kinds answered"] == len(HOSTILE_KINDS)
+    assert result["requests outside overload"] > 0
+    requests = result["requests"]
+    assert requests["steady"]["aborted"] > 0
+    assert requests["hostile"].keys() >= {"right", "right 4xx"}
+    for burst in BURSTS:
+        assert requests[burst].keys() >= {"right", "refused"}
     assert result["handoffs"]["split"] > 0
