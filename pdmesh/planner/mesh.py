@@ -144,7 +144,7 @@ class VirtualMesh:
                     yield from self._split(routed, choice, job)
                     outcome = "split" if routed.loaded else "recomputed"
             if not stream.tokens:
-                self._accept(node, job, entry.input_length if choice.peer else 0)
+                self._accept(node, job, choice.cached_tokens if choice.peer else 0)
             if stream.tokens < entry.output_length:
                 if choice.peer and not routed.loaded:
                     yield from self._fetch_prefix(routed, node, job, choice.peer)
@@ -196,7 +196,7 @@ class VirtualMesh:
                 read = ready
 
         with self._job(routed, node, prefill_only=True) as job:
-            self._accept(node, job, entry.input_length if choice.peer else have * size)
+            self._accept(node, job, choice.cached_tokens if choice.peer else have * size)
             yield from self._reserve(node, job, manifest_by if entry.output_length > 1 else deadline)
             peer = choice.peer
             if not peer and have * size > job.request.cached_tokens:

@@ -157,7 +157,7 @@ class DecodeRole:
         elif request.links_down:
             state.take_detour("link_down")
         if not (state.loaded or state.first):
-            await state.job.accept(on_peer=len(state.prompt) if request.peer else 0)
+            await state.job.accept(on_peer=request.peer_tokens)
         self.outcomes[state.summary.outcome] += 1
         for detour in state.detours:
             self._detours.counts[detour] += 1
@@ -183,6 +183,7 @@ class DecodeRole:
             state.prompt,
             _first_token_sampling(state.sampling, job.max_tokens),
             request.peer,
+            peer_tokens=request.peer_tokens,
             request_id=trace.request_id,
             traceparent=trace.traceparent,
         )

@@ -46,7 +46,7 @@ class PrefillRole:
             async with self._lifecycle.task(), await off_loop_if_long(len(request.prompt), submit) as job:
                 trace.stage("queue")
                 held_by_caller = request.have * self._engine.pool.layout.block_size
-                await job.accept(on_peer=len(request.prompt) if request.peer else held_by_caller)
+                await job.accept(on_peer=request.peer_tokens if request.peer else held_by_caller)
                 blocks = await job.reserve()
                 if not request.needs_kv:
                     yield await self._compute(job, request, trace)

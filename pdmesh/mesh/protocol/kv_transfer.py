@@ -22,6 +22,7 @@ class PrefillRequest(Struct, frozen=True, omit_defaults=True):
     caller: Name | None = None  # its control address, where those can be fetched
     request_id: Name = ""
     traceparent: Name | None = None
+    peer_tokens: Count = 0  # the length of the prefix that `peer` is thought to have
 
     @property
     def needs_kv(self) -> bool:

@@ -42,6 +42,7 @@ class Generate(Struct, frozen=True, omit_defaults=True):
     model: Name | None = None  # a router sends it only to nodes that serve this name
     prefill: Name | None = None  # a control address, which a router fills in
     peer: Name | None = None  # the control address of a node that may have a prefix of the prompt
+    peer_tokens: Count = 0  # the length of that prefix, by the router's index; only for predicting waits
     spare_prefill: Name | None = None  # asked if `prefill` fails
     min_split_tokens: Count = 0  # the router's
     sent: Annotated[tuple[Sent, ...], Meta(max_length=128)] = ()  # resumes a stream: one for each choice

@@ -128,6 +128,7 @@ class RoutedRequest:
             prefill=_address_of(choice.prefill),
             spare_prefill=_address_of(choice.spare_prefill),
             peer=request.peer or _address_of(choice.peer),
+            peer_tokens=choice.cached_tokens if choice.peer and not request.peer else 0,
             sent=sent,
             links_down=choice.links_down,
         )

@@ -91,6 +91,21 @@ async def test_a_stream_that_moves_to_a_full_node_joins_its_queue():
         assert tokens == [chunk.token_ids for chunk in await chunks_of(daemon, PROMPT, sent=sent)]
 
 
+@pytest.mark.parametrize("split", [False, True])
+async def test_only_the_prefix_that_a_peer_has_is_left_out_of_the_predicted_wait(split):
+    async with pair(limited("max_wait_seconds")) as mesh, saturated(mesh.prefill, "max_wait_seconds"):
+        engine = mesh.prefill._service.engine
+        accepted = []
+        accept = engine._scheduler.accept
+        engine._scheduler.accept = lambda request, now, on_peer: (
+            accepted.append(on_peer) or accept(request, now, on_peer)
+        )
+        daemon, route = (mesh.decode, {"prefill": mesh.prefill.address}) if split else (mesh.prefill, {})
+        with pytest.raises(pdmesh.Overloaded):
+            await asked(daemon, PROMPT, peer=mesh.decode.address, peer_tokens=B, **route)
+        assert accepted == [B]
+
+
 async def test_a_request_that_waits_for_its_prefill_is_waiting_on_the_decode_node():
     stuck = {"sim.prefill_time_per_token": FOREVER}
     async with pair(stuck, LIMITS["max_waiting"]) as mesh, in_flight(ask(mesh.router, PROMPT)):
