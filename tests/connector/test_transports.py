@@ -4,9 +4,12 @@ import msgspec
 import pytest
 
 from pdmesh import Connector, KVPool, Unavailable
+from pdmesh.address import Address
+from pdmesh.connector.protocol import LINK
 from pdmesh.connector.transports import Transports
+from pdmesh.control.endpoint import Endpoint
 from pdmesh.data import memory
-from pdmesh.data.shm import ShmTransport
+from pdmesh.data.shm import ShmTransport, probe
 from pdmesh.data.staging import receive, send
 from tests.connector.conformance import Conformance, StagedConformance
 from tests.pools import LAYOUT, filled, same
@@ -30,6 +33,21 @@ class TestShm(Conformance):
 @linux
 class TestStagedShm(StagedConformance):
     transport = "shm"
+
+
+@linux
+async def test_a_lone_pools_handshakes_have_only_the_first_releases_fields():
+    async with Connector(filled()) as owner, Endpoint(layout=LAYOUT) as reader:
+        peer = await reader.connect(Address.parse(owner.address))
+
+        async def answer(transport, ask):
+            reply = await peer.call(LINK, {"transport": transport, "ask": ask})
+            return msgspec.msgpack.decode(reply.answer)
+
+        over_tcp, over_shm = await answer("tcp", {}), await answer("shm", {"boot_id": probe()})
+    assert over_tcp.keys() == {"port", "link", "key", "order"}
+    assert over_shm.keys() == {"pid", "proof", "proof_address", "geometry"}
+    assert over_shm["geometry"].keys() == {"bases", "shape", "block_stride", "head_stride", "row_stride"}
 
 
 @pytest.fixture

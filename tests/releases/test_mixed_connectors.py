@@ -201,3 +201,16 @@ def test_an_unlike_reader_is_refused_by_name(ends, layout, options, error):
     with pytest.raises(RemoteError, match=error):
         reader.finish_load(target)
     assert not reader.contents(target).any()
+
+
+@pytest.mark.parametrize("newer", [{"total_layers": 64}, {"sharing": "opaque"}], ids=["stage", "sharing"])
+@pytest.mark.parametrize("way", ["old to new", "new to old"])
+def test_a_layout_that_only_looks_like_a_released_one_is_refused_by_name(versions, way, newer):
+    (owner, theirs), (reader, ours) = (
+        (versions[name], LAYOUT | newer if name == "new" else LAYOUT) for name in way.split(" to ")
+    )
+    source, target = owner.connector(theirs, KV), reader.connector(ours, EMPTY)
+    reader.start_load(target, [owner.offer(source, OFFERED)], INTO)
+    with pytest.raises(RemoteError, match=rf"^Mismatch.*(protocol|{next(iter(newer))} differs)"):
+        reader.finish_load(target)
+    assert not reader.contents(target).any()
