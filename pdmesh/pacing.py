@@ -66,7 +66,13 @@ class Lanes:
         except Unavailable:
             lane.release()
             raise
-        running.add_done_callback(lambda _: lane.release())
+
+        def on_done(running: asyncio.Future[T]) -> None:
+            lane.release()
+            if not running.cancelled():
+                running.exception()  # or, if the caller has left, asyncio would log the client's mistake
+
+        running.add_done_callback(on_done)
         return await asyncio.shield(running)
 
 

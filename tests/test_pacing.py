@@ -1,6 +1,7 @@
 """Backlogs are worked off in turns, and long jobs leave threads for short ones."""
 
 import asyncio
+import gc
 import threading
 from contextlib import aclosing
 
@@ -90,3 +91,21 @@ async def test_long_jobs_take_one_thread_even_if_their_callers_leave():
         release.set()
     await asyncio.wait(callers)
     assert len(begun) == 40
+
+
+async def test_the_failure_of_a_job_whose_caller_has_left_is_not_logged(caplog):
+    lanes, begun, release = Lanes(), threading.Event(), threading.Event()
+
+    def refuse():
+        begun.set()
+        release.wait()
+        raise ValueError("it quotes the prompt")
+
+    caller = asyncio.create_task(lanes.run(LANE_BYTES[-1] + 1, refuse))
+    await until(begun.is_set)
+    caller.cancel()
+    await asyncio.wait([caller])
+    del caller
+    release.set()
+    await lanes.run(LANE_BYTES[-1] + 1, gc.collect)
+    assert not caplog.records
