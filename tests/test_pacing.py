@@ -3,13 +3,23 @@
 import asyncio
 import gc
 import threading
+from array import array
 from contextlib import aclosing
 
 import pytest
+from msgspec import Raw
 
 from pdmesh import pacing
+from pdmesh.address import Address
+from pdmesh.control.endpoint import Endpoint
+from pdmesh.control.messages import encode
+from pdmesh.errors import ProtocolError
+from pdmesh.layout import KVLayout
 from pdmesh.mesh.node.output import BATCH_ENTRIES, OutputStream
-from pdmesh.mesh.protocol.messages import Summary
+from pdmesh.mesh.protocol import token_lists
+from pdmesh.mesh.protocol.kv_transfer import PREFILL, PrefillRequest
+from pdmesh.mesh.protocol.messages import GENERATE, Generate, Summary
+from pdmesh.mesh.protocol.token_lists import SLICE_IDS, decode_in_turns, encoded_sent
 from pdmesh.pacing import LANE_BYTES, Lanes, SharedPacer
 from pdmesh.request import Logprobs, Sampling, Sent, Token
 from pdmesh.text.tokenizer import ByteTokenizer
@@ -60,6 +70,50 @@ async def test_a_backlog_leaves_in_small_batches_and_a_resumed_stream_catches_up
     chunks = [chunk for batch in batches for chunk in batch]
     assert [chunk.token_ids for chunk in chunks] == [[id % 128] for id in range(250)]
     assert chunks[0].logprobs == chunks[128].logprobs == output._logprobs(Token(0, logprobs=logprobs))
+
+
+IDS = [0, 127, 0xCD, 0xCECD, 0x0A0A, 0xDDCE0A, 2**31 - 1] * 16_000
+
+
+@pytest.mark.parametrize(
+    ("method", "request_"),
+    [
+        (GENERATE, Generate(IDS, sampling=Sampling(logit_bias={1: 2}))),
+        (GENERATE, Generate("Hi", sent=(Sent(IDS[:SLICE_IDS]), Sent([]), Sent([1], True), Sent(IDS, True)))),
+        (PREFILL, PrefillRequest(IDS, Sampling(), have=3)),
+    ],
+)
+async def test_the_ids_of_a_long_request_arrive_whole_and_a_slice_in_a_turn(
+    method, request_, turns, monkeypatch
+):
+    decode, decoded_in, received = token_lists.decode, [], []
+    monkeypatch.setattr(token_lists, "decode", lambda *args: decoded_in.append(len(turns)) or decode(*args))
+
+    async def serve(session, request):
+        received.append(request)
+        return
+        yield
+
+    layout = KVLayout(layers=1, kv_heads=1, head_dim=4)
+    async with Endpoint(layout=layout) as caller, Endpoint(layout=layout) as callee:
+        callee.server.stream(method, serve)
+        peer = await caller.connect(callee.server.listen(Address("127.0.0.1", 0)))
+        with peer.open(method, request_) as replies:
+            assert [reply async for reply in replies] == []
+    assert received == [request_]
+    assert len(set(decoded_in)) >= len(IDS) // SLICE_IDS // 2
+
+
+@pytest.mark.parametrize("wrong", [-1, -200, 2**31, 2**63, 1.5, "a", None, [1]])
+@pytest.mark.parametrize("at", [5, SLICE_IDS])
+async def test_a_long_request_with_a_wrong_id_is_refused(wrong, at):
+    body = Raw(encode({"prompt": [*IDS[:at], wrong, 1]}))
+    with pytest.raises(ProtocolError, match="malformed"):
+        await decode_in_turns(GENERATE.request, body)
+
+
+def test_a_resume_that_is_encoded_in_advance_has_the_same_bytes():
+    assert encode(encoded_sent(array("i", IDS), True)) == encode(Sent(IDS, True))
 
 
 async def test_tasks_that_share_a_pacer_do_not_all_work_in_one_turn(turns):

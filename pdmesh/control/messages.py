@@ -3,7 +3,7 @@
 Everything is a msgpack map. Unknown fields are ignored, so a later version can add some.
 """
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from functools import cached_property
 from typing import Annotated, Any, Generic, TypeVar
 
@@ -181,12 +181,21 @@ class Method(Generic[Request, Response]):
 
     With `needs_same_kv`, both ends refuse the call with Mismatch unless their layouts and models agree.
     `since` is the protocol version that brought it: a call to an older peer is refused by name.
+    `decode_long` decodes a stream's long request without holding the loop.
     """
 
     def __init__(
-        self, name: str, request: type[Request], response: Any, *, needs_same_kv: bool = False, since: int = 1
+        self,
+        name: str,
+        request: type[Request],
+        response: Any,
+        *,
+        needs_same_kv: bool = False,
+        since: int = 1,
+        decode_long: Callable[[msgspec.msgpack.Decoder[Request], Raw], Awaitable[Request]] | None = None,
     ) -> None:
         self.name = name
+        self.decode_long = decode_long
         self.needs_same_kv = needs_same_kv
         self.since = since
         self.request: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(request)

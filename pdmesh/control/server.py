@@ -36,6 +36,7 @@ log = logging.getLogger(__name__)
 
 MAX_SESSIONS = 16384
 MAX_STREAMS = 65536  # for one session
+LONG_REQUEST_BYTES = 256 << 10
 
 
 class Session:
@@ -127,21 +128,35 @@ class Server:
     ) -> None:
         """Serve `method` with a generator, which is cancelled when the caller or the time budget is gone."""
 
+        async def after_decoding(session: Session, call: Call) -> AsyncGenerator[Response, None]:
+            assert method.decode_long
+            request = await method.decode_long(method.request, call.body)
+            async with contextlib.aclosing(handler(session, request)) as responses:
+                async for response in responses:
+                    yield response
+
         def handle(session: Session, call: Call) -> None:
             if len(session.streams) >= MAX_STREAMS:
                 raise Overloaded(f"{MAX_STREAMS} calls are already in flight")
             if call.id in session.streams:
                 raise ProtocolError(f"call {call.id} is already in flight")
-            responses = handler(session, self._request_of(method, session, call))
+            if method.decode_long and len(call.body) > LONG_REQUEST_BYTES:
+                self._check_kv(method, session)
+                responses = after_decoding(session, call)
+            else:
+                responses = handler(session, self._request_of(method, session, call))
             task = session.streams[call.id] = self._tasks.spawn(self._pump(session, call, responses))
             task.add_done_callback(lambda _: session.streams.pop(call.id))
 
         self._handlers[method.name] = handle
 
     def _request_of(self, method: Method[Request, Any], session: Session, call: Call) -> Request:
+        self._check_kv(method, session)
+        return decode(method.request, call.body)
+
+    def _check_kv(self, method: Method[Any, Any], session: Session) -> None:
         if method.needs_same_kv:
             self.hello.check_kv(session.hello)
-        return decode(method.request, call.body)
 
     def send(self, route: bytes, frame: Frame) -> bool:
         return self._socket is not None and self._socket.send(route, encode(frame))

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 from pdmesh.connector.manifest import ManifestMessage
 from pdmesh.control.messages import Method
 from pdmesh.mesh.protocol.messages import Count, Name, Nothing
+from pdmesh.mesh.protocol.token_lists import decode_in_turns
 from pdmesh.request import Sampling, Token, TokenId
 
 PrefillRate = Annotated[float, Meta(ge=0)]  # the prompt tokens that the sender computes in a second
@@ -44,7 +45,7 @@ class FirstTokens(Struct, frozen=True, tag="first"):
 
 
 PREFILL: Method[PrefillRequest, PrefillOffer | FirstTokens] = Method(
-    "prefill", PrefillRequest, PrefillOffer | FirstTokens, needs_same_kv=True
+    "prefill", PrefillRequest, PrefillOffer | FirstTokens, needs_same_kv=True, decode_long=decode_in_turns
 )
 
 

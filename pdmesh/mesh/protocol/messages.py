@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from pdmesh.control.messages import Method
+from pdmesh.mesh.protocol.token_lists import decode_in_turns
 from pdmesh.request import FinishReason, Sampling, Sent, TokenId
 
 MAX_MESSAGES = 16384
@@ -215,7 +216,9 @@ class Nothing(Struct, frozen=True):
 
 
 # A reply is all the chunks that are waiting, so a busy loop sends fewer messages.
-GENERATE: Method[Generate, list[Chunk]] = Method("generate", Generate, list[Chunk])
+GENERATE: Method[Generate, list[Chunk]] = Method(
+    "generate", Generate, list[Chunk], decode_long=decode_in_turns
+)
 STATUS: Method[StatusRequest, list[NodeStatus]] = Method("status", StatusRequest, list[NodeStatus])
 MODELS: Method[Nothing, list[Model]] = Method("models", Nothing, list[Model])
 DRAIN: Method[Drain, Drained] = Method("drain", Drain, Drained)

@@ -26,9 +26,10 @@ from pdmesh.errors import (
 )
 from pdmesh.mesh.protocol.membership import retry_backoff
 from pdmesh.mesh.protocol.messages import GENERATE, Chunk, Generate
+from pdmesh.mesh.protocol.token_lists import encoded_sent
 from pdmesh.mesh.router.placement import POLICIES, Choice
 from pdmesh.mesh.router.registry import Identity, Member, ModelGroup, Registry
-from pdmesh.pacing import off_loop_if_long
+from pdmesh.pacing import Pacer, off_loop_if_long
 from pdmesh.request import Sent
 from pdmesh.text.tokenizer import tokenize
 from pdmesh.tracing import Trace
@@ -96,6 +97,7 @@ class RoutedRequest:
         """Yield the answer, from as many nodes in turn as that takes."""
         failure = None
         for attempt in itertools.count(1):
+            sent = await self._encode_sent() if self._started_on else ()
             group, prompt, choice = await self._place(failure)
             if not failure:
                 self._counts["placed"] += 1
@@ -104,7 +106,7 @@ class RoutedRequest:
             prefill = choice.prefill.node.id if choice.prefill else None
             self._trace.set(decode=choice.decode.node.id, prefill=prefill, attempts=attempt)
             try:
-                with self._send(prompt.request, choice) as self._replies:
+                with self._send(prompt.request, choice, sent) as self._replies:
                     async for batch in self._replies:
                         group.placement.first_token(choice)
                         yield self._record(batch, group)
@@ -119,10 +121,17 @@ class RoutedRequest:
             finally:
                 group.placement.finish(choice)
 
-    def _send(self, request: Generate, choice: Choice[Member]) -> Replies[list[Chunk]]:
-        sent: tuple[Sent, ...] = ()
-        if self._started_on:
-            sent = tuple(Sent(ids.tolist(), index in self._finished) for index, ids in enumerate(self._sent))
+    async def _encode_sent(self) -> tuple[Sent, ...]:
+        pacer = Pacer()
+        sent = []
+        for index, ids in enumerate(self._sent):
+            sent.append(encoded_sent(ids, index in self._finished))
+            await pacer.pace()
+        return tuple(sent)
+
+    def _send(
+        self, request: Generate, choice: Choice[Member], sent: tuple[Sent, ...]
+    ) -> Replies[list[Chunk]]:
         request = replace(
             request,
             prefill=_address_of(choice.prefill),
