@@ -5,6 +5,7 @@ import itertools
 import secrets
 from collections import deque
 from typing import Any, Generic, Self
+from weakref import WeakSet
 
 import msgspec
 import zmq
@@ -42,7 +43,31 @@ from pdmesh.pacing import Pacer
 
 MAX_UNREAD = 1 << 18  # replies to one call
 MAX_UNREAD_BYTES = 16 << 20
+MAX_BACKLOGS_BYTES = 64 << 20  # of memory, for all the calls that share a Backlogs
+SMALL_BACKLOG_BYTES = 256 << 10  # a call that keeps up has less, and is not given up for the others' sake
+REPLY_OVERHEAD_BYTES = 160  # the memory that keeps a reply, beyond its body
 NEVER_MS = 1 << 29  # turning reconnection off would also drop the last replies of a peer that closes
+
+
+class Backlogs:
+    """A bound on the unread replies of many calls together. An ended call counts until it is left."""
+
+    def __init__(self) -> None:
+        self._large: WeakSet[Replies[Any]] = WeakSet()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(replies.memory_bytes for replies in self._large)
+
+    def has_room_for(self, replies: "Replies[Any]") -> bool:
+        if replies.memory_bytes <= SMALL_BACKLOG_BYTES:
+            self.forget(replies)
+            return True
+        self._large.add(replies)
+        return self.nbytes < MAX_BACKLOGS_BYTES
+
+    def forget(self, replies: "Replies[Any]") -> None:
+        self._large.discard(replies)
 
 
 class Replies(Generic[Response]):
@@ -55,6 +80,7 @@ class Replies(Generic[Response]):
         self, peer: "Peer", number: int, method: Method[Any, Response], timeout: float | None
     ) -> None:
         self._peer = peer
+        self._backlogs: Backlogs | None = None
         self._number = number
         self._method = method
         self._unread: deque[msgspec.Raw] = deque()
@@ -72,6 +98,18 @@ class Replies(Generic[Response]):
 
     def __exit__(self, *exc_info: object) -> None:
         self.cancel()
+        if self._backlogs:
+            self._backlogs.forget(self)
+
+    @property
+    def memory_bytes(self) -> int:
+        """About what its unread replies take."""
+        return self._unread_bytes + REPLY_OVERHEAD_BYTES * len(self._unread)
+
+    def within(self, backlogs: Backlogs) -> Self:
+        """Also give the call up if it falls behind while `backlogs` is full."""
+        self._backlogs = backlogs
+        return self
 
     def __aiter__(self) -> Self:
         return self
@@ -99,7 +137,8 @@ class Replies(Generic[Response]):
         )
 
     def deliver(self, body: msgspec.Raw) -> None:
-        if len(self._unread) < MAX_UNREAD and self._unread_bytes < MAX_UNREAD_BYTES:
+        has_room = len(self._unread) < MAX_UNREAD and self._unread_bytes < MAX_UNREAD_BYTES
+        if has_room and (not self._backlogs or self._backlogs.has_room_for(self)):
             self._unread.append(body)
             self._unread_bytes += len(body)
             self._changed.set()

@@ -146,6 +146,29 @@ async def test_a_router_keeps_a_bounded_backlog_for_a_slow_client_and_loses_noth
     assert mesh.router._service.counts()["resumed"]
 
 
+async def test_slow_clients_share_one_bound_and_lose_nothing(mesh, monkeypatch):
+    options = {"max_tokens": 60, "temperature": 0, "logprobs": 20}
+    expected = await ask(mesh.decode, "Hello", **options)
+    backlogs, counts = mesh.router._service._backlogs, mesh.router._service.counts
+    monkeypatch.setattr(peer, "SMALL_BACKLOG_BYTES", 1024)
+
+    async def stalled():
+        stream = mesh.router.generate("Hello", **options)
+        first = await anext(stream)
+        await shows(mesh.router, "decode", lambda status: not status["running"])
+        return first, stream
+
+    streams = [await stalled()]
+    one, resumed = backlogs.nbytes, counts()["resumed"]
+    monkeypatch.setattr(peer, "MAX_BACKLOGS_BYTES", 1.5 * one)
+    streams += [await stalled() for _ in range(4)]
+    assert one < backlogs.nbytes < 3 * one
+    for first, stream in streams:
+        assert result_of([first, *[chunk async for chunk in stream]]).text == expected.text
+    assert counts()["resumed"] > resumed
+    assert not backlogs.nbytes
+
+
 async def test_a_long_prompt_is_hashed_off_the_loop_and_one_too_long_stays_at_the_router(monkeypatch):
     hash_blocks, threads = sequence.block_hashes, []
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from pdmesh.cache.hashes import block_hashes, root_hash
 from pdmesh.config.schema import RoutingConfig
-from pdmesh.control.peer import Replies
+from pdmesh.control.peer import Backlogs, Replies
 from pdmesh.errors import (
     Error,
     InvalidRequest,
@@ -62,6 +62,7 @@ class RoutedRequest:
         registry: Registry,
         routing: RoutingConfig,
         counts: dict[str, int],
+        backlogs: Backlogs,
     ) -> None:
         self._request = replace(
             request,
@@ -75,6 +76,7 @@ class RoutedRequest:
         self._registry = registry
         self._routing = routing
         self._counts = counts
+        self._backlogs = backlogs
         self._prompts: dict[Identity, PreparedPrompt] = {}
         self._sent = [array("i") for _ in range(request.sampling.n)]
         self._finished: set[int] = set()
@@ -142,7 +144,7 @@ class RoutedRequest:
             links_down=choice.links_down,
         )
         assert choice.decode.peer  # only a node that has been reached is chosen
-        return choice.decode.peer.open(GENERATE, request)
+        return choice.decode.peer.open(GENERATE, request).within(self._backlogs)
 
     def _record(self, batch: list[Chunk], group: ModelGroup) -> list[Chunk]:
         """Note a batch as sent, and return it as the client is to see it."""

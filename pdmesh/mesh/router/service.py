@@ -11,6 +11,7 @@ from pdmesh.address import Address
 from pdmesh.config import Config
 from pdmesh.config.secrets import secrets_of
 from pdmesh.control.endpoint import Endpoint
+from pdmesh.control.peer import Backlogs
 from pdmesh.control.server import Session
 from pdmesh.errors import Error, InvalidRequest, Unavailable
 from pdmesh.mesh.drain import Lifecycle
@@ -50,6 +51,7 @@ class RouterService(Service):
         self._config = config
         self._expected = expected
         self._registry = Registry(config.routing)
+        self._backlogs = Backlogs()
         self._seeds = DefaultSeeds(config)
         self._lifecycle = Lifecycle("router")
         self._counts = dict.fromkeys(("placed", "retried", "resumed", "failed", "resyncs", "rejected"), 0)
@@ -104,7 +106,9 @@ class RouterService(Service):
         self._check_open()
         request = replace(request, sampling=self._seeds.fill(request.sampling))
         trace = Trace("route", request.traceparent, request.request_id)
-        routed = RoutedRequest(request, trace, self._registry, self._config.routing, self._counts)
+        routed = RoutedRequest(
+            request, trace, self._registry, self._config.routing, self._counts, self._backlogs
+        )
         try:
             with self._lifecycle.stream(partial(self._cut, routed)), trace:
                 async with aclosing(routed.batches()) as batches:
