@@ -1,5 +1,6 @@
 """Nothing here imports vLLM until a test runs, so that `make test` can collect the folder."""
 
+import contextlib
 import os
 
 import pytest
@@ -24,3 +25,17 @@ def rig():
         from tests.vllm import rig
 
         yield rig
+
+
+@pytest.fixture
+def engine(rig, model):
+    """Makes engines. None of them may hold anything once the test is over."""
+    made = []
+    with contextlib.ExitStack() as stack:
+
+        def make(**options):
+            made.append(stack.enter_context(rig.Engine(model, **options)))
+            return made[-1]
+
+        yield make
+        rig.settle(*made)

@@ -6,31 +6,12 @@ import time
 
 import pytest
 
-import pdmesh
 from tests.relay import free_port
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(600)]
 
 PROMPT = list(range(1, 101))
 ORDERS = ["LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC"]
-
-
-@pytest.fixture
-def engine(rig, model):
-    """Makes engines. None of them may hold anything once the test is over."""
-    made = []
-    with contextlib.ExitStack() as stack:
-
-        def make(**options):
-            made.append(stack.enter_context(rig.Engine(model, **options)))
-            return made[-1]
-
-        yield make
-        rig.settle(*made)
-
-
-def loaded(engine):
-    return sum(nbytes for _, nbytes, _ in engine.seen.get("loaded", ()))
 
 
 @pytest.mark.parametrize(("theirs", "ours"), list(itertools.pairwise([*ORDERS, ORDERS[0]])))
@@ -65,21 +46,6 @@ def test_blocks_that_the_kernel_splits(engine):
     assert prefill.decode(PROMPT[::-1], decode.prefill(PROMPT[::-1])) == 1
 
 
-def test_a_model_with_some_sliding_windows_is_served(engine):
-    prefill, decode = (engine(layers=("window", "full")) for _ in range(2))
-    assert decode.decode(PROMPT, prefill.prefill(PROMPT)) == 1
-
-
-def test_a_model_with_only_sliding_windows_is_refused(engine):
-    with pytest.raises(pdmesh.ConfigError, match="--disable-sliding-window"):
-        engine(layers=("window", "window"))
-
-
-def test_unlike_layers_are_refused(engine):
-    with pytest.raises(pdmesh.ConfigError, match="num_heads differs"):
-        engine(layers=("full", "mla"))
-
-
 @pytest.mark.parametrize("length", [1, 2, 32, 33, 34, 255])
 def test_prompts_of_awkward_lengths(engine, length):
     prefill, decode, prompt = engine(), engine(), [7] * length
@@ -91,7 +57,7 @@ def test_decode_loads_only_what_it_lacks(engine):
     prefill, decode = engine(), engine()
     decode.decode(PROMPT[:70], None)
     assert decode.decode(PROMPT, prefill.prefill(PROMPT)) == 1
-    assert loaded(decode) == 2 * sum(tensor[0].nbytes for tensor in decode.tensors[0].values())
+    assert decode.loaded == 2 * sum(tensor[0].nbytes for tensor in decode.workers[0].tensors.values())
 
 
 @pytest.mark.parametrize("case", ["full hit", "prompt logprobs", "rejection", "early abort", "other prompt"])
@@ -111,7 +77,7 @@ def test_an_unused_ticket_is_released(engine, rig, case):
     else:
         assert decode.decode(prompt[::-1], params) == 65
     rig.settle(prefill, decode)
-    assert (prefill.seen["ended"], loaded(decode)) == (["released"], 0)
+    assert (prefill.seen["ended"], decode.loaded) == (["released"], 0)
     assert decode.seen.get("refused") == (["prompt"] if case == "other prompt" else None)
 
 
@@ -129,7 +95,7 @@ def test_a_ticket_is_good_for_one_salt_and_one_adapter(engine):
 def test_an_abort_in_mid_load_ends_the_load_at_once(engine, rig, monkeypatch):
     monkeypatch.setattr("pdmesh.integrations.vllm.worker.OFFER_SECONDS", 600)
     prefill, decode = engine(lease_seconds=600), engine()
-    first = prefill.add(PROMPT, {"do_remote_decode": True}, max_tokens=1)
+    first = prefill.add(PROMPT, {"do_remote_decode": True}, max_tokens=2)  # which is not offered early
     prefill.run(first)  # and no further, so the load must wait for its offer
     second = decode.add(PROMPT, prefill.outputs[first.request_id].kv_transfer_params)
     decode.step()
@@ -248,8 +214,8 @@ def test_a_preempted_request_does_not_load_again(engine):
 def test_sleep_revokes_leases_and_waking_keeps_the_address(engine):
     prefill, decode = engine(lease_seconds=600), engine()
     prefill.prefill(PROMPT[::-1])
-    prefill.workers[0].unregister_kv_caches()
-    prefill.workers[0].restore_kv_caches()
+    prefill.workers[0].connector.unregister_kv_caches()
+    prefill.workers[0].connector.restore_kv_caches()
     assert decode.decode(PROMPT, prefill.prefill(PROMPT)) == 1
     assert prefill.seen["ended"][0] == "cancelled"
 
@@ -265,3 +231,47 @@ def test_a_worker_rests_only_in_a_step_that_computes_nothing(engine, monkeypatch
     other = PROMPT[::-1]
     assert decode.decode(other, prefill.prefill(other)) == 1
     assert set(rests) == {1}
+
+
+def test_a_data_parallel_worker_never_rests(engine, monkeypatch):
+    prefill, decode, rests = engine(), engine(), []
+    decode.config.parallel_config.data_parallel_size = 2
+    monkeypatch.setattr("pdmesh.integrations.vllm.worker.wait", lambda *_: rests.append(1))
+    assert decode.decode(PROMPT, prefill.prefill(PROMPT)) == 1
+    assert rests == []
+
+
+def test_a_hand_off_needs_no_step_of_prefill_after_the_prompt(engine, monkeypatch):
+    monkeypatch.setattr("pdmesh.integrations.vllm.worker.OFFER_SECONDS", 1)
+    prefill, decode = engine(), engine()
+    first = prefill.add(PROMPT, {"do_remote_decode": True}, max_tokens=1)
+    prefill.run(first)
+    assert decode.decode(PROMPT, prefill.outputs[first.request_id].kv_transfer_params) == 1
+
+
+def test_a_first_leg_of_several_tokens_is_offered_at_its_end(engine):
+    prefill, decode = engine(), engine()
+    assert decode.decode(PROMPT, prefill.prefill(PROMPT, max_tokens=40)) == 1
+
+
+def test_a_replayed_ticket_is_recomputed(engine, rig):
+    prefill, decode = engine(), engine(caching=False, timeout_seconds=3600)
+    params = prefill.prefill(PROMPT)
+    assert [decode.decode(PROMPT, params) for _ in range(2)] == [1, 100]
+    assert decode.seen["failed"] == ["LeaseLost"]
+
+
+@pytest.mark.parametrize("layers", [("full", "full"), ("state", "full")])
+def test_a_ticket_that_queues_for_three_leases_still_loads(engine, rig, layers):
+    prefill, decode = engine(layers=layers, lease_seconds=1, ranks=2), engine(layers=layers, ranks=2)
+    running = [decode.add([number] * 2, max_tokens=200) for number in range(8)]  # every slot
+    decode.step()
+    queued = decode.add(PROMPT, prefill.prefill(PROMPT))
+    decode.step()
+    time.sleep(3)
+    assert queued.status.name == "WAITING"
+    for request in running:
+        decode.abort(request)
+    decode.run(queued)
+    rig.settle(prefill, decode)
+    assert (prefill.seen["ended"], len(decode.seen["loaded"])) == (["released"] * 2, 2)

@@ -1,31 +1,39 @@
 """vLLM's connector interface. vLLM makes one in its scheduler, and one in each worker."""
 
+import functools
 import logging
 import os
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import vllm
 from vllm.config.kv_transfer import KVCacheAccess
-from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorHandshakeMetadata,
     KVConnectorMetadata,
     KVConnectorRole,
     KVConnectorTransferResults,
+    SupportsHMA,
 )
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.request import Request, RequestStatus
 
 from pdmesh.address import Address
 from pdmesh.control.keys import Keys
-from pdmesh.integrations.vllm import cache
-from pdmesh.integrations.vllm.identity import model_id
+from pdmesh.integrations.vllm import supported
+from pdmesh.integrations.vllm.decode import DecodeScheduler
+from pdmesh.integrations.vllm.identity import drafter_id, model_id
 from pdmesh.integrations.vllm.metrics import AdapterMetrics, AdapterStats
 from pdmesh.integrations.vllm.options import AdapterOptions
-from pdmesh.integrations.vllm.plan import StepPlan
-from pdmesh.integrations.vllm.scheduler import FIELD, AdapterScheduler, has_flag
+from pdmesh.integrations.vllm.plan import DecodePlan, Observations, PrefillPlan
+from pdmesh.integrations.vllm.pools import CacheLayer, RankCache
+from pdmesh.integrations.vllm.prefill import PrefillScheduler, cut_prompt
+from pdmesh.integrations.vllm.tables import NULL_BLOCK, TableRule
+from pdmesh.integrations.vllm.ticket import FIELD, has_flag
+from pdmesh.integrations.vllm.version import release_of
 from pdmesh.integrations.vllm.worker import AdapterWorker
 
 log = logging.getLogger(__name__)
@@ -37,7 +45,8 @@ COMPLETED = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPE
 class StepMetadata(KVConnectorMetadata):  # type: ignore[misc]
     """The scheduler's message to the workers for one step."""
 
-    plan: StepPlan
+    prefill: PrefillPlan
+    decode: DecodePlan
     idle: bool  # no forward pass
 
 
@@ -48,7 +57,7 @@ class RankAddress(KVConnectorHandshakeMetadata):  # type: ignore[misc]
     address: str
 
 
-class PdmeshConnector(KVConnectorBase_V1):  # type: ignore[misc]
+class PdmeshConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     """pdmesh as a vLLM KV connector. Name it in `--kv-transfer-config`; its methods are for vLLM to call."""
 
     _cache_hit_source = CacheHitSource.P2P
@@ -58,17 +67,18 @@ class PdmeshConnector(KVConnectorBase_V1):  # type: ignore[misc]
         _log_with_vllm()
         transfer = self._kv_transfer_config
         self._options = AdapterOptions.read(transfer.kv_connector_extra_config, os.environ)
-        cache.check_supported(vllm_config.parallel_config, kv_cache_config.kv_cache_groups)
-        (self._group,) = kv_cache_config.kv_cache_groups
+        supported.check_supported(vllm_config.parallel_config, kv_cache_config.kv_cache_groups)
+        self._rules = [TableRule.of(group) for group in kv_cache_config.kv_cache_groups]
         self._worker: AdapterWorker | None = None
+        self._observations = Observations()
+        keys = Keys(self._options.secrets)
         # A drafter's KV for the last few tokens depends on what is sampled after them.
         recomputed = max(1, vllm_config.num_reprefillable_tokens)
-        self._scheduler = AdapterScheduler(
-            Keys(self._options.secrets), self._group.block_size, recomputed=recomputed
-        )
-        decodes = role == KVConnectorRole.SCHEDULER and transfer.is_kv_consumer
-        if decodes and transfer.kv_load_failure_policy == "fail":
-            log.warning('a failed load will fail its request: set "kv_load_failure_policy": "recompute"')
+        self._prefill = PrefillScheduler(keys, self._rules, self._observations, recomputed=recomputed)
+        self._decode = DecodeScheduler(keys, self._rules, self._observations, recomputed=recomputed)
+        if role == KVConnectorRole.SCHEDULER:
+            for warning in supported.warnings(vllm_config, vllm.__version__):
+                log.warning("%s", warning)
 
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: Any) -> str | None:
@@ -82,46 +92,75 @@ class PdmeshConnector(KVConnectorBase_V1):  # type: ignore[misc]
 
     # In the scheduler
 
-    def set_xfer_handshake_metadata(self, metadata: dict[int, RankAddress]) -> None:
-        self._scheduler.addresses = tuple(metadata[rank].address for rank in sorted(metadata))
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], RankAddress]) -> None:
+        self._prefill.addresses = tuple(metadata[rank].address for rank in sorted(metadata))
+
+    @property
+    def supports_divergent_local_hybrid_hits(self) -> bool:
+        """A load brings the state, so full attention's hit may be longer than the state's."""
+        return all(rule.kind in ("full", "state", "ring") for rule in self._rules)
 
     def on_new_request(self, request: Request) -> None:
         if self._kv_transfer_config.is_kv_consumer:
-            self._scheduler.on_new_request(request)
+            self._decode.on_new_request(request)
+        if self._kv_transfer_config.is_kv_producer:
+            cut = functools.partial(
+                cut_prompt,
+                hash_block_size=self._kv_cache_config.hash_block_size,
+                hash_lookahead=self._vllm_config.num_hash_lookahead_tokens,
+            )
+            self._prefill.on_new_request(request, cut)
 
     def may_load_async(self, request: Request) -> bool:
-        return self._scheduler.may_load(request)
+        return self._decode.may_load(request)
 
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        tokens = self._scheduler.loadable_tokens(request, num_computed_tokens)
+        tokens = self._decode.loadable_tokens(request, num_computed_tokens)
         return tokens, bool(tokens)
 
+    def get_loaded_kv_cache_group_ids(self, request: Request) -> tuple[int, ...]:
+        return tuple(self._kv_cache_config.transfer_group_ids)
+
     def update_state_after_alloc(self, request: Request, blocks: Any, num_external_tokens: int) -> None:
-        table = blocks.get_block_ids()[0] if num_external_tokens else []
-        self._scheduler.on_allocated(request, table, num_external_tokens)
+        # A block with a hash is from the prefix cache, and other requests may be reading it.
+        tables = [
+            [block.block_id if block.block_hash is None else NULL_BLOCK for block in table]
+            for table in (blocks.blocks if num_external_tokens else ())
+        ]
+        self._decode.on_allocated(request, tables, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> StepMetadata:
-        return StepMetadata(self._scheduler.take_plan(), idle=not scheduler_output.total_num_scheduled_tokens)
+        scheduled = scheduler_output.num_scheduled_tokens
+        self._prefill.on_scheduled(scheduled, self._kv_cache_manager.get_block_ids)
+        return StepMetadata(self._prefill.take_plan(), self._decode.take_plan(), idle=not scheduled)
 
     def update_connector_output(self, connector_output: Any) -> None:
-        self._scheduler.on_received(connector_output.finished_recving or ())
-        self._scheduler.on_sent(connector_output.finished_sending or ())
+        self._decode.on_received(connector_output.finished_recving or ())
+        self._prefill.on_sent(connector_output.finished_sending or ())
 
     def request_finished(self, request: Request, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:
-        self._scheduler.on_finished(request)
-        prefills = self._kv_transfer_config.is_kv_producer and has_flag(request, "do_remote_decode")
-        if not prefills or request.status not in COMPLETED:
+        """A MultiConnector calls this one if another of its connectors lacks the hybrid manager."""
+        return self.request_finished_all_groups(request, (block_ids,))
+
+    def request_finished_all_groups(
+        self, request: Request, block_ids: tuple[list[int], ...]
+    ) -> tuple[bool, dict[str, Any] | None]:
+        self._decode.on_finished(request)
+        completed = request.status in COMPLETED
+        held, ticket = self._prefill.on_finished(request, block_ids, completed=completed)
+        if not (
+            completed and self._kv_transfer_config.is_kv_producer and has_flag(request, "do_remote_decode")
+        ):
             return False, None
-        held, ticket = self._scheduler.offer(request, block_ids)
-        host, port = Address.parse(self._scheduler.addresses[0])
+        host, port = Address.parse(self._prefill.addresses[0])
         return held, {
             "do_remote_prefill": ticket is not None,
             "do_remote_decode": False,
             # Routers expect these four. Decode trusts none of them, for a client can write them.
             "remote_engine_id": self._kv_transfer_config.engine_id,
-            "remote_block_ids": block_ids,
+            "remote_block_ids": block_ids[0],
             "remote_host": host,
             "remote_port": port,
             FIELD: ticket,
@@ -132,43 +171,40 @@ class PdmeshConnector(KVConnectorBase_V1):  # type: ignore[misc]
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         self.shutdown()
         config = self._vllm_config
-        rank = get_tensor_model_parallel_rank()
-        size = config.parallel_config.tensor_parallel_size
-        pool = cache.wrap(
+        parallel = config.parallel_config
+        cache = RankCache(
             kv_caches,
-            self._group,
+            self._kv_cache_config.kv_cache_groups,
+            modules=config.compilation_config.static_forward_context,
+            release="{}.{}".format(*release_of(vllm.__version__)),
+            cache_dtype=config.cache_config.cache_dtype,
             kv_heads=config.model_config.get_total_num_kv_heads(),
-            tp_size=size,
-            tp_rank=rank,
-            kernel=self._kernel(),
+            tp_size=parallel.tensor_parallel_size,
+            tp_rank=get_tensor_model_parallel_rank(),
         )
+        stage, stages = _gather_stages(cache.layers)
+        pools = cache.pools(stages)
+        identity = model_id(config.model_config, self._options.model_id)
+        if "" not in pools:  # a uniform model keeps the identity that every release gives it
+            identity += drafter_id(config.speculative_config, self._options.model_id)
+        rank = stage * cache.tp_size + cache.tp_rank
+        offset = parallel.data_parallel_index * len(stages) * cache.tp_size + rank
         self._worker = AdapterWorker(
-            pool,
-            self._group.block_size,
-            model_id=model_id(config.model_config, self._options.model_id),
-            **self._options.keywords(config.parallel_config.data_parallel_index * size + rank),
+            pools, self._observations, model_id=identity, **self._options.keywords(offset)
         )
         log.info("rank %d offers KV at %s", rank, self._worker.address)
-
-    def _kernel(self) -> str:
-        """The attention backends, with the instruction set by which the CPU's arranges a page."""
-        config = self._vllm_config
-        layers = [config.compilation_config.static_forward_context[name] for name in self._group.layer_names]
-        names = {layer.get_attn_backend().get_name() for layer in layers}
-        names |= {layer.isa for layer in layers if hasattr(layer, "isa")}
-        return f"backend={'+'.join(sorted(names))} kv_cache_dtype={config.cache_config.cache_dtype}"
 
     def get_handshake_metadata(self) -> RankAddress | None:
         return RankAddress(self._worker.address) if self._worker else None
 
     def bind_connector_metadata(self, connector_metadata: StepMetadata) -> None:
         super().bind_connector_metadata(connector_metadata)
-        self._registered().before_forward(connector_metadata.plan)
+        self._registered().before_forward(connector_metadata.prefill, connector_metadata.decode)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        step = self._get_connector_metadata()
-        self._registered().start_loads(step.plan)
-        if step.idle:
+        """The loads began before the forward pass, so that they do not wait for its kernels."""
+        # Data-parallel ranks step together, so one that waited would hold up all the others' streams.
+        if self._get_connector_metadata().idle and self._vllm_config.parallel_config.data_parallel_size == 1:
             self._registered().wait_for_loads()
 
     def wait_for_layer_load(self, layer_name: str) -> None:
@@ -180,7 +216,8 @@ class PdmeshConnector(KVConnectorBase_V1):  # type: ignore[misc]
         """Decode reads vLLM's own tensors, so nothing is saved."""
 
     def wait_for_save(self) -> None:
-        """See save_kv_layer."""
+        """vLLM calls it behind the step's last kernel, a drafter's included."""
+        self._registered().after_forward(self._get_connector_metadata().prefill)
 
     @property
     def supports_transfer_polling(self) -> bool:
@@ -207,7 +244,7 @@ class PdmeshConnector(KVConnectorBase_V1):  # type: ignore[misc]
     # Metrics
 
     def get_kv_connector_stats(self) -> AdapterStats | None:
-        seen = (self._worker or self._scheduler).observations.take()
+        seen = self._observations.take()
         return AdapterStats(seen) if seen else None
 
     @classmethod
@@ -219,6 +256,15 @@ class PdmeshConnector(KVConnectorBase_V1):  # type: ignore[misc]
         cls, vllm_config: Any, metric_types: Any, labelnames: list[str], per_engine_labelvalues: Any
     ) -> AdapterMetrics:
         return AdapterMetrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
+
+
+def _gather_stages(layers: list[CacheLayer]) -> tuple[int, list[list[CacheLayer]]]:
+    """This worker's pipeline stage, and every stage's layers. vLLM tells a worker only of its own."""
+    pipeline = get_pp_group()
+    stages = [layers] * pipeline.world_size
+    if pipeline.world_size > 1:
+        torch.distributed.all_gather_object(stages, layers, group=pipeline.cpu_group)
+    return pipeline.rank_in_group, stages
 
 
 def _log_with_vllm() -> None:

@@ -44,6 +44,14 @@ def model_id(model: Any, name: str | None) -> str:
     return " ".join(f"{key}={_canonical(value)}" for key, value in fields.items() if value)
 
 
+def drafter_id(speculative: Any, name: str | None) -> str:
+    """Describe the drafter of vLLM's SpeculativeConfig, to follow `model_id`. Empty if it is no model."""
+    draft = speculative and speculative.draft_model_config
+    if not draft or draft is speculative.target_model_config:
+        return ""
+    return f" drafter={speculative.method}({model_id(draft, name)})"
+
+
 def _digest(source: str, revision: str | None) -> str | None:
     """Hash the config and samples of the weights, if this host has them as safetensors."""
     config = Path(source, "config.json")

@@ -1,28 +1,40 @@
-"""The plan that the adapter's scheduler sends its workers for a step, and the figures that both gather."""
+"""The plans that the adapter's scheduler sends its workers for a step, and the figures that both gather."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from pdmesh.integrations.vllm.tables import TableSlice
 from pdmesh.integrations.vllm.ticket import SealedTicket
 
 
-class TokenSpan(NamedTuple):
-    """A range of one request's tokens. `table` is the request's whole block table."""
+class RequestBlocks(NamedTuple):
+    """The blocks that one request offers or loads, in each of vLLM's groups, for its first `tokens`."""
 
     request: str
     ticket: SealedTicket
-    table: list[int]
-    tokens: range
+    slices: list[TableSlice]
+    tokens: int
 
 
 @dataclass
-class StepPlan:
-    """The offers, loads, cancellations and releases that the workers make in one step."""
+class PrefillPlan:
+    """What the workers do with their leases in one step, in this order."""
 
-    offers: list[TokenSpan] = field(default_factory=list)
-    loads: list[TokenSpan] = field(default_factory=list)
-    cancels: list[str] = field(default_factory=list)  # requests that were aborted in mid-load
+    withdrawals: list[str] = field(default_factory=list)  # requests whose early offer got no ticket
+    offers: list[RequestBlocks] = field(default_factory=list)
+    held: list[str] = field(default_factory=list)  # requests whose blocks vLLM frees when the lease ends
+    early_offers: list[RequestBlocks] = field(default_factory=list)  # of blocks that this step completes
+
+
+@dataclass
+class DecodePlan:
+    """What the workers do with tickets in one step, in this order."""
+
+    holds: list[SealedTicket] = field(default_factory=list)  # to renew, until their load or release
     releases: list[SealedTicket] = field(default_factory=list)
+    loads: list[RequestBlocks] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)  # requests that wait for a load that cannot be made
+    cancels: list[str] = field(default_factory=list)  # requests that were aborted in mid-load
 
 
 class Observations:

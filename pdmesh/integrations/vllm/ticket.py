@@ -13,16 +13,17 @@ from pdmesh import Manifest, ProtocolError, Unauthorized
 from pdmesh.address import Address
 from pdmesh.control.keys import Keys
 
+FIELD = "pdmesh_ticket"  # of kv_transfer_params
 PURPOSE = "vllm ticket"
 MAX_CHARACTERS = 1 << 16
 Hex = Annotated[str, Meta(pattern="^[0-9a-f]{1,64}$")]
 
 
 class SealedTicket(Struct, frozen=True, kw_only=True):
-    """A ticket: where prefill's ranks are, and which prompt's KV they offer."""
+    """A ticket: where prefill's workers are, and which prompt's KV they offer."""
 
     version: Literal[1] = 1
-    addresses: Annotated[tuple[str, ...], Meta(min_length=1, max_length=256)]  # of prefill's ranks
+    addresses: Annotated[tuple[str, ...], Meta(min_length=1, max_length=256)]  # in rank order
     nonce: Hex
     prompt: Hex  # see prompt_hash
     tokens: Annotated[int, Meta(ge=1, lt=2**31)]  # how many of the prompt's are on offer
@@ -57,6 +58,12 @@ class SealedTicket(Struct, frozen=True, kw_only=True):
         if not all(keys.may_dial(address) for address in addresses):
             raise Unauthorized("the ticket names another host, and this server has no secret")
         return ticket
+
+
+def has_flag(request: Any, flag: str) -> bool:
+    """Whether a request's `kv_transfer_params` set this flag."""
+    params = request.kv_transfer_params
+    return isinstance(params, dict) and bool(params.get(flag))
 
 
 def prompt_hash(request: Any) -> str:

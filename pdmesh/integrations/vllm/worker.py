@@ -1,17 +1,20 @@
-"""A worker's half: it carries out the scheduler's plans on one rank's pool, and holds up no forward pass."""
+"""A worker's half: it carries out the scheduler's plans on one rank's pools, and holds up no forward pass."""
 
+import contextlib
 import logging
+from collections.abc import Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any, NamedTuple
 
-from pdmesh import Error, KVPool, Lease, SyncConnector
+from pdmesh import Error, InvalidRequest, Lease, SyncConnector
 from pdmesh.address import Address
-from pdmesh.integrations.vllm.cache import pool_blocks
-from pdmesh.integrations.vllm.plan import Observations, StepPlan, TokenSpan
+from pdmesh.integrations.vllm.plan import DecodePlan, Observations, PrefillPlan, RequestBlocks
+from pdmesh.integrations.vllm.pools import GroupPool
+from pdmesh.integrations.vllm.ticket import SealedTicket
 
 log = logging.getLogger(__name__)
 
-# Prefill answers one step before its workers make the offer. A ticket that finds none by then is stale.
+# An offer precedes its ticket, or at worst follows it by a step. A ticket that finds none by then is stale.
 OFFER_SECONDS = 5.0
 IDLE_WAIT_SECONDS = 0.005  # the longest that an idle step waits for a load, and so delays a new request
 
@@ -25,17 +28,18 @@ class FinishedTransfers(NamedTuple):
 
 
 class AdapterWorker:
-    """The adapter's state in a vLLM worker: a connector over its rank's pool, with leases and loads."""
+    """The adapter's state in a vLLM worker: a connector over its rank's pools, with leases and loads."""
 
-    def __init__(self, pool: KVPool, block_size: int, **keywords: Any) -> None:
-        """`block_size` is that of vLLM's block tables, and `keywords` are the connector's."""
-        self.observations = Observations()
-        self._pool = pool
-        self._block_size = block_size
+    def __init__(self, pools: Mapping[str, GroupPool], observations: Observations, **keywords: Any) -> None:
+        """`keywords` are the connector's. A uniform model's one pool has an empty name."""
+        self._pools = pools
+        self._uniform = pools.get("")
+        self._observations = observations
         self._keywords = keywords
         self._leases: dict[str, Lease] = {}
+        self._held: set[str] = set()  # the requests whose leases vLLM waits for
+        self._holds: dict[SealedTicket, contextlib.ExitStack] = {}
         self._loads: dict[str, Future[Any]] = {}
-        self._failed_offers: set[str] = set()
         self._connector: SyncConnector | None = None
         self.address = ""
         self.open()
@@ -47,45 +51,44 @@ class AdapterWorker:
         listen = Address.parse(self._keywords.get("listen", "127.0.0.1"), default_port=0)
         if self.address and not listen.port:
             listen = listen._replace(port=Address.parse(self.address).port)
-        self._connector = SyncConnector(self._pool, **{**self._keywords, "listen": str(listen)})
+        pools = (
+            self._uniform.pool if self._uniform else {name: each.pool for name, each in self._pools.items()}
+        )
+        self._connector = SyncConnector(pools, **{**self._keywords, "listen": str(listen)})
         self.address = self._connector.address
 
     def close(self) -> None:
         if self._connector:
             self._connector.close()
             self._connector = None
+            self._holds.clear()
 
-    def before_forward(self, plan: StepPlan) -> None:
-        """Make the plan's offers and releases. They touch no block that this step writes."""
-        for span in plan.offers:
-            try:
-                self._leases[span.request] = self._opened().offer(
-                    self._blocks(span), readers=None, key=span.ticket.key
-                )
-            except Error as error:
-                log.warning("could not offer a prompt's KV: %s", error)
-                self._failed_offers.add(span.request)
-        if self._connector:
-            if plan.offers:
-                self._connector.flush()
-            for ticket in plan.releases:
+    def before_forward(self, prefill: PrefillPlan, decode: DecodePlan) -> None:
+        """Do all that touches no block of this step, so that none of it waits for the step's kernels."""
+        for request in prefill.withdrawals:
+            if lease := self._leases.pop(request, None):
+                lease.cancel()
+        self._offer(prefill.offers)
+        self._held.update(prefill.held)
+        for ticket in decode.holds:
+            if self._connector and ticket not in self._holds:
+                self._holds[ticket] = contextlib.ExitStack()
+                self._holds[ticket].enter_context(self._connector.hold(ticket.manifests))
+        for ticket in decode.releases:
+            self._end_hold(ticket)
+            if self._connector:
                 self._connector.release(ticket.manifests)  # if that fails, the lease lapses
+        for load in decode.loads:
+            self._end_hold(load.ticket)
+            self._loads[load.request] = self._load(load)
+        for request in decode.failures:
+            self._loads[request] = _failed(InvalidRequest("vLLM asked for other blocks than prefill offers"))
+        for request in decode.cancels:
+            if running := self._loads.get(request):
+                running.cancel()
 
-    def start_loads(self, plan: StepPlan) -> None:
-        for span in plan.loads:
-            try:
-                self._loads[span.request] = self._opened().load(
-                    span.ticket.manifests,
-                    self._blocks(span),
-                    skip=span.tokens.start // self._pool.layout.block_size,
-                    offer_timeout=OFFER_SECONDS,
-                )
-            except Error as error:
-                self._loads[span.request] = Future()
-                self._loads[span.request].set_exception(error)
-        for request in plan.cancels:
-            if load := self._loads.get(request):
-                load.cancel()
+    def after_forward(self, prefill: PrefillPlan) -> None:
+        self._offer(prefill.early_offers)
 
     def wait_for_loads(self) -> None:
         """Wait briefly for a load, in a step with nothing to compute. vLLM would poll, and hog the GIL."""
@@ -94,26 +97,50 @@ class AdapterWorker:
 
     def take_finished(self) -> FinishedTransfers:
         """The leases and loads that have ended since the last call. Nothing uses their blocks any more."""
-        ended = FinishedTransfers(self._failed_offers, set(), set())
-        self._failed_offers = set()
-        for request in [request for request, lease in self._leases.items() if lease.outcome]:
-            self.observations.add("ended", self._leases.pop(request).outcome)
-            ended.sent.add(request)
+        ended = FinishedTransfers(set(), set(), set())
+        for request in self._held:
+            lease = self._leases.get(request)  # there is none if the offer failed
+            if not lease or lease.outcome:
+                ended.sent.add(request)
+            if lease and request in ended.sent:
+                self._observations.add("ended", self._leases.pop(request).outcome)
+        self._held -= ended.sent
         for request in [request for request, load in self._loads.items() if load.done()]:
             ended.received.add(request)
             if not self._succeeded(self._loads.pop(request)):
                 ended.failed.add(request)
         return ended
 
+    def _offer(self, offers: Sequence[RequestBlocks]) -> None:
+        for offer in offers:
+            try:
+                blocks, _ = self._addressed(offer)
+                self._leases[offer.request] = self._opened().offer(blocks, readers=None, key=offer.ticket.key)
+            except Error as error:
+                log.warning("could not offer a prompt's KV: %s", error)
+        if offers and self._connector:
+            self._connector.flush()
+
+    def _load(self, load: RequestBlocks) -> Future[Any]:
+        into, skip = self._addressed(load)
+        try:
+            return self._opened().load(load.ticket.manifests, into, skip=skip, offer_timeout=OFFER_SECONDS)
+        except Error as error:
+            return _failed(error)
+
+    def _end_hold(self, ticket: SealedTicket) -> None:
+        if hold := self._holds.pop(ticket, None):
+            hold.close()
+
     def _succeeded(self, load: Future[Any]) -> bool:
         if load.cancelled():
             return False
         if error := load.exception():
             log.warning("could not load a prompt's KV: %s: %s", type(error).__name__, error)
-            self.observations.add("failed", type(error).__name__)
+            self._observations.add("failed", type(error).__name__)
             return False
         done = load.result()
-        self.observations.add("loaded", (done.transport, done.nbytes, done.seconds))
+        self._observations.add("loaded", (done.transport, done.nbytes, done.seconds))
         return True
 
     def _opened(self) -> SyncConnector:
@@ -121,5 +148,20 @@ class AdapterWorker:
             raise Error("vLLM has put its KV cache to sleep")
         return self._connector
 
-    def _blocks(self, span: TokenSpan) -> list[int]:
-        return pool_blocks(span.table, self._block_size, self._pool.layout, span.tokens)
+    def _addressed(self, moved: RequestBlocks) -> tuple[Any, Any]:
+        """The pools' blocks, and how many of the offer's come before them, as the connector takes both."""
+        if only := self._uniform:
+            # It ends with the kernel's last block, so that peers may differ in the size of vLLM's.
+            skip = moved.slices[0].skip * only.parts
+            stop = -(-moved.tokens // only.pool.layout.block_size)
+            return only.blocks(moved.slices[0])[: stop - skip], skip
+        blocks = {name: each.blocks(moved.slices[each.table]) for name, each in self._pools.items()}
+        return blocks, {
+            name: moved.slices[each.table].skip * each.parts for name, each in self._pools.items()
+        }
+
+
+def _failed(error: Error) -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_exception(error)
+    return future

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import torch
 from safetensors.torch import save_file
 
-from pdmesh.integrations.vllm.identity import model_id
+from pdmesh.integrations.vllm.identity import drafter_id, model_id
 
 
 def saved(folder, shards=("ab",), config=None, **changes):
@@ -52,3 +52,19 @@ def test_a_name_stands_in_for_files_that_are_not_here(tmp_path):
     folder = saved(tmp_path / "model")
     assert identity(folder, model_weights="s3://models/a") == "model=s3://models/a dtype=float32"
     assert identity(folder, "mine") == "model=mine dtype=float32"
+
+
+def test_a_drafter_is_known_by_its_method_and_its_files(tmp_path):
+    plain = dict.fromkeys(["model_weights", "revision", "quantization", "hf_text_config", "hf_overrides"])
+    target, first, second = (
+        SimpleNamespace(model=saved(tmp_path / str(n), b=torch.full([3], n)), dtype=torch.float32, **plain)
+        for n in range(3)
+    )
+
+    def drafter(method, model):
+        return drafter_id(
+            SimpleNamespace(method=method, draft_model_config=model, target_model_config=target), None
+        )
+
+    assert drafter_id(None, None) == drafter("ngram", target) == ""
+    assert len({"", drafter("eagle", first), drafter("eagle", second), drafter("eagle3", first)}) == 4

@@ -9,10 +9,11 @@ import torch
 
 import pdmesh
 from pdmesh.control.keys import Keys
-from pdmesh.integrations.vllm.plan import StepPlan
-from pdmesh.integrations.vllm.scheduler import AdapterScheduler
+from pdmesh.integrations.vllm.decode import DecodeScheduler
+from pdmesh.integrations.vllm.plan import DecodePlan, Observations
 from pdmesh.integrations.vllm.ticket import PURPOSE, SealedTicket, prompt_hash
 from tests.integrations.vllm.fakes import (
+    FULL,
     KEYS,
     SECRET,
     TICKET,
@@ -63,13 +64,14 @@ def test_a_relabelled_ticket_names_another_offer(change):
     ids=lambda ticket: ascii(ticket)[:12],
 )
 def test_a_bad_ticket_means_a_local_compute(ticket):
-    scheduler, decode_request = AdapterScheduler(KEYS, 4), request(ticket=ticket)
+    seen = Observations()
+    scheduler, decode_request = DecodeScheduler(KEYS, [FULL], seen), request(ticket=ticket)
     scheduler.on_new_request(decode_request)
     assert (scheduler.may_load(decode_request), scheduler.loadable_tokens(decode_request, 0)) == (False, 0)
     scheduler.on_allocated(decode_request, [], 0)
     scheduler.on_finished(decode_request)
-    assert scheduler.take_plan() == StepPlan()
-    assert len(scheduler.observations.take()["refused"]) == 1
+    assert scheduler.take_plan() == DecodePlan()
+    assert len(seen.take()["refused"]) == 1
 
 
 def test_the_prompt_hash_covers_all_that_decides_the_kv():

@@ -6,11 +6,11 @@ import time
 import pytest
 import torch
 
-from pdmesh.integrations.vllm import cache
-from pdmesh.integrations.vllm.plan import StepPlan, TokenSpan
+from pdmesh.integrations.vllm.plan import DecodePlan, Observations, PrefillPlan, RequestBlocks
+from pdmesh.integrations.vllm.tables import TableSlice
 from pdmesh.integrations.vllm.ticket import SealedTicket
 from pdmesh.integrations.vllm.worker import AdapterWorker
-from tests.integrations.vllm.fakes import AttentionSpec, MLAAttentionSpec, group
+from tests.integrations.vllm.fakes import AttentionSpec, MLAAttentionSpec, group, rank_cache
 
 ORDERS = ["LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC"]
 
@@ -21,29 +21,32 @@ def wrapped(order="LBHNC", size=1, rank=0, tokens=4, spec=None, kv_heads=4):
     heads = 1 if isinstance(spec, MLAAttentionSpec) else spec.num_head_slots or max(1, kv_heads // size)
     sizes = {"L": 2, "B": 32 // tokens, "H": heads, "N": tokens, "C": 8}
     whole = torch.zeros([sizes[axis] for axis in order]).permute([order.index(axis) for axis in "LBHNC"])
-    layers = group(spec, spec)
-    tensors = dict(zip(layers.kv_cache_specs, whole, strict=True))
-    return cache.wrap(tensors, layers, kv_heads=kv_heads, tp_size=size, tp_rank=rank, kernel="test"), whole
+    tensors = dict(zip("ab", whole, strict=True))
+    cache = rank_cache(tensors, group({"a": spec, "b": spec}), kv_heads=kv_heads, tp_size=size, tp_rank=rank)
+    return cache.pools([cache.layers]), whole
 
 
 def hand_over(owners, readers, *, start=0):
     """Tokens from `start` to 19 move between tables of 8-token blocks. Returns what each reader reports."""
     with contextlib.ExitStack() as stack:
-        workers = [
-            stack.enter_context(contextlib.closing(AdapterWorker(pool, 8))) for pool in (*owners, *readers)
+        seen = Observations()
+        prefill = [stack.enter_context(contextlib.closing(AdapterWorker(each, seen))) for each in owners]
+        decode = [
+            stack.enter_context(contextlib.closing(AdapterWorker(each, Observations()))) for each in readers
         ]
-        prefill, decode = workers[: len(owners)], workers[len(owners) :]
         ticket = SealedTicket(
             addresses=tuple(each.address for each in prefill), nonce="1", prompt="2", tokens=19
         )
         for worker in prefill:
-            worker.before_forward(StepPlan(offers=[TokenSpan("p", ticket, [3, 0, 2], range(19))]))
+            offer = RequestBlocks("p", ticket, [TableSlice([3, 0, 2])], 19)
+            worker.before_forward(PrefillPlan(offers=[offer], held=["p"]), DecodePlan())
         reports = []
         for worker in decode:  # in turn, so that a lease that ended with its first reader would show
-            worker.start_loads(StepPlan(loads=[TokenSpan("d", ticket, [1, 2, 0], range(start, 19))]))
+            load = RequestBlocks("d", ticket, [TableSlice([1, 2, 0][start // 8 :], start // 8)], 19)
+            worker.before_forward(PrefillPlan(), DecodePlan(loads=[load]))
             reports.append(reported(worker))
         assert [reported(worker).sent for worker in prefill] == [{"p"}] * len(prefill)
-        assert [worker.observations.take() for worker in prefill] == [{"ended": ["released"]}] * len(prefill)
+        assert seen.take() == {"ended": ["released"] * len(prefill)}
         return reports
 
 
@@ -92,3 +95,21 @@ def test_a_packed_page_fits_only_its_like_and_a_failed_load_counts_as_received(t
     spec = AttentionSpec(num_head_slots=2)
     owners = [wrapped(spec=spec, rank=rank, **theirs)[0] for rank in range(theirs.get("size", 1))]
     assert hand_over(owners, [wrapped(spec=spec)[0]]) == [(set(), {"d"}, set() if fits else {"d"})]
+
+
+@pytest.mark.parametrize("held", [True, False], ids=["held", "withdrawn"])
+def test_vllm_hears_of_an_early_offers_end_only_if_it_holds_the_blocks(held):
+    with contextlib.ExitStack() as stack:
+        prefill, decode = (
+            stack.enter_context(contextlib.closing(AdapterWorker(wrapped()[0], Observations()))) for _ in "pd"
+        )
+        ticket = SealedTicket(addresses=(prefill.address,), nonce="1", prompt="2", tokens=8)
+        blocks = RequestBlocks("a", ticket, [TableSlice([1])], 8)
+        prefill.after_forward(PrefillPlan(early_offers=[blocks]))
+        prefill.before_forward(PrefillPlan(withdrawals=[] if held else ["a"]), DecodePlan())
+        decode.before_forward(PrefillPlan(), DecodePlan(loads=[blocks]))
+        assert reported(decode).failed == (set() if held else {"a"})
+        assert not any(prefill.take_finished())
+        if held:
+            prefill.before_forward(PrefillPlan(held=["a"]), DecodePlan())
+            assert reported(prefill).sent == {"a"}

@@ -1,22 +1,20 @@
-"""The scheduler's half: which requests load what, and whose blocks are held. It does no I/O.
+"""Decode's part of the scheduler: which requests load what. It does no I/O.
 
 It reads vLLM's requests by their attributes, and does not import vLLM.
 """
 
 import logging
-import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from pdmesh.control.keys import Keys
 from pdmesh.errors import ProtocolError, Unauthorized
-from pdmesh.integrations.vllm.plan import Observations, StepPlan, TokenSpan
-from pdmesh.integrations.vllm.ticket import SealedTicket, prompt_hash
+from pdmesh.integrations.vllm.plan import DecodePlan, Observations, RequestBlocks
+from pdmesh.integrations.vllm.tables import TableRule, Tables, can_rewind, missing_slices
+from pdmesh.integrations.vllm.ticket import FIELD, SealedTicket, has_flag, prompt_hash
 
 log = logging.getLogger(__name__)
-
-FIELD = "pdmesh_ticket"
 
 
 @dataclass
@@ -31,32 +29,29 @@ class PendingTicket:
     loader: str | None = None  # while the load runs
 
 
-class AdapterScheduler:
-    """The adapter's state in vLLM's scheduler: decode's pending tickets, and prefill's held blocks.
+class DecodeScheduler:
+    """Decode's state in vLLM's scheduler. Its decisions gather in a plan for the workers' next step."""
 
-    Its decisions gather in a StepPlan, which the workers carry out in the next step.
-    """
-
-    def __init__(self, keys: Keys, block_size: int, *, recomputed: int = 1) -> None:
+    def __init__(
+        self, keys: Keys, rules: Sequence[TableRule], observations: Observations, *, recomputed: int = 1
+    ) -> None:
         """Decode computes the last `recomputed` tokens of a prompt itself, for it needs their logits."""
-        self.addresses: tuple[str, ...] = ()  # of this engine's ranks
-        self.observations = Observations()
         self._keys = keys
-        self._block_size = block_size
+        self._rules = rules
+        self._observations = observations
         self._recomputed = recomputed
-        self._plan = StepPlan()
+        self._plan = DecodePlan()
         self._warned: set[str] = set()
+        self._arrived: list[PendingTicket] = []  # since the last plan
         self._pending: dict[SealedTicket, PendingTicket] = {}
         self._pending_by_request: dict[str, PendingTicket] = {}
         self._loading: dict[str, PendingTicket] = {}
-        self._offers: dict[tuple[str, str], SealedTicket] = {}  # by family and prompt
-        self._held: dict[str, tuple[str, str]] = {}
 
-    def take_plan(self) -> StepPlan:
-        plan, self._plan = self._plan, StepPlan()
+    def take_plan(self) -> DecodePlan:
+        plan, self._plan = self._plan, DecodePlan()
+        plan.holds = [pending.ticket for pending in self._arrived if not pending.used]
+        self._arrived = []
         return plan
-
-    # Decode
 
     def on_new_request(self, request: Any) -> None:
         """Note a new request's ticket. With a bad one, the prompt is computed here, as with none."""
@@ -73,6 +68,7 @@ class AdapterScheduler:
         pending.holders.add(request.request_id)
         if ticket.prompt == prompt_hash(request):
             pending.eligible[request.request_id] = 0
+            self._arrived.append(pending)
         elif not request.abort_immediately:  # a rejection comes with a stand-in for its prompt
             self._refuse("prompt", "the ticket is for another prompt, cache salt or LoRA adapter")
 
@@ -91,12 +87,14 @@ class AdapterScheduler:
         if pending.used:
             return None if pending.loader else 0
         pending.eligible[request.request_id] = cached
-        return max(0, int(min(pending.ticket.tokens, request.num_prompt_tokens - self._recomputed)) - cached)
+        stop: int = min(pending.ticket.tokens, request.num_prompt_tokens - self._recomputed)
+        return max(0, stop - cached) if self._can_stop_at(stop, pending.ticket) else 0
 
-    def on_allocated(self, request: Any, block_table: list[int], tokens: int) -> None:
+    def on_allocated(self, request: Any, tables: Tables, tokens: int) -> None:
         """vLLM has made room for a request, and wants the `tokens` after its cached ones loaded.
 
-        They may be fewer than were loadable. It may be called again, with none.
+        They may be fewer than were loadable. It may be called again, with none. In `tables`, the blocks
+        that came from the prefix cache are null.
         """
         request_id = request.request_id
         pending = self._pending_by_request.get(request_id)
@@ -107,9 +105,7 @@ class AdapterScheduler:
             pending.used = True
             pending.loader = request_id
             self._loading[request_id] = pending
-            self._plan.loads.append(
-                TokenSpan(request_id, pending.ticket, block_table, range(cached, cached + tokens))
-            )
+            self._plan_load(request_id, pending.ticket, tables, cached + tokens)
         self._release_if_unused(pending)
 
     def on_received(self, requests: Iterable[str]) -> None:
@@ -132,49 +128,23 @@ class AdapterScheduler:
         if not pending.holders:
             del self._pending[pending.ticket]
 
+    def _can_stop_at(self, stop: int, ticket: SealedTicket) -> bool:
+        return stop == ticket.tokens or can_rewind(self._rules)
+
+    def _plan_load(self, request_id: str, ticket: SealedTicket, tables: Tables, stop: int) -> None:
+        if self._can_stop_at(stop, ticket) and (slices := missing_slices(self._rules, tables, stop)):
+            self._plan.loads.append(RequestBlocks(request_id, ticket, slices, stop))
+        else:
+            self._plan.failures.append(request_id)
+            self._plan.releases.append(ticket)
+
     def _release_if_unused(self, pending: PendingTicket) -> None:
         if not pending.used and not pending.eligible:
             pending.used = True
             self._plan.releases.append(pending.ticket)
 
     def _refuse(self, reason: str, message: str) -> None:
-        self.observations.add("refused", reason)
+        self._observations.add("refused", reason)
         if reason not in self._warned:  # clients must not be able to fill the log
             self._warned.add(reason)
             log.warning("computing a prompt here, because %s (further cases are only counted)", message)
-
-    # Prefill
-
-    def offer(self, request: Any, block_table: list[int]) -> tuple[bool, str | None]:
-        """For a request that has run to its end: whether its blocks are now held, and its sealed ticket."""
-        tokens = min(request.num_computed_tokens, request.num_prompt_tokens - self._recomputed)
-        if tokens < 1 or len(block_table) * self._block_size < tokens:
-            return False, None
-        request_id = request.request_id
-        prompt = prompt_hash(request)
-        # vLLM names the samples of n > 1 "0_parent", "1_parent" and so on, and returns one ticket for all.
-        index, _, parent = request_id.partition("_")
-        family = (parent if index.isdigit() else request_id, prompt)
-        hold = family not in self._offers
-        if hold:
-            ticket = SealedTicket(
-                addresses=self.addresses, nonce=secrets.token_hex(16), prompt=prompt, tokens=tokens
-            )
-            self._offers[family] = ticket
-            self._held[request_id] = family
-            self._plan.offers.append(TokenSpan(request_id, ticket, block_table, range(tokens)))
-            self.observations.add("leases", len(self._held))
-        return hold, self._offers[family].seal(self._keys)
-
-    def on_sent(self, requests: Iterable[str]) -> None:
-        """Note the requests whose leases have ended, so that vLLM frees their blocks."""
-        for request_id in requests:
-            if family := self._held.pop(request_id, None):
-                del self._offers[family]
-                self.observations.add("leases", len(self._held))
-
-
-def has_flag(request: Any, flag: str) -> bool:
-    """Whether a request's `kv_transfer_params` set this flag."""
-    params = request.kv_transfer_params
-    return isinstance(params, dict) and bool(params.get(flag))

@@ -1,0 +1,79 @@
+"""Which releases of vLLM the adapter runs in: the tested one, and a newer one that has all that it uses."""
+
+import inspect
+import pkgutil
+import re
+from collections.abc import Iterator
+
+from pdmesh.errors import ConfigError
+
+TESTED = (0, 35)
+ADAPTER = "pdmesh.integrations.vllm.adapter:PdmeshConnector"
+# What the adapter reads of vLLM's objects. Its imports, and the hooks that it overrides, are checked too.
+USED_ATTRIBUTES = {
+    "vllm.config:VllmConfig": "num_hash_lookahead_tokens num_reprefillable_tokens speculative_config",
+    "vllm.config:ParallelConfig": "data_parallel_index data_parallel_size decode_context_parallel_size "
+    "pipeline_parallel_size prefill_context_parallel_size tensor_parallel_size",
+    "vllm.v1.core.kv_cache_manager:KVCacheManager": "get_block_ids",
+    "vllm.v1.core.kv_cache_utils:KVCacheBlock": "block_hash block_id",
+    "vllm.v1.kv_cache_interface:AttentionSpec": "head_size head_size_v kv_quant_mode max_tp_shards "
+    "num_head_slots num_states page_size_padded state_content_bytes tokens_per_state",
+    "vllm.v1.kv_cache_interface:KVCacheConfig": "hash_block_size kv_cache_groups transfer_group_ids",
+    "vllm.v1.kv_cache_interface:KVCacheGroup": "block_size distinct_specs enable_kv_transfer host_resident "
+    "kv_cache_specs manager_cls manager_config sliding_window_reach",
+    "vllm.v1.kv_cache_interface:MambaSpec": "dtypes shapes state_alignment tp_replicated",
+    "vllm.v1.request:Request": "_all_token_ids abort_immediately cache_salt kv_transfer_params lora_request "
+    "max_tokens mm_features num_computed_tokens num_prompt_tokens prompt_embeds prompt_is_token_ids "
+    "prompt_token_ids resumable skip_reading_external_kv truncate_block_hashes",
+}
+
+
+def release_of(version: str) -> tuple[int, int]:
+    """The major and minor numbers of one of vLLM's versions, or zeros if it has none."""
+    numbers = re.match(r"(\d+)\.(\d+)", version)
+    return (int(numbers[1]), int(numbers[2])) if numbers else (0, 0)
+
+
+def load_adapter() -> type:
+    """Import PdmeshConnector, or raise ConfigError if the installed vLLM cannot run it."""
+    version = pkgutil.resolve_name("vllm").__version__
+    tested = "{}.{}".format(*TESTED)
+    if release_of(version) < TESTED:
+        raise ConfigError(f"PdmeshConnector needs vLLM {tested} or newer, and this is vLLM {version}")
+    try:
+        adapter: type = pkgutil.resolve_name(ADAPTER)
+        changes = [] if release_of(version) == TESTED else [*_lost_attributes(), *_changed_hooks(adapter)]
+    except (ImportError, AttributeError) as error:
+        changes = [str(error)]
+    if changes:
+        raise ConfigError(
+            f"PdmeshConnector was written for vLLM {tested}, and cannot run in vLLM {version}: "
+            + "; ".join(changes)
+        )
+    return adapter
+
+
+def _lost_attributes() -> Iterator[str]:
+    for path, names in USED_ATTRIBUTES.items():
+        cls = pkgutil.resolve_name(path)
+        assigned = cls.__init__.__code__.co_names  # a plain class declares its attributes nowhere else
+        present = {*dir(cls), *getattr(cls, "__dataclass_fields__", ()), *assigned}
+        yield from (f"{cls.__name__} has no {name}" for name in names.split() if name not in present)
+
+
+def _changed_hooks(adapter: type) -> Iterator[str]:
+    """A hook that vLLM has dropped would never be called, and nothing else would show it."""
+    for name in sorted(getattr(adapter, "__abstractmethods__", ())):
+        yield f"a connector must now have {name}"
+    for name in vars(adapter):
+        if name.startswith("_"):
+            continue
+        theirs = next((getattr(base, name) for base in adapter.__bases__ if hasattr(base, name)), None)
+        if theirs is None:
+            yield f"a connector's {name} is no longer called"
+        elif callable(theirs) and _parameters(theirs) != _parameters(getattr(adapter, name)):
+            yield f"a connector's {name} has other parameters"
+
+
+def _parameters(function: object) -> list[str]:
+    return list(inspect.signature(function).parameters) if callable(function) else []
