@@ -40,20 +40,20 @@ class KVLayout:
     layers: int
     kv_heads: int
     head_dim: int
-    block_size: int
-    dtype: str
-    tp_size: int
-    tp_rank: int
-    page_bytes: int
-    page_format: str
-    first_layer: int
-    sharing: Sharing
+    block_size: int = 16
+    dtype: str = "bfloat16"
+    tp_size: int = 1
+    tp_rank: int = 0
+    page_bytes: int = 0
+    page_format: str = ""
+    first_layer: int = 0
+    sharing: Sharing = "heads"
     # dataclasses.replace copies every field. These two are None while they equal `layers` and `head_dim`,
     # so that they follow those through a replace.
-    _total_layers: int | None
-    _v_head_dim: int | None
+    _total_layers: int | None = None
+    _v_head_dim: int | None = None
     # And only this tells a derived `page_bytes` from one that was given.
-    _derived_bytes: int = field(compare=False)
+    _derived_bytes: int = field(default=0, compare=False)
 
     def __init__(
         self,
@@ -78,12 +78,18 @@ class KVLayout:
         total_layers = _total_layers if total_layers is None else total_layers
         v_head_dim = _v_head_dim if v_head_dim is None else v_head_dim
         self._set(layers=layers, kv_heads=kv_heads, head_dim=head_dim, block_size=block_size)
-        self._set(dtype=str(dtype).removeprefix("torch."), tp_size=tp_size, tp_rank=tp_rank)
+        self._set(dtype=dtype, tp_size=tp_size, tp_rank=tp_rank)
         self._set(first_layer=first_layer, sharing=sharing)
         self._set(_total_layers=None if total_layers == layers else total_layers)
         self._set(_v_head_dim=None if v_head_dim == head_dim else v_head_dim)
+        self._set(page_bytes=page_bytes, page_format=page_format, _derived_bytes=_derived_bytes)
+        self.__post_init__()
+
+    def __post_init__(self) -> None:
+        """Check and complete the fields. msgspec calls only this, where a user's message holds a layout."""
+        self._set(dtype=str(self.dtype).removeprefix("torch."))
         self._check_shape()
-        self._set_page(page_bytes, page_format, _derived_bytes)
+        self._set_page(self.page_bytes, self.page_format, self._derived_bytes)
 
     def _set(self, **fields: object) -> None:
         for name, value in fields.items():

@@ -100,3 +100,11 @@ def test_a_layout_crosses_the_wire_and_newer_fields_change_its_page_format_there
 
 def test_newer_fields_give_blocks_other_hashes():
     assert len({root_hash("", dataclasses.replace(LLAMA, **newer)) for newer in [{}, *NEWER]}) == 5
+
+
+def test_a_users_own_message_may_hold_a_layout():
+    assert msgspec.convert({"layers": 32, "kv_heads": 8, "head_dim": 128}, KVLayout) == LLAMA
+    stage = dataclasses.replace(LLAMA, first_layer=32, total_layers=64, v_head_dim=64)
+    assert msgspec.json.decode(msgspec.json.encode(stage), type=KVLayout) == stage
+    with pytest.raises(msgspec.ValidationError, match="layers must be"):
+        msgspec.convert({"layers": 0, "kv_heads": 8, "head_dim": 128}, KVLayout)
