@@ -1,4 +1,4 @@
-"""For each kind of cache, a real prefill and a real decode behind vllm-router.
+"""For each kind of cache, a real prefill and a real decode behind vllm-router, with vLLM's hybrid manager on.
 
 A kind's servers start once, and its last test kills the prefill, so the tests run in order, in one process.
 """
@@ -29,7 +29,7 @@ LENGTH = 5 * WINDOW + 10  # over three of the largest blocks
 ROUNDING = 2e-4  # of a log-probability. Two orders of float32 sums differ by about 1e-5.
 
 
-@pytest.fixture(scope="module", params=["mla"])
+@pytest.fixture(scope="module", params=KINDS)
 def pair(request, tmp_path_factory):
     from tests.models import reference_model
 
@@ -40,6 +40,7 @@ def pair(request, tmp_path_factory):
         def server(name, *flags):
             flags += ("--dtype", "float32", "--kv-cache-memory-bytes", 16 << 20)
             flags += ("--max-num-batched-tokens", 128, "--async-scheduling")
+            flags += ("--no-disable-hybrid-kv-cache-manager",)
             config = pdmesh_config(lease_seconds=600, silence_seconds=120)
             forking = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}  # which halves the time to start
             return stack.enter_context(Server(model, config, folder / name, *flags, environment=forking))

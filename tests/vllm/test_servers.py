@@ -7,6 +7,7 @@ import base64
 import contextlib
 import json
 import socket
+import time
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -14,6 +15,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.vllm.clients import (
+    abandoned,
     abort_in_mid_load,
     answer,
     check_at_rest,
@@ -23,7 +25,7 @@ from tests.vllm.clients import (
     transferring,
     unsplit,
 )
-from tests.vllm.servers import Router, Server, pdmesh_config
+from tests.vllm.servers import Router, Server, pdmesh_config, until
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(1200)]
 
@@ -161,6 +163,35 @@ def test_a_lapsed_lease(fleet, transport):
         params = prefill.prefill(body)
     with rising(decode, ranks, "pdmesh_failed_loads_total", error="LeaseLost"):
         assert answer(decode, body, params) == unsplit(decode, body)
+
+
+def test_a_request_that_queues_for_three_leases_still_loads(fleet, tmp_path):
+    prefill, decode, body = (
+        fleet.decodes["shm"],
+        fleet.prefill,
+        question(),
+    )  # the server whose leases are short
+
+    def waiting():
+        return decode.metrics()("num_requests_waiting")
+
+    with (
+        Router(prefill, decode, tmp_path / "router") as router,
+        ThreadPoolExecutor(1) as pool,
+        transferring(decode, 99),
+        ending(prefill, "released"),
+    ):
+        router.wait_until_up()
+        loads = decode.metrics()("pdmesh_load_seconds_count")
+        with abandoned(decode, question(20, n=128, max_tokens=1000)):  # 16 full batches, a minute or more
+            until(waiting, "decode to be full")
+            split = pool.submit(answer, router, body)
+            until(lambda: prefill.metrics()("pdmesh_leases"), "the first leg")
+            time.sleep(3 * SHORT_LEASE)
+            assert decode.metrics()("pdmesh_load_seconds_count") == loads, "it did not queue"
+            assert prefill.metrics()("pdmesh_leases") == 1
+        split = split.result()
+    assert split == unsplit(decode, body)
 
 
 def test_a_client_cannot_choose_what_decode_dials(fleet):
