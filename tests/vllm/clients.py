@@ -24,7 +24,8 @@ def rising(server, by, name, **labels):
     before = server.metrics()(name, **labels)
     yield
     until(lambda: server.metrics()(name, **labels) - before >= by, f"{name} {labels} to rise by {by}")
-    assert server.metrics()(name, **labels) - before == by
+    risen = server.metrics()(name, **labels) - before
+    assert risen == by, f"{name} {labels} rose by {risen}, not {by}"
 
 
 def transferring(server, tokens):

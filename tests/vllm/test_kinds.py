@@ -80,6 +80,11 @@ def beginning(body, length):
     return {**body, "prompt": body["prompt"][:length]}
 
 
+def branching(body, length):
+    """A prompt as long as this one, which shares only `length` tokens with it."""
+    return {**body, "prompt": body["prompt"][:length] + question(len(body["prompt"]) - length)["prompt"]}
+
+
 @contextlib.contextmanager
 def handing_over(pair, *lengths, cached=0):
     """Decode loads what it lacks of these prompts, up to their last tokens, in just the bytes needed."""
@@ -129,6 +134,13 @@ def test_partly_cached_at_decode(pair, blocks):
     check_split(pair, body, cached)
 
 
+def test_a_prompt_that_branches_from_a_cached_one(pair):
+    """vLLM has kept no state or window at the branch. Only without a window does it use the other blocks."""
+    body, windowed = question(LENGTH), getattr(pair.reference.config, "sliding_window", None)
+    scored(pair.decode, branching(body, pair.block + 5))
+    check_split(pair, body, cached=0 if windowed else pair.block)
+
+
 def test_partly_cached_at_prefill(pair):
     body, cached = question(LENGTH), 2 * pair.block
     scored(pair.prefill, beginning(body, cached + 5))
@@ -164,7 +176,7 @@ def test_the_shortest_prompts(pair):
 @pytest.mark.parametrize("beyond", [0, 1, 10])
 def test_a_hand_over_leaves_both_prefix_caches_right(pair, beyond):
     """Decode must not cache a block that it never loaded, nor either of them a state under another length."""
-    longer = question(4 * pair.block + 5)
+    longer = question(4 * pair.block + 5, max_tokens=3)
     check_split(pair, beginning(longer, 3 * pair.block + beyond))
     for blocks in (4, 3, 2, 1):
         body = beginning(longer, blocks * pair.block + 5)
@@ -196,11 +208,12 @@ def test_an_abort_in_mid_load(pair):
     check_split(pair, body)
 
 
-@pytest.mark.parametrize("blocks", [0, 1])
-def test_a_failed_load(pair, blocks):
+@pytest.mark.parametrize("cached", [None, beginning, branching])
+def test_a_failed_load(pair, cached):
     """A rejection ends the lease, and the same ticket then comes again."""
     body = question(LENGTH)
-    scored(pair.decode, beginning(body, blocks * pair.block + 5))
+    if cached:
+        scored(pair.decode, cached(body, pair.block + 5))
     params = pair.prefill.prefill(body)
     with ending(pair.prefill, "released", pair.stages), pytest.raises(urllib.error.HTTPError):
         scored(pair.decode, body, kv_transfer_params=params, max_tokens=100_000)
