@@ -23,7 +23,6 @@ KINDS = {
             **ATTENTION,
             "num_hidden_layers": 5,
             "layer_types": ["full_attention", "conv", "conv", "full_attention", "conv"],
-            "initializer_range": 0.1,  # or the convolutions would drown what attention brings
             "conv_dim": 128,
             "block_dim": 128,
             "block_ff_dim": 96,
