@@ -48,6 +48,9 @@ def layer(number, kind, *, block_size, rank, ranks, caching, scratch):
         "chunk": lambda: managers.ChunkedLocalAttentionManager.layer_config(gqa, attention_chunk_size=CHUNK),
         "wide": lambda: full(replace(gqa, head_size=8, head_size_v=8)),
         "draft": lambda: replace(full(replace(gqa, head_size=6, head_size_v=2)), is_draft=True),
+        "draft window": lambda: managers.DFlashSlidingWindowManager.layer_config(
+            gqa, sliding_window=WINDOW, num_speculative_tokens=3
+        ),
         "indexer": lambda: full(replace(latent, head_size=12, dtype=torch.uint8)),
         "state": lambda: managers.MambaManager.layer_config(state, **recurrent),
         "whole state": lambda: managers.MambaManager.layer_config(
@@ -108,6 +111,9 @@ def forward(layer, spec, tensor, group, table, marks, start, *, replay_start, ze
         first, first_new = start - start % size, max(start, stop - size)
     elif manager == "ChunkedLocalAttentionManager":
         first = start - start % CHUNK
+    elif manager == "DFlashSlidingWindowManager":  # it reads the window at the step's end, and has no more
+        first = stop - WINDOW + 1
+        first_new = max(start, (int((table == 0).nonzero().max()) + 1) * size) if 0 in table else start
     elif manager == "SlidingWindowManager":
         first = start - group.manager_config.params.sliding_window + 1
         first = first if group.prefix_cacheable else max(first, replay_start)

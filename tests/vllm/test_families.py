@@ -37,6 +37,7 @@ FAMILIES = {
     "DeepSeek V4": {"layers": V4, **PACKED},
     "DeepSeek V4.1": {"layers": ("replayed window", "compressed", "indexer", "ring") * 2, **PACKED},
     "MLA, a GQA drafter": {"layers": ("mla", "mla", "draft")},
+    "a DFlash drafter": {"layers": ("full", "draft window")},
     "windows, a drafter": {"layers": ("window", "full", "draft"), "drafts": 3, **PACKED},
 }
 families = pytest.mark.parametrize("family", FAMILIES)
