@@ -52,6 +52,7 @@ lint: $(VENV)/.dev
 # Every figure in docs/. It takes a quiet Linux machine with 16 GB free, and about an hour.
 bench: bench-transfer bench-vllm $(VENV)/.dev
 	benchmarks/isolated $(BIN)/python -m benchmarks.handoff
+	benchmarks/isolated $(BIN)/python -m benchmarks.groups
 	$(BIN)/python -m benchmarks.rdma_post
 	$(BIN)/python -m benchmarks.split
 	$(BIN)/python -m benchmarks.engine

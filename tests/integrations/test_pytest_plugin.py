@@ -13,6 +13,7 @@ import pytest
 import pdmesh
 from pdmesh.integrations.pytest_mesh import running
 from pdmesh.integrations.pytest_pair import Pair
+from tests.connector.engines import HYBRID, compute, has_loaded, pools_for
 from tests.mesh.meshes import FOREVER
 from tests.pools import LAYOUT, filled, same, untouched
 
@@ -153,6 +154,19 @@ def test_the_same_faults_with_no_event_loop(pdmesh_pair, pools, options):
             assert isinstance(load.exception(), error)
             assert load.exception() or same(source, [7, 3], destination, [0, 1])
         pair.drop(pair.prefill)
+
+
+def test_a_pair_takes_groups(pdmesh_pair):
+    blocks, into = {"full": [7, 3], "state": [2]}, {"full": [0, 1], "state": [1]}
+    with pdmesh_pair(pools_for(HYBRID), pools_for(HYBRID)) as pair:
+        for name in blocks:
+            compute(pair.prefill, name)
+        with pair.stall() as stall:
+            load = pair.decode.load(pair.prefill.offer(blocks, attachment=b"token").manifest, into)
+            stall.wait_sync()
+            assert has_loaded(pair.decode, blocks, {})
+        assert load.result().attachment == b"token"
+    assert has_loaded(pair.decode, blocks, into)
 
 
 def test_a_fault_needs_a_part_of_its_own_pair(pdmesh_pair, pools):

@@ -1,6 +1,6 @@
 """A process that runs one tree's pdmesh, and does with its public API what a test asks over a socket.
 
-It is run as a script under every release, so it uses only what the first release had.
+It is run as a script under every release, so it uses only what the first release had, unless it says so.
 """
 
 import asyncio
@@ -9,6 +9,7 @@ import inspect
 import sys
 from multiprocessing.connection import Connection
 
+import msgspec
 import torch
 import uvloop
 
@@ -36,6 +37,25 @@ class Puppet:
         for layer, pages in enumerate(contents):
             self.write(connector.address, layer, pages)
         return connector.address
+
+    def grouped_connector(self, layouts, blocks):
+        """Not in the first release."""
+        pools = {name: pdmesh.KVPool(pdmesh.KVLayout(**layout), blocks) for name, layout in layouts.items()}
+        connector = self._stack.enter_context(pdmesh.SyncConnector(pools))
+        self._opened[connector.address] = connector
+        return connector.address
+
+    def hold(self, address, ticket):
+        """Not in the first release. It lasts until the reset."""
+        self._stack.enter_context(self._opened[address].hold(pdmesh.Manifest(**ticket)))
+
+    def readers(self, address):
+        """Not in the first release: how many have confirmed and declined that connector's last lease."""
+        return self._leases[address].confirmed, self._leases[address].declined
+
+    def relay(self, ticket, **changes):
+        """A manifest's bytes, as this tree reads, changes and writes them."""
+        return msgspec.structs.replace(pdmesh.Manifest.from_bytes(ticket), **changes).to_bytes()
 
     def write(self, address, layer, pages):
         self._opened[address].pool.layer(layer).copy_(torch.from_numpy(pages))

@@ -18,12 +18,13 @@ from pdmesh.errors import ProtocolError
 from pdmesh.tasks import Tasks, run_all
 
 FIRST_RENEWAL_SECONDS = 0.25  # a manifest may be old, so renew early; but most loads are over by then
+MAX_BUDGET_SECONDS = 1e9  # a hold has no deadline
 
 
 async def keep_alive(peer: Peer, manifest: Manifest, deadline: float) -> None:
     """Renew the manifest's lease until cancelled, but never past `deadline`."""
     while True:
-        budget = min(max(0.0, deadline - asyncio.get_running_loop().time()), manifest.seconds)
+        budget = min(max(0.0, deadline - asyncio.get_running_loop().time()), MAX_BUDGET_SECONDS)
         await peer.call(protocol.RENEW, protocol.Renew(manifest.lease, budget))
         await asyncio.sleep(max(0.001, manifest.seconds / 4))
 
