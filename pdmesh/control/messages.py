@@ -4,7 +4,7 @@ Everything is a msgpack map. Unknown fields are ignored, so a later version can 
 """
 
 from collections.abc import Awaitable, Callable, Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Annotated, Any, Generic, TypeVar
 
 import msgspec
@@ -18,6 +18,9 @@ MAX_FRAME_BYTES = 64 << 20
 MAX_GROUPS = 256
 MAX_GROUP_NAME = 128
 NEEDS_PROTOCOL_2 = " (needs protocol 2)"
+# Every manifest carries its layouts, and checking them anew would be a tenth of a small load.
+CACHED_LAYOUTS = 1024
+CACHED_FORMAT = 1024
 
 Request = TypeVar("Request")
 Response = TypeVar("Response")
@@ -51,6 +54,7 @@ class LayoutMessage(Struct, frozen=True, kw_only=True, dict=True):
         self.to_layout()  # KVLayout checks its fields, once
 
     @classmethod
+    @lru_cache(maxsize=CACHED_LAYOUTS)
     def of(cls, layout: KVLayout) -> "LayoutMessage":
         fields = {name: getattr(layout, name) for name in cls.__struct_fields__ if name not in NEWER_FIELDS}
         if newer := newer_fields(layout):
@@ -62,10 +66,17 @@ class LayoutMessage(Struct, frozen=True, kw_only=True, dict=True):
 
     @cached_property
     def _layout(self) -> KVLayout:
+        small = len(self.page_format) <= CACHED_FORMAT  # so that no peer can fill the cache with long ones
+        return _cached_layout(self) if small else self._build()
+
+    def _build(self) -> KVLayout:
         fields = msgspec.to_builtins(self)  # without what is unset
         if fields.keys() & NEWER_FIELDS:
             fields["page_format"] = self.page_format.removesuffix(NEEDS_PROTOCOL_2)
         return KVLayout(**fields)
+
+
+_cached_layout = lru_cache(maxsize=CACHED_LAYOUTS)(LayoutMessage._build)
 
 
 class Hello(Struct, frozen=True, kw_only=True, dict=True, tag="hello"):

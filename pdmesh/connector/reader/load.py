@@ -18,7 +18,7 @@ from pdmesh.connector.reader.roster import Manifests, Roster
 from pdmesh.connector.reader.shares import assign_shares
 from pdmesh.data.staging.copier import Fence
 from pdmesh.data.transport import GRACE_SECONDS
-from pdmesh.errors import Error, InvalidRequest, Mismatch, Timeout, TransferError, Unavailable, with_context
+from pdmesh.errors import Error, InvalidRequest, Mismatch, Timeout, TransferError, Unavailable
 from pdmesh.tasks import Tasks, run_all, uninterruptible
 from pdmesh.threads import in_thread
 
@@ -130,8 +130,10 @@ class Reader:
     async def _read(self, roster: Roster, spec: LoadSpec) -> list[RankLoad]:
         """Read from the owners that hold our layers and heads, all at once. Returns them, in order."""
         await roster.meet(check_links=bool(spec.nbytes))
-        with roster.ranks[0].named_in_errors():
+        try:
             shares = assign_shares(self._context.layouts, roster.met)
+        except Mismatch as error:
+            raise roster.ranks[0].named(error) from None
         needed = {index: roster.ranks[index] for index in sorted(shares)}
         ranks = list(needed.values())
         if any(rank.keyed for rank in ranks):
@@ -140,8 +142,10 @@ class Reader:
         self._release_later(roster.excuse(needed), "unneeded")
 
         async def read(index: int) -> None:
-            with needed[index].named_in_errors():
+            try:
                 await needed[index].read(shares[index], spec)
+            except Error as error:
+                raise needed[index].named(error) from error.__cause__
 
         await run_all([read(index) for index in needed])
         return ranks
@@ -156,7 +160,7 @@ class Reader:
             if self._closing
             else Timeout(f"not done in {timeout:g} s")
         )
-        return with_context(error, late.address, late.stage or "hello")
+        return late.named(error)
 
     def _release_later(self, ranks: Iterable[RankLoad], reason: Reason) -> None:
         """Release in the background, since the owner that we would wait for may be why the load failed."""
@@ -183,8 +187,10 @@ async def _find_all(ranks: list[RankLoad], spec: LoadSpec) -> None:
             await rank.renew(spec.deadline)
 
     async def find(rank: RankLoad) -> None:
-        with rank.named_in_errors():
+        try:
             await rank.find(spec.offer_timeout)
+        except Error as error:
+            raise rank.named(error) from error.__cause__
         if any(other.keyed for other in ranks):
             renewals.spawn(renew(rank))
 

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import TypeVar
 
 import msgspec
@@ -50,6 +50,7 @@ class RankLoad:
         self.neighbours_suffice = True  # see Roster
         self._context = context
         self._manifest = manifest
+        self._parsed: Address | None = None
         self._pump: LeasePump | None = None
         self._fallback_reason = ""  # once it is set, this load keeps to TCP
 
@@ -62,13 +63,9 @@ class RankLoad:
     def by_rank(self) -> bool:
         return self._manifest.by_rank
 
-    @contextlib.contextmanager
-    def named_in_errors(self) -> Iterator[None]:
-        """Add the rank's address and stage to an error from inside the block."""
-        try:
-            yield
-        except Error as error:
-            raise with_context(error, self.address, self.stage or "hello") from error.__cause__
+    def named(self, error: Error) -> Error:
+        """A copy of `error` that names this rank's address and stage."""
+        return with_context(error, self.address, self.stage or "hello")
 
     async def greet(self, *, check_link: bool) -> Layouts:
         """Return the owner's layouts: a whole manifest's, or else those of the owner's hello."""
@@ -103,7 +100,7 @@ class RankLoad:
             await self._check_epoch(peer)
             await keep_alive(peer, self._manifest, deadline)
 
-        await self._context.owners.with_peer(Address.parse(self.address), attempt)
+        await self._context.owners.with_peer(self._parsed_address(), attempt)
 
     async def read(self, shares: Mapping[str, OwnerShare], spec: LoadSpec) -> None:
         """Read these shares, and return only if the owner confirms that the lease held throughout."""
@@ -145,7 +142,7 @@ class RankLoad:
 
         self.stage = stage
         return await self._context.owners.with_peer(
-            Address.parse(self.address), from_stage, lambda: self._pump.slices_arrived if self._pump else 0
+            self._parsed_address(), from_stage, lambda: self._pump.slices_arrived if self._pump else 0
         )
 
     async def _run_pump(self, peer: Peer, pump: LeasePump) -> None:
@@ -175,8 +172,13 @@ class RankLoad:
                 if failures == MAX_ATTEMPTS:
                     raise
 
+    def _parsed_address(self) -> Address:
+        """It is parsed late, so that one bad address does not keep the other manifests from their release."""
+        self._parsed = self._parsed or Address.parse(self.address)
+        return self._parsed
+
     def _check_link(self) -> None:
-        self._context.owners.check(Address.parse(self.address), self._manifest.epoch)
+        self._context.owners.check(self._parsed_address(), self._manifest.epoch)
 
     async def _ask_why(self, peer: Peer, error: LeaseLost) -> LeaseLost:
         """A transport and a release say only that the lease has ended. A renewal is told why."""

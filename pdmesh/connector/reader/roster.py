@@ -7,7 +7,7 @@ from pdmesh.connector.ranks import Layouts, TpRank, are_neighbours
 from pdmesh.connector.reader.context import ReaderContext
 from pdmesh.connector.reader.rank_load import RankLoad
 from pdmesh.connector.reader.shares import first_gap, has_every_rank, likely_owner, stage_of
-from pdmesh.errors import InvalidRequest
+from pdmesh.errors import Error, InvalidRequest
 from pdmesh.tasks import run_all
 
 Manifests = Manifest | Sequence[Manifest]
@@ -87,8 +87,10 @@ class Roster:
 
     async def _greet(self, indexes: Iterable[int], check_links: bool) -> None:
         async def greet(index: int) -> None:
-            with self.ranks[index].named_in_errors():
+            try:
                 self.met[index] = await self.ranks[index].greet(check_link=check_links)
+            except Error as error:
+                raise self.ranks[index].named(error) from error.__cause__
 
         keyed = []
         for index in indexes:

@@ -18,6 +18,9 @@ class OwnerShare(NamedTuple):
 
 def assign_shares(ours: Layouts, owners: Mapping[int, Layouts]) -> dict[int, dict[str, OwnerShare]]:
     """The shares to read from each owner that is needed, by group. Raises Mismatch if they leave a gap."""
+    if len(owners) == 1 and ours in owners.values():  # the usual case, for which a small load should not pay
+        whole = {name: OwnerShare(layout.stage, layout.heads) for name, layout in ours.items()}
+        return dict.fromkeys(owners, whole)
     shares: dict[int, dict[str, OwnerShare]] = {}
     for name, layout in ours.items():
         theirs = {index: layouts[name] for index, layouts in owners.items() if name in layouts}
