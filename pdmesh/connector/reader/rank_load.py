@@ -40,7 +40,7 @@ class RankLoad:
     Every call to that rank is made inside `_with_retries`, so a lost connection is made anew at any stage.
     """
 
-    def __init__(self, context: ReaderContext, manifest: Manifest) -> None:
+    def __init__(self, context: ReaderContext, manifest: Manifest, listed: int) -> None:
         self.address = manifest.address
         self.stage = ""  # for errors to name; empty while nothing is asked of this owner
         self.transport = "none"
@@ -51,6 +51,7 @@ class RankLoad:
         self._context = context
         self._manifest = manifest
         self._parsed: Address | None = None
+        self._listed = listed  # how many manifests the call was given
         self._pump: LeasePump | None = None
         self._fallback_reason = ""  # once it is set, this load keeps to TCP
 
@@ -213,8 +214,10 @@ class RankLoad:
 
     async def _release(self, peer: Peer, reason: protocol.Reason, digest: int = 0) -> bool:
         load_id = self._pump.load_id if self._pump else ""
+        # A release may come before the roster has met any owner. A list that is too short still shows.
+        neighbours = self.neighbours_suffice and self._listed >= peer.hello.ranks
         release = protocol.Release(
-            self._manifest.lease, self._manifest.key, load_id, digest, reason, self.neighbours_suffice
+            self._manifest.lease, self._manifest.key, load_id, digest, reason, neighbours
         )
         reply = await peer.call(protocol.RELEASE, release)
         self.released = True

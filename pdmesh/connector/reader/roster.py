@@ -6,7 +6,13 @@ from pdmesh.connector.manifest import Manifest
 from pdmesh.connector.ranks import Layouts, TpRank, are_neighbours
 from pdmesh.connector.reader.context import ReaderContext
 from pdmesh.connector.reader.rank_load import RankLoad
-from pdmesh.connector.reader.shares import first_gap, has_every_rank, likely_owner, stage_of
+from pdmesh.connector.reader.shares import (
+    first_gap,
+    has_every_rank,
+    is_replicated_stage,
+    likely_owner,
+    stage_of,
+)
 from pdmesh.errors import Error, InvalidRequest
 from pdmesh.tasks import run_all
 
@@ -22,7 +28,7 @@ class Roster:
 
     def __init__(self, context: ReaderContext, manifests: Manifests) -> None:
         given = manifests if isinstance(manifests, list | tuple) else [manifests]
-        self.ranks = [RankLoad(context, each) for each in given if isinstance(each, Manifest)]
+        self.ranks = [RankLoad(context, each, len(given)) for each in given if isinstance(each, Manifest)]
         self.invalid: InvalidRequest | None = None  # to raise once the real manifests have been released
         if len(self.ranks) < len(given):
             self.invalid = InvalidRequest(
@@ -43,7 +49,7 @@ class Roster:
             self.met = dict(sorted(self.met.items()))
 
     def to_hold(self) -> list[RankLoad]:
-        """The owners that look to this reader to keep their leases alive."""
+        """The owners that look to this reader to keep their leases alive, even with `readers=None`."""
         return [self.ranks[index] for index in self.met if self._is_awaited_by_rank(index)]
 
     def excuse(self, needed: Collection[int]) -> list[RankLoad]:
@@ -110,10 +116,14 @@ class Roster:
         rank, size = TpRank.of(self.met[first])
         if len(self.ranks) % size or first % size != rank:
             return False
+        ranks = {*TpRank.of(self._ours).overlapping(size)}
+        # Where some ranks need not offer, a few of each stage could pass for all of one. Its two ends tell.
+        if is_replicated_stage(self.met[first]):
+            ranks |= {0, size - 1}
         stages: dict[int, Layouts] = {}
         stage = first // size
         while stage in range(len(self.ranks) // size):
-            indexes = {stage * size + rank: rank for rank in TpRank.of(self._ours).overlapping(size)}
+            indexes = {stage * size + rank: rank for rank in ranks}
             await self._greet(indexes, check_links)
             stages[stage] = self.met[min(indexes)]
             for index, rank in indexes.items():

@@ -55,6 +55,14 @@ def has_every_rank(owners: Iterable[Layouts]) -> bool:
     return all(len(present) == size for (_, size), present in ranks.items())
 
 
+def is_replicated_stage(layouts: Layouts) -> bool:
+    """Whether this owner is one of several pipeline stages, and other ranks have all that it has."""
+    groups = layouts.values()
+    return any(each.layers < each.total_layers for each in groups) and all(
+        each.sharing != "opaque" and each.tp_size * len(each.heads) > each.kv_heads for each in groups
+    )
+
+
 def first_gap(ours: Layouts, stages: Collection[Layouts]) -> tuple[str, int] | None:
     """A group and a layer of ours that none of these pipeline stages holds."""
     for name, layout in ours.items():

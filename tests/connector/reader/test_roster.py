@@ -90,6 +90,24 @@ async def test_a_replica_that_is_offered_alone_awaits_every_rank():
         await load_all(readers[1:], lease.manifest, [lease])
 
 
+async def test_a_rank_that_declines_a_lone_replica_by_key_leaves_it_to_the_others():
+    async with engine({"": MLA}, 2, computed=True, **LONG) as owners, engine({"": MLA}, 2) as readers:
+        (lease,) = await offer_all(owners[:1], BLOCKS, key="request")
+        await readers[0].release(keys_of(owners[:1]))
+        assert lease.outcome is None
+        await load_all(readers[1:], keys_of(owners[:1]), [lease])
+
+
+async def test_one_replica_of_each_stage_by_key_is_not_taken_for_all_the_ranks_of_one():
+    both = {"groups": {"": MLA}, "tp": 2, "stages": stages(0, 1, MLA.layers), **LONG}
+    async with engine(computed=True, **both) as everyone, engine(**both) as readers:
+        owners = everyone[::2]
+        leases = await offer_all(owners, BLOCKS, key="request")
+        await readers[0].load(keys_of(owners), INTO)
+        assert leases[0].outcome is None
+        await load_all(readers[1:], keys_of(owners), leases)
+
+
 async def test_a_stage_that_declines_does_not_end_the_lease_of_another():
     both = {"stages": [{"full": range(4)}, {"state": range(2)}], **LONG}
     async with engine(HYBRID, computed=True, **both) as owners, engine(HYBRID, **both) as readers:
