@@ -20,8 +20,20 @@ MAX_RETRY_SECONDS = 2.0
 
 async def hold(roster: Roster) -> None:
     """Renew the leases that look to this reader, until cancelled or until none is left to renew."""
-    if await _persist(lambda: roster.meet(check_links=False)):
-        await run_all([_persist(functools.partial(_hold_one, rank)) for rank in roster.to_hold()])
+    if not await _persist(lambda: roster.meet(check_links=False)) or not (neighbours := roster.to_hold()):
+        return
+    first, *rest = neighbours
+
+    async def hold_first() -> None:
+        """Its offer tells how all were made. Owners that count their readers await every one of them."""
+        if await _persist(lambda: first.find(None)):
+            await _hold_all([first] if first.by_rank else [rank for rank in roster.ranks if rank not in rest])
+
+    await run_all([hold_first(), _hold_all(rest)])
+
+
+async def _hold_all(ranks: list[RankLoad]) -> None:
+    await run_all([_persist(functools.partial(_hold_one, rank)) for rank in ranks])
 
 
 async def _hold_one(rank: RankLoad) -> None:

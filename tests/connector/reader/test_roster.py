@@ -108,6 +108,14 @@ async def test_one_replica_of_each_stage_by_key_is_not_taken_for_all_the_ranks_o
         await load_all(readers[1:], keys_of(owners), leases)
 
 
+@pytest.mark.parametrize("by_key", [False, True])
+async def test_a_hold_renews_every_lease_that_awaits_a_count_of_readers(by_key):
+    async with engine(FULL, 2) as owners, engine(FULL, 2) as readers:
+        leases = await offer_all(owners, BLOCKS, key="request", readers=2)
+        async with readers[1].hold(keys_of(owners) if by_key else manifests_of(leases)):
+            assert [await lease.wait_for_reader() for lease in leases] == [True, True]
+
+
 async def test_a_stage_that_declines_does_not_end_the_lease_of_another():
     both = {"stages": [{"full": range(4)}, {"state": range(2)}], **LONG}
     async with engine(HYBRID, computed=True, **both) as owners, engine(HYBRID, **both) as readers:
