@@ -92,8 +92,7 @@ def test_a_ticket_is_good_for_one_salt_and_one_adapter(engine):
     assert decode.decode(PROMPT, prefill.prefill(PROMPT, lora_request=first), lora_request=first) == 1
 
 
-def test_an_abort_in_mid_load_ends_the_load_at_once(engine, rig, monkeypatch):
-    monkeypatch.setattr("pdmesh.integrations.vllm.worker.OFFER_SECONDS", 600)
+def test_an_abort_in_mid_load_ends_the_load_at_once(engine, rig):
     prefill, decode = engine(lease_seconds=600), engine()
     first = prefill.add(PROMPT, {"do_remote_decode": True}, max_tokens=2)  # which is not offered early
     prefill.run(first)  # and no further, so the load must wait for its offer
@@ -252,6 +251,19 @@ def test_a_hand_off_needs_no_step_of_prefill_after_the_prompt(engine, monkeypatc
 def test_a_first_leg_of_several_tokens_is_offered_at_its_end(engine):
     prefill, decode = engine(), engine()
     assert decode.decode(PROMPT, prefill.prefill(PROMPT, max_tokens=40)) == 1
+
+
+def test_a_load_waits_for_an_offer_that_a_busy_prefill_has_yet_to_make(engine, rig, monkeypatch):
+    monkeypatch.setattr("pdmesh.integrations.vllm.worker.OFFER_SECONDS", 0)
+    prefill, decode = engine(), engine()
+    first = prefill.add(PROMPT, {"do_remote_decode": True}, max_tokens=2)
+    prefill.run(first)  # and no further
+    second = decode.add(PROMPT, prefill.outputs[first.request_id].kv_transfer_params)
+    for _ in range(40):  # each idle step gives the load a turn
+        decode.step()
+    assert second.status.name == "WAITING_FOR_REMOTE_KVS"
+    rig.settle(prefill, decode)
+    assert (len(decode.seen["loaded"]), prefill.seen["ended"]) == (1, ["released"])
 
 
 def test_a_replayed_ticket_is_recomputed(engine, rig):

@@ -77,7 +77,7 @@ class PrefillScheduler:
                 continue
             slices = offered_slices(self._rules, tables_of(request_id), leg.tokens)
             if slices and leg.family not in self._early and leg.family not in self._tickets:
-                leg.early = self._new_offer(leg, slices)
+                leg.early = self._new_offer(leg, slices, pending=False)
                 self._early[leg.family] = request_id
                 self._plan.early_offers.append(leg.early)
 
@@ -97,7 +97,7 @@ class PrefillScheduler:
             del self._early[leg.family]
         else:
             self._withdraw(leg)
-            offer = self._new_offer(leg, slices)
+            offer = self._new_offer(leg, slices, pending=True)
             self._plan.offers.append(offer)
         self._tickets[leg.family] = offer.ticket
         self._held[offer.request] = leg.family
@@ -112,9 +112,13 @@ class PrefillScheduler:
                 del self._tickets[family]
                 self._observations.add("leases", len(self._held))
 
-    def _new_offer(self, leg: FirstLeg, slices: list[TableSlice]) -> RequestBlocks:
+    def _new_offer(self, leg: FirstLeg, slices: list[TableSlice], *, pending: bool) -> RequestBlocks:
         ticket = SealedTicket(
-            addresses=self.addresses, nonce=secrets.token_hex(16), prompt=leg.family[1], tokens=leg.tokens
+            addresses=self.addresses,
+            nonce=secrets.token_hex(16),
+            prompt=leg.family[1],
+            tokens=leg.tokens,
+            pending=pending,
         )
         return RequestBlocks(leg.request.request_id, ticket, slices, leg.tokens)
 

@@ -27,6 +27,7 @@ class SealedTicket(Struct, frozen=True, kw_only=True):
     nonce: Hex
     prompt: Hex  # see prompt_hash
     tokens: Annotated[int, Meta(ge=1, lt=2**31)]  # how many of the prompt's are on offer
+    pending: bool = False  # it was issued before its offer, which prefill's next step makes
 
     @property
     def key(self) -> str:

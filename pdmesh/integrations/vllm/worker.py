@@ -14,7 +14,8 @@ from pdmesh.integrations.vllm.ticket import SealedTicket
 
 log = logging.getLogger(__name__)
 
-# An offer precedes its ticket, or at worst follows it by a step. A ticket that finds none by then is stale.
+# An offer precedes its ticket, so one that is not found in this time is stale. If the ticket says that its
+# offer is pending, the wait lasts as long as prefill lives, within the load's own time-out.
 OFFER_SECONDS = 5.0
 IDLE_WAIT_SECONDS = 0.005  # the longest that an idle step waits for a load, and so delays a new request
 
@@ -123,8 +124,9 @@ class AdapterWorker:
 
     def _load(self, load: RequestBlocks) -> Future[Any]:
         into, skip = self._addressed(load)
+        wait = None if load.ticket.pending else OFFER_SECONDS
         try:
-            return self._opened().load(load.ticket.manifests, into, skip=skip, offer_timeout=OFFER_SECONDS)
+            return self._opened().load(load.ticket.manifests, into, skip=skip, offer_timeout=wait)
         except Error as error:
             return _failed(error)
 
