@@ -146,6 +146,21 @@ def test_attention_that_is_cached_beyond_the_last_state_does_not_move(engine):
     assert decode.loaded - before == state + 2 * attention
 
 
+@pytest.mark.parametrize("last", ["draft", "full"], ids=["unlike blocks", "like blocks"])
+@pytest.mark.parametrize("cached", [129, 140])
+def test_a_group_of_attention_that_is_evicted_before_another(engine, last, cached):
+    options = {"layers": ("state", "full", last), "flags": {"prefix_match_unit": 8}}
+    prefill, decode = engine(**options), engine(**options)
+    decode.decode(PROMPT[:41], None, max_tokens=1)  # which leaves a hit that ends inside a block
+    longer, manager = decode.add(PROMPT[:cached], max_tokens=2), decode.scheduler.kv_cache_manager
+    while not longer.num_output_tokens:
+        decode.step()
+    table = manager.get_block_ids(longer.request_id)[-1]
+    decode.run(longer)
+    manager.block_pool.evict_blocks(set(table[1:]))
+    assert decode.decode(PROMPT, prefill.prefill(PROMPT)) == 1
+
+
 @pytest.mark.parametrize(
     ("theirs", "ours", "error"),
     [

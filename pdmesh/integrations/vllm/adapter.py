@@ -97,8 +97,14 @@ class PdmeshConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     @property
     def supports_divergent_local_hybrid_hits(self) -> bool:
-        """A load brings the state, so full attention's hit may be longer than the state's."""
-        return all(rule.kind in ("full", "state", "ring") for rule in self._rules)
+        """A load brings the state, so full attention's hit may be longer than the state's.
+
+        No other hit may be shorter: vLLM would take a block in which it ends for a whole one. Groups of full
+        attention have the same hit only if they are alike, for then vLLM looks them up together.
+        """
+        groups = zip(self._kv_cache_config.kv_cache_groups, self._rules, strict=True)
+        lookups = {(group.manager_config, group.block_size) for group, rule in groups if rule.kind == "full"}
+        return len(lookups) == 1 and all(rule.kind in ("full", "state", "ring") for rule in self._rules)
 
     def on_new_request(self, request: Request) -> None:
         if self._kv_transfer_config.is_kv_consumer:
