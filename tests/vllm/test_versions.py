@@ -86,6 +86,8 @@ def test_a_newer_vllm_is_admitted_with_a_warning_and_has_its_own_page_format(eng
     ("attribute", "value", "reason"),
     [
         ("vllm.v1.request.Request.truncate_block_hashes", None, "Request has no truncate_block_hashes"),
+        ("vllm.v1.kv_cache_interface.AttentionSpec.unpadded_page_size_bytes", None, "has no unpadded_page"),
+        ("KVConnectorBase_V1.bind_kv_cache_manager", None, "has no bind_kv_cache_manager"),
         ("KVConnectorBase_V1.on_new_request", None, "on_new_request is no longer called"),
         ("KVConnectorBase_V1.may_load_async", lambda self, request, more: 0, "may_load_async has other"),
     ],

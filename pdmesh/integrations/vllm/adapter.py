@@ -231,7 +231,9 @@ class PdmeshConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
         ended = self._registered().take_finished()
-        return KVConnectorTransferResults(ended.sent, ended.received, ended.failed)
+        return KVConnectorTransferResults(
+            finished_sending=ended.sent, finished_recving=ended.received, failed_recving=ended.failed
+        )
 
     def unregister_kv_caches(self) -> None:
         self.shutdown()

@@ -9,22 +9,30 @@ from pdmesh.errors import ConfigError
 
 TESTED = (0, 35)
 ADAPTER = "pdmesh.integrations.vllm.adapter:PdmeshConnector"
+CONNECTORS = "vllm.distributed.kv_transfer.kv_connector.v1.base"
 # What the adapter reads of vLLM's objects. Its imports, and the hooks that it overrides, are checked too.
 USED_ATTRIBUTES = {
     "vllm.config:VllmConfig": "num_hash_lookahead_tokens num_reprefillable_tokens speculative_config",
     "vllm.config:ParallelConfig": "data_parallel_index data_parallel_size decode_context_parallel_size "
     "pipeline_parallel_size prefill_context_parallel_size tensor_parallel_size",
+    f"{CONNECTORS}:KVConnectorBase_V1": "_get_connector_metadata _kv_cache_config _kv_cache_manager "
+    "_kv_transfer_config _vllm_config bind_kv_cache_manager",
+    f"{CONNECTORS}:KVConnectorTransferResults": "failed_recving finished_recving finished_sending",
+    "vllm.v1.core.kv_cache_manager:KVCacheBlocks": "blocks",
     "vllm.v1.core.kv_cache_manager:KVCacheManager": "get_block_ids",
     "vllm.v1.core.kv_cache_utils:KVCacheBlock": "block_hash block_id",
+    "vllm.v1.core.sched.output:SchedulerOutput": "num_scheduled_tokens",
     "vllm.v1.kv_cache_interface:AttentionSpec": "head_size head_size_v kv_quant_mode max_tp_shards "
-    "num_head_slots num_states page_size_padded state_content_bytes tokens_per_state",
+    "num_head_slots num_heads num_states page_size_bytes state_content_bytes state_content_size_bytes "
+    "tokens_per_state unpadded_page_size_bytes",
     "vllm.v1.kv_cache_interface:KVCacheConfig": "hash_block_size kv_cache_groups transfer_group_ids",
     "vllm.v1.kv_cache_interface:KVCacheGroup": "block_size distinct_specs enable_kv_transfer host_resident "
     "kv_cache_specs manager_cls manager_config sliding_window_reach",
     "vllm.v1.kv_cache_interface:MambaSpec": "dtypes shapes state_alignment tp_replicated",
+    "vllm.v1.outputs:KVConnectorOutput": "finished_recving finished_sending",
     "vllm.v1.request:Request": "_all_token_ids abort_immediately cache_salt kv_transfer_params lora_request "
     "max_tokens mm_features num_computed_tokens num_prompt_tokens prompt_embeds prompt_is_token_ids "
-    "prompt_token_ids resumable skip_reading_external_kv truncate_block_hashes",
+    "prompt_token_ids request_id resumable skip_reading_external_kv status truncate_block_hashes",
 }
 
 
