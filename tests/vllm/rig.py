@@ -290,14 +290,18 @@ class Engine(contextlib.AbstractContextManager):
         return not (kept or self.scheduler.has_requests() or self.scheduler.kv_cache_manager.usage)
 
     def step(self):
-        if not self.scheduler.has_requests():
-            return
+        if self.scheduler.has_requests():
+            self.collect(*self.launch())
+
+    def launch(self):
+        """Run a step, but keep its output from the scheduler, as asynchronous scheduling does for a while."""
         scheduled = self.scheduler.schedule()
         outputs = [worker.execute(self.scheduler, scheduled) for worker in self.workers]
         self.computed += scheduled.total_num_scheduled_tokens
-        for client in self.scheduler.update_from_output(
-            scheduled, self.aggregator.aggregate(outputs)
-        ).values():
+        return scheduled, self.aggregator.aggregate(outputs)
+
+    def collect(self, scheduled, output):
+        for client in self.scheduler.update_from_output(scheduled, output).values():
             self.outputs |= {output.request_id: output for output in client.outputs}
             for kind, values in (client.scheduler_stats.kv_connector_stats or {}).items():
                 self.seen.setdefault(kind, []).extend(values)

@@ -114,6 +114,30 @@ def test_an_aborted_prefill_holds_nothing(engine):
     assert prefill.scheduler.kv_cache_manager.usage == 0
 
 
+@pytest.mark.parametrize("layers", [("full", "full"), ("state", "window", "full")])
+@pytest.mark.parametrize("fate", ["preempted", "aborted"])
+def test_a_request_that_loses_its_blocks_in_the_step_that_offers_them(engine, rig, monkeypatch, layers, fate):
+    from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+
+    decode, prompt = engine(layers=layers), PROMPT[:20]
+    monkeypatch.setattr(rig, "Scheduler", AsyncScheduler)
+    prefill = engine(layers=layers, lease_seconds=600)
+    first = prefill.add(prompt, {"do_remote_decode": True}, max_tokens=1)
+    in_flight = prefill.launch()
+    (lease,) = prefill.workers[0].connector._worker._leases.values()
+    if fate == "preempted":
+        assert prefill.scheduler.reset_prefix_cache(reset_running_requests=True)
+    else:
+        prefill.abort(first)
+    following = prefill.launch()
+    prefill.collect(*in_flight)
+    assert first.request_id not in prefill.outputs
+    prefill.collect(*following)
+    assert lease.wait_sync(20) == "cancelled"
+    if fate == "preempted":
+        assert decode.decode(prompt, prefill.outputs[first.request_id].kv_transfer_params) == 1
+
+
 @pytest.mark.parametrize("forgotten", [False, True])
 def test_a_lapsed_lease_is_recomputed(engine, rig, monkeypatch, forgotten):
     monkeypatch.setattr("pdmesh.integrations.vllm.worker.OFFER_SECONDS", 0.2)
