@@ -137,6 +137,15 @@ def test_only_a_windows_tail_and_one_state_move(engine):
     assert decode.loaded == 2 * page["layers.0.attn"] + page["layers.1.attn"] + 5 * page["layers.2.attn"]
 
 
+@pytest.mark.parametrize("kind", ["state", "window"])
+@pytest.mark.parametrize(("length", "computed"), [(129, 1 + 1 + 1), (150, 1 + 150 + 22)])
+def test_other_samples_can_use_a_load_only_if_it_ends_a_block(engine, kind, length, computed):
+    prefill, decode, prompt = engine(layers=(kind, "full")), engine(layers=(kind, "full")), PROMPT[:length]
+    params = prefill.prefill(prompt)
+    decode.run(*[decode.add(prompt, params, name=f"{index}_parent", max_tokens=1) for index in range(3)])
+    assert (decode.computed, len(decode.seen["loaded"])) == (computed, 1)
+
+
 def test_attention_that_is_cached_beyond_the_last_state_does_not_move(engine):
     prefill, decode = (engine(layers=("state", "full")) for _ in range(2))
     decode.decode(other := [*PROMPT[:100], *PROMPT], prefill.prefill(other))  # which leaves no state at 96
