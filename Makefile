@@ -35,7 +35,7 @@ test-vllm: .venv-vllm/.ready
 	.venv-vllm/bin/python -m pytest -q -m vllm tests/vllm/test_install.py
 	benchmarks/isolated .venv-vllm/bin/python -m pytest -q -m vllm tests/vllm --ignore tests/vllm/test_install.py
 
-# At least 10,000 requests, under 100 faults. Needs root and iproute2.
+# At least 10,000 requests, under 200 faults. Needs root and iproute2.
 chaos: $(VENV)/.dev
 	$(BIN)/python -m tests.chaos
 

@@ -1,9 +1,8 @@
-"""What the hand-off's parts cost: overlap, staging, unequal TP, groups, checksums, size and loop delay."""
+"""What the hand-off's parts cost: overlap, staging, unequal TP, checksums, size and the loop's delay."""
 
 import asyncio
 import contextlib
 import dataclasses
-import itertools
 import json
 import multiprocessing
 import statistics
@@ -159,41 +158,6 @@ def tensor_parallelism() -> None:
         print(f"TP {name}: {LLAMA.nbytes / taken / 1e9:.2f} GB/s, {equal / taken:.2f} of equal TP")
 
 
-class Groups(End):
-    """The pool's layers, cut into groups that one connector serves under one lease."""
-
-    async def prepare(self, pool: pdmesh.KVPool) -> None:
-        options = dict(self.options)
-        cuts = np.linspace(0, pool.layout.layers, options.pop("groups") + 1, dtype=int).tolist()
-        pools = {
-            f"from {first}": pdmesh.KVPool.wrap(
-                dataclasses.replace(pool.layout, layers=stop - first), [*map(pool.layer, range(first, stop))]
-            )
-            for first, stop in itertools.pairwise(cuts)
-        }
-        self.connector = await pdmesh.Connector(pools, **options).__aenter__()
-
-    async def give(self, requests: list[TransferRequest]) -> None:
-        lease = await self.connector.offer(dict.fromkeys(self.connector.pools, requests[0].blocks))
-        self.pipe.send(lease.manifest.to_bytes())
-        await lease.wait()
-
-    async def take(self, requests: list[TransferRequest]) -> None:
-        manifest = pdmesh.Manifest.from_bytes(self.pipe.recv())
-        await self.connector.load(manifest, dict.fromkeys(self.connector.pools, requests[0].into))
-
-
-def groups() -> None:
-    """The same bytes as one pool and as three groups."""
-    ways = {"tcp": TCP, "shm": {"transport": "shm"}, "staged tcp": TCP | {"force_staging": True}}
-    for way, options in ways.items():
-        contenders = [Contender("one", Pdmesh, options), Contender("three", Groups, options | {"groups": 3})]
-        one, three = (result[LLAMA.name].seconds for result in race(contenders, [LLAMA], ROUNDS).values())
-        print(
-            f"three groups over {way}: {LLAMA.nbytes / three / 1e9:.2f} GB/s, {one / three:.2f} of one pool"
-        )
-
-
 def checksums() -> None:
     contenders = [Contender(str(verify), Pdmesh, TCP | {"verify": verify}) for verify in (False, True)]
     plain, verified = (result[SCATTERED.name] for result in race(contenders, [SCATTERED], ROUNDS).values())
@@ -252,8 +216,7 @@ def loop_delay() -> None:
 
 if __name__ == "__main__":
     parts = {
-        part.__name__: part
-        for part in (overlap, staging, tensor_parallelism, groups, checksums, scale, loop_delay)
+        part.__name__: part for part in (overlap, staging, tensor_parallelism, checksums, scale, loop_delay)
     }
     for name in sys.argv[1:] or parts:
         parts[name]()

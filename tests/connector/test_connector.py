@@ -106,6 +106,7 @@ async def test_a_reader_renews_its_lease_while_fifty_newer_ones_lapse():
 async def test_a_manifest_may_be_written_and_loaded_before_its_offer():
     async with connected() as (prefill, decode):
         manifest = Manifest.from_bytes(Manifest(address=prefill.address, key="request 1").to_bytes())
+        await decode.release(Manifest(address=prefill.address, key="only to connect"))
         with pytest.raises(Timeout, match="stage find"):
             await decode.load(Manifest(address=prefill.address, key="never offered"), [0], timeout=0.05)
         loading = asyncio.create_task(decode.load(manifest, [4, 5]))

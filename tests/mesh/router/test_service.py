@@ -106,8 +106,10 @@ async def test_an_unreachable_node_is_listed_without_blocks():
         await router.joined()
         status = await shows(router, "decode", bool)
         assert (status["state"], "blocks" in status) == ("unreachable", False)
-        with pytest.raises(pdmesh.Unavailable, match=nowhere["node.advertise"]):
+        assert nowhere["node.advertise"] in status["reason"]
+        with pytest.raises(pdmesh.Unavailable, match="'decode' cannot be reached") as refusal:
             await ask(router, "Hello")
+        assert nowhere["node.advertise"] not in str(refusal.value)  # clients are not told internal addresses
 
 
 async def test_a_stream_ends_with_an_error_when_its_node_stops():
