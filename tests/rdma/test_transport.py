@@ -66,6 +66,7 @@ async def test_a_shallow_queue_and_a_short_message_limit_are_kept_to(monkeypatch
 
 
 async def test_a_cancelled_read_waits_for_what_is_posted_and_posts_no_more(wire, monkeypatch):
+    monkeypatch.setattr(link, "GRACE_SECONDS", 600)  # what is posted takes longer than the usual grace
     monkeypatch.setattr(link, "MAX_POSTED_BYTES", 2 << 20)
     async with opened(WIDE, 128) as ends:
         connection = await ends.connect()
