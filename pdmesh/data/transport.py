@@ -19,7 +19,7 @@ from pdmesh.errors import ProtocolError, TransferError
 from pdmesh.tasks import uninterruptible
 from pdmesh.threads import Executor, in_thread
 
-SLICE_BYTES = 8 << 20  # the most that one read carries, unless a single page is larger
+SLICE_BYTES = 8 << 20  # a link's `slice_bytes`, unless it says otherwise
 SMALL_BYTES = 1 << 20  # a read of up to this much never queues behind a larger one
 GRACE_SECONDS = 1.0  # for a cancelled read to end by itself, before it is cut off
 
@@ -83,6 +83,9 @@ class Link(ABC):
 
     breakage: Breakage | None = None
     on_break: Callable[[], None] | None = None  # called on the event loop
+    # A load looks at these two before each read, so a link may change them as it goes.
+    slice_bytes: int = SLICE_BYTES  # the most that one read carries, unless a single page is larger
+    window: int = 4  # how many reads one group of a load keeps in flight
 
     @property
     def broken(self) -> bool:
@@ -179,6 +182,7 @@ class ThreadedLink(Link):
     """
 
     def __init__(self, name: str, streams: int) -> None:
+        self.window = 2 * streams  # so that each stream has its next slice waiting
         self._small = Executor(name, streams)
         self._large = Executor(name, streams)
         self._loop = asyncio.get_running_loop()

@@ -21,7 +21,7 @@ from pdmesh.connector.transports import TRANSPORTS, Transports
 from pdmesh.control.messages import Hello, decode, encode
 from pdmesh.control.peer import Peer
 from pdmesh.data.staging.receive import ReceiveStaging
-from pdmesh.data.transport import SLICE_BYTES, Link
+from pdmesh.data.transport import Link
 from pdmesh.errors import Error, Unavailable, with_context
 from pdmesh.tasks import Tasks
 
@@ -44,8 +44,12 @@ class PooledLink:
         self.name = name
         self.link = link
         self.staged = staged  # at the owner's end
-        self.slice_bytes = staging.slot_bytes if staging else SLICE_BYTES
         self.read = staging.staged_read(link) if staging else link.read
+        self._staging = staging
+
+    @property
+    def slice_bytes(self) -> int:
+        return self._staging.slot_bytes if self._staging else self.link.slice_bytes
 
 
 @dataclass

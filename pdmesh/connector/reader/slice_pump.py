@@ -102,8 +102,7 @@ class SlicePump:
                 )
                 run.tasks.spawn(run.peer.call(protocol.CONSUMED, report))
         max_pages = max(1, run.link.slice_bytes // self._page_bytes)
-        max_reads = 2 * self._context.config.streams  # so that each stream has its next slice waiting
-        while len(schedule.in_flight) < max_reads and (taken := schedule.take(max_pages, named)):
+        while len(schedule.in_flight) < run.link.link.window and (taken := schedule.take(max_pages, named)):
             run.tasks.spawn(self._read(run, taken))
 
     async def verify(self, peer: Peer) -> None:
