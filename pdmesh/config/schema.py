@@ -83,10 +83,13 @@ class TransferConfig(Section, frozen=True):
     staging: StagingMode = "async"
     staging_mib: Annotated[float, Meta(gt=0, le=2**24)] = 1024.0
     force_staging: bool = False
-    rdma_device: str | None = None
+    rdma_device: str | tuple[str, ...] | None = None
     rdma_subnet: str | None = None
     rdma_gid_index: Annotated[int, Meta(ge=0, le=255)] | None = None
     rdma_traffic_class: Annotated[int, Meta(ge=0, le=255)] = 0
+    rdma_ports: Annotated[int, Meta(ge=1, le=16)] | None = None
+    rdma_pkey: Annotated[int, Meta(ge=1, le=0xFFFF)] | None = None
+    rdma_service_level: Annotated[int, Meta(ge=0, le=15)] = 0
 
 
 class RoutingConfig(Section, frozen=True):

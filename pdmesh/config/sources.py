@@ -190,6 +190,10 @@ def _from_text(text: str, kind: Any) -> object:
         return [
             _from_text(item.strip(), typing.get_args(kind)[0]) for item in text.split(",") if item.strip()
         ]
+    if "," in text and tuple[str, ...] in typing.get_args(kind):  # one name, or a list of them
+        return _from_text(text, tuple[str, ...])
+    if kind == KEYS["transfer.rdma_pkey"] and re.fullmatch(r"0x[0-9a-f]{1,8}", text.lower()):
+        return int(text, 16)
     if kind is bool:
         return {"yes": True, "on": True, "no": False, "off": False}.get(text.lower(), text)
     return None if type(None) in typing.get_args(kind) and text.lower() in ("", "none") else text

@@ -18,10 +18,13 @@ class TransferOptions(TypedDict, total=False):
     staging: StagingMode
     staging_mib: float
     force_staging: bool
-    rdma_device: str | None
+    rdma_device: str | list[str] | tuple[str, ...] | None
     rdma_subnet: str | None
     rdma_gid_index: int | None
     rdma_traffic_class: int
+    rdma_ports: int | None
+    rdma_pkey: int | None
+    rdma_service_level: int
 
 
 class ConnectorOptions(TransferOptions, total=False):

@@ -15,7 +15,7 @@ import torch
 from pdmesh import KVPool, Unavailable
 from pdmesh.config.schema import TransferConfig
 from pdmesh.data.rdma import RdmaTransport, describe, perftest, verbs
-from pdmesh.data.rdma.ports import pick
+from pdmesh.data.rdma.ports import select
 from tests.data.conformance import Ends
 from tests.rdma.fabric import OWNER, READER, WIDE, link_set, run
 from tests.waiting import until
@@ -39,10 +39,10 @@ def test_each_port_is_described_under_its_ipv4_gid():
 
 
 def test_settings_choose_the_port_and_the_gid():
-    assert pick(TransferConfig(rdma_subnet="192.0.2.2/32")).device == "rxe1"
-    assert pick(TransferConfig(rdma_device="rxe1:1", rdma_gid_index=0)).address.startswith("fe80:")
+    assert select(TransferConfig(rdma_subnet="192.0.2.2/32")).own[0].device == "rxe1"
+    assert select(TransferConfig(rdma_device="rxe1:1", rdma_gid_index=0)).own[0].address.startswith("fe80:")
     with pytest.raises(Unavailable, match=r"rdma_device=rxe1:2; the active ones are rxe0:1 .*rxe1:1"):
-        pick(TransferConfig(rdma_device="rxe1:2"))
+        select(TransferConfig(rdma_device="rxe1:2"))
 
 
 async def test_ports_that_are_down_are_named():

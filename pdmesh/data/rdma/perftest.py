@@ -25,13 +25,15 @@ def command(
 
     Build each on the host that runs it, with its pool's `regions` if it has several NICs.
     """
-    nic = ports.pick(config, regions)
+    nic = ports.select(config, regions).own[0]
     return [
         "ib_read_bw",
         f"--ib-dev={nic.device}",
         f"--ib-port={nic.port}",
         f"--gid-index={nic.gid_index}",
         f"--tclass={config.rdma_traffic_class}",
+        f"--pkey_index={nic.pkey_index}",
+        f"--sl={config.rdma_service_level}",
         f"--size={piece_bytes}",
         f"--port={port}",
         f"--duration={seconds}",

@@ -61,7 +61,7 @@ class RdmaTransport(Transport[RdmaHandshakeRequest, RdmaHandshakeReply]):
 
         Registering holds the GIL, so a thread would not help.
         """
-        nic = Nic(ports.pick(context.config, context.regions), context.config.rdma_traffic_class)
+        nic = Nic(ports.select(context.config, context.regions).own[0], context.config.rdma_traffic_class)
         try:
             transport = cls(context, nic)
         except BaseException:

@@ -1,6 +1,7 @@
 """Choosing a port, and saying what is missing. tests/rdma has what needs a device."""
 
 import ctypes
+import ipaddress
 import mmap
 import sys
 from types import SimpleNamespace
@@ -11,17 +12,20 @@ import torch
 from pdmesh import ConfigError, Unavailable
 from pdmesh.config.schema import TransferConfig
 from pdmesh.data.memory import Region
-from pdmesh.data.rdma import cuda, describe, locality, perftest
-from pdmesh.data.rdma.locality import Location
-from pdmesh.data.rdma.ports import Port, PortFilter, choose
+from pdmesh.data.rdma import cuda, describe, perftest
+from pdmesh.data.rdma.ports import Port, locality
+from pdmesh.data.rdma.ports.locality import Location
+from pdmesh.data.rdma.ports.selection import rank
 
 
 def port(device, address="10.0.0.1", *, number=1, layer="RoCE v2", gid=3, gbits=400, node=None, pci=()):
-    return Port(device, number, layer, gid, address, 0, 4096, gbits, node, pci)
+    subnet = ipaddress.ip_network((address, 64 if ":" in address else 24), strict=False)
+    return Port(device, number, layer, gid, address, subnet, 0, 4096, gbits, Location(node, pci))
 
 
 def chosen(ports, pool=locality.UNKNOWN_LOCATION, **settings):
-    return choose(ports, PortFilter.of(TransferConfig(**settings)), pool)
+    (only,) = rank(ports, TransferConfig(**settings), pool).own
+    return only
 
 
 GIDS = [

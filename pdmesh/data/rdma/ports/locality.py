@@ -6,9 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
 from pdmesh.data.memory import Region
 from pdmesh.data.rdma.cuda import CudaDriver
 from pdmesh.errors import Unavailable
+
+PCI_DEVICES = Path("/sys/bus/pci/devices")
 
 
 class Location(NamedTuple):
@@ -38,12 +42,29 @@ def of_device(link: Path) -> Location:
     return Location(node if node >= 0 else None, parts[root:])
 
 
-def of_memory(regions: Sequence[Region]) -> Location:
-    """Where the largest region is."""
+def gpus_like(gpu: Location) -> list[Location]:
+    """All the host's GPUs of this one's maker, by PCI address. sysfs also shows those of other containers."""
+
+    def kind(device: Path) -> tuple[str, str]:
+        # The base class tells a GPU from an NVSwitch, and the vendor from the board's own VGA controller.
+        return (device / "vendor").read_text(), (device / "class").read_text()[:4]
+
+    if not gpu.pci_path:
+        return []
+    try:
+        ours = kind(PCI_DEVICES / gpu.pci_path[-1])
+        return [of_device(device) for device in sorted(PCI_DEVICES.iterdir()) if kind(device) == ours]
+    except OSError:
+        return []
+
+
+def of_memory(regions: Sequence[Region], device: torch.device | None = None) -> Location:
+    """Where `device` is if it is a GPU, and otherwise where the largest region is."""
     largest = max(regions, key=lambda region: region.length, default=None)
+    device = device or (largest.device if largest else None)
     with contextlib.suppress(OSError, Unavailable):
-        if largest and largest.device.type == "cuda":
-            return of_device(Path("/sys/bus/pci/devices", CudaDriver().bus_id(largest.device.index)))
+        if device and device.type == "cuda":
+            return of_device(PCI_DEVICES / CudaDriver().bus_id(device.index))
         node = None
         if largest:
             node = node_holding(largest.address, Path("/proc/self/numa_maps").read_bytes())
