@@ -1,6 +1,7 @@
 """The shape of the source tree, which keeps it easy to find one's way in."""
 
 import ast
+import re
 from collections import defaultdict
 from pathlib import Path
 
@@ -8,6 +9,13 @@ import pytest
 
 PACKAGE = Path(__file__).parent.parent / "pdmesh"
 MAX_MODULES = 15
+# All of torch's GPU interface but what only describes the hardware, and the methods of streams and events.
+TOUCHES_A_DEVICE = re.compile(
+    r"torch\.(cuda|accelerator)\.(?!(is_available|device_count|get_device_\w+|mem_get_info)$)\w+"
+    r"|torch\.(Stream|Event|get_device_module)"
+    r"|.*\.(synchronize|wait_stream|wait_event|record_event|record_stream)"
+    r"|(.*\.)?pin_memory"
+)
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +45,26 @@ def test_no_two_classes_share_a_name(classes):
     for path, node in classes:
         homes[node.name].append(str(path))
     assert {name: paths for name, paths in homes.items() if len(paths) > 1} == {}
+
+
+def _names_used(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute):
+            yield ast.unparse(node)
+        elif isinstance(node, ast.keyword):
+            yield node.arg or ""
+        elif isinstance(node, ast.ImportFrom) and node.module.startswith("torch"):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_one_module_touches_streams_events_pinned_memory_and_the_threads_device(modules):
+    found = {
+        str(path): names
+        for path, tree in modules.items()
+        if (names := set(filter(TOUCHES_A_DEVICE.fullmatch, _names_used(tree))))
+    }
+    assert found.pop("data/device.py")
+    assert found == {}
 
 
 def test_every_module_has_a_docstring(modules):

@@ -14,6 +14,7 @@ from pdmesh.connector.owner.lease import Lease
 from pdmesh.connector.reader.load import Loaded
 from pdmesh.connector.reader.roster import Manifests
 from pdmesh.control.keys import Secrets
+from pdmesh.data.device import After
 from pdmesh.data.pool import KVPool
 from pdmesh.errors import ConfigError, InvalidRequest
 from pdmesh.tasks import Tasks
@@ -96,15 +97,17 @@ class Connector:
         key: str | None = None,
         growing: bool = False,
         attachment: bytes | None = None,
+        after: After = "stream",
     ) -> Lease:
         """Lease `blocks` until `readers` distinct connectors have released them, or none renews in time.
 
         With `ready=False`, readers wait for `lease.mark_ready`. With a `key`, they may name the lease by it.
         `readers=None` means those ranks of the reading engine that will come to this owner. A `growing` lease
         takes more blocks until `lease.seal`. An `attachment`, of up to 1 MiB, reaches readers with the KV.
+        `after` is as in `Lease.mark_ready`.
         """
         return await self._core.offer(
-            blocks, ready=ready, readers=readers, key=key, growing=growing, attachment=attachment
+            blocks, ready=ready, readers=readers, key=key, growing=growing, attachment=attachment, after=after
         )
 
     def flush(self) -> None:
@@ -119,14 +122,20 @@ class Connector:
         skip: Skips = 0,
         timeout: float | None = None,
         offer_timeout: float | None = None,
+        after: After = "stream",
     ) -> Loaded:
         """Fill `into` with the manifest's blocks after the first `skip`, reading each layer once it is ready.
 
         Give a list when the owner has several ranks or stages. Every manifest is released, read or not.
         If this raises, `into` holds nothing of use. Whether it returns, raises or is cancelled, nothing
         writes to `into` afterwards. A manifest that has only a key waits `offer_timeout` for its offer.
+
+        On a GPU it writes nothing before the kernels that the calling thread's stream has queued have ended.
+        Give `after` an event to follow that instead, or None if no kernel still uses `into`.
         """
-        return await self._core.load(manifest, into, skip=skip, timeout=timeout, offer_timeout=offer_timeout)
+        return await self._core.load(
+            manifest, into, skip=skip, timeout=timeout, offer_timeout=offer_timeout, after=after
+        )
 
     def load_sync(
         self,
@@ -136,11 +145,14 @@ class Connector:
         skip: Skips = 0,
         timeout: float | None = None,
         offer_timeout: float | None = None,
+        after: After = "stream",
     ) -> Loaded:
         """`load`, from any thread but the connector's."""
         self._core.check_open()
         check_may_block(self._core.loop, "load_sync")
-        load = self._core.load(manifest, into, skip=skip, timeout=timeout, offer_timeout=offer_timeout)
+        load = self._core.load(
+            manifest, into, skip=skip, timeout=timeout, offer_timeout=offer_timeout, after=after
+        )
         return LoopFuture(self._core.loop, load).result_or_cancel()
 
     @contextlib.asynccontextmanager

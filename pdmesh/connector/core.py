@@ -29,10 +29,10 @@ from pdmesh.connector.reader.roster import Manifests
 from pdmesh.connector.transports import TRANSPORTS, Transports
 from pdmesh.control.endpoint import Endpoint
 from pdmesh.control.keys import Secrets
+from pdmesh.data.device import After, check_after, event_for
 from pdmesh.data.plan import Blocks
 from pdmesh.data.pool import KVPool
-from pdmesh.data.staging.copier import fence
-from pdmesh.errors import InvalidRequest
+from pdmesh.errors import Error, InvalidRequest
 from pdmesh.tasks import uninterruptible
 
 ANY_LOOPBACK_PORT = Address("127.0.0.1", 0)
@@ -130,8 +130,10 @@ class ConnectorCore:
         key: str | None = None,
         growing: bool = False,
         attachment: bytes | None = None,
+        after: After = "stream",
     ) -> Lease:
         self.check_open()
+        self.check_offer_after(after, ready=ready)
         offer, lease = self.owner.offer(
             block_lists("blocks", blocks, self.pools),
             readers=None if readers is None else count("readers", readers, least=1),
@@ -139,7 +141,7 @@ class ConnectorCore:
             growing=bool(growing),
             attachment=None if attachment is None else checked_attachment(attachment),
         )
-        copy = offer.mark_ready() if ready else None
+        copy = offer.mark_ready(after=after) if ready else None
         if copy and offer.context.wait_for_copies:
             try:
                 await uninterruptible(asyncio.wrap_future(copy))
@@ -147,6 +149,11 @@ class ConnectorCore:
                 lease.cancel()
                 raise
         return lease
+
+    def check_offer_after(self, after: After, *, ready: bool) -> None:
+        check_after(after, self._device)
+        if not ready and after not in ("stream", None):
+            raise InvalidRequest("an offer with ready=False follows no event: give `after` to mark_ready")
 
     def flush(self) -> None:
         copier = self.transports.copier
@@ -161,12 +168,17 @@ class ConnectorCore:
         skip: Skips = 0,
         timeout: float | None = None,
         offer_timeout: float | None = None,
+        after: After = "stream",
     ) -> Coroutine[Any, Any, Loaded]:
         """Make a load, to be awaited on the connector's loop. Any thread may call this.
 
-        It is no `async def`, because the load must follow the kernels that the calling thread has queued.
+        It is no `async def`, because `after` may mean the kernels that the calling thread has queued.
         """
-        kernels_done = fence(self._device)
+        try:
+            check_after(after, self._device)
+        except InvalidRequest as error:
+            return self._refuse_load(manifest, error)
+        kernels_done = event_for(after, self._device)
         seconds = self._config.timeout_seconds if timeout is None else timeout
 
         async def run() -> Loaded:
@@ -204,6 +216,12 @@ class ConnectorCore:
     def check_open(self) -> None:
         if not self._open:
             raise InvalidRequest("the connector is not open: use it inside its `with` block")
+
+    async def _refuse_load(self, manifest: Manifests, error: InvalidRequest) -> Loaded:
+        """Like any other invalid load, it releases its manifests."""
+        with contextlib.suppress(Error):
+            await self.release(manifest)
+        raise error
 
     def _new_owner(self) -> Owner:
         transports = self.transports

@@ -16,6 +16,7 @@ from pdmesh.connector.options import ConnectorOptions
 from pdmesh.connector.owner.lease import Lease
 from pdmesh.connector.reader.load import Loaded
 from pdmesh.connector.reader.roster import Manifests
+from pdmesh.data.device import After
 from pdmesh.data.pool import KVPool
 from pdmesh.errors import InvalidRequest
 
@@ -89,16 +90,18 @@ class SyncConnector:
         key: str | None = None,
         growing: bool = False,
         attachment: bytes | None = None,
+        after: After = "stream",
     ) -> Lease:
         """See Connector.offer. Wait for the lease with `wait_sync`, or poll its `outcome`."""
         check_may_block(self._loop, "offer")
+        self._core.check_offer_after(after, ready=ready)
         lease = self._call(
             self._connector.offer(
                 blocks, ready=False, readers=readers, key=key, growing=growing, attachment=attachment
             )
         ).result_or_cancel()
         if ready:
-            lease.mark_ready()  # on this thread, whose CUDA stream wrote the blocks
+            lease.mark_ready(after=after)  # on this thread, whose CUDA stream wrote the blocks
         return lease
 
     def flush(self) -> None:
@@ -113,11 +116,14 @@ class SyncConnector:
         skip: Skips = 0,
         timeout: float | None = None,
         offer_timeout: float | None = None,
+        after: After = "stream",
     ) -> Future[Loaded]:
         """Start Connector.load. The future ends, even when cancelled, only once nothing writes to `into`."""
         with contextlib.suppress(TypeError):  # the load refuses it, and releases the manifests
             into = snapshots(into)
-        load = self._core.load(manifest, into, skip=skip, timeout=timeout, offer_timeout=offer_timeout)
+        load = self._core.load(
+            manifest, into, skip=skip, timeout=timeout, offer_timeout=offer_timeout, after=after
+        )
         return self._call(load)
 
     def load_sync(
@@ -128,10 +134,13 @@ class SyncConnector:
         skip: Skips = 0,
         timeout: float | None = None,
         offer_timeout: float | None = None,
+        after: After = "stream",
     ) -> Loaded:
         """`load`, waiting for its result."""
         check_may_block(self._loop, "load_sync")
-        load = self._core.load(manifest, into, skip=skip, timeout=timeout, offer_timeout=offer_timeout)
+        load = self._core.load(
+            manifest, into, skip=skip, timeout=timeout, offer_timeout=offer_timeout, after=after
+        )
         return self._call(load).result_or_cancel()
 
     def hold(self, manifest: Manifests) -> Hold:

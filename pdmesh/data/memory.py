@@ -5,11 +5,15 @@ import itertools
 import math
 import mmap
 import zlib
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
+from pdmesh.data.device import is_gpu, on_device, pin, pinned_zeros, synchronize
 from pdmesh.data.plan import Blocks, Geometry, HalfGeometry, Shape
 from pdmesh.errors import ConfigError
 from pdmesh.layout import ITEM_BYTES, PLAIN, KVLayout, head_bytes
@@ -28,24 +32,33 @@ class Region(NamedTuple):
 
 
 def allocate(nbytes: int, device: torch.device) -> torch.Tensor:
-    """Zeroed bytes on `device`. Huge pages make the kernel's page pinning and a NIC's translation cheaper."""
+    """Zeroed bytes on `device`, which any stream or NIC may write at once."""
+    if device.type == "cpu":
+        return allocate_host(nbytes, device)
     with _allocating(nbytes, device):
-        if device.type != "cpu":
-            return torch.zeros(nbytes, dtype=torch.uint8, device=device)
-        mapping = mmap.mmap(-1, nbytes + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(AttributeError, OSError):
-        mapping.madvise(mmap.MADV_HUGEPAGE)
-    whole = torch.frombuffer(mapping, dtype=torch.uint8)
-    aligned = -whole.data_ptr() % HUGE_PAGE
-    return whole[aligned : aligned + nbytes]
+        memory = torch.empty(nbytes, dtype=torch.uint8, device=device)
+        with on_device(memory.device):
+            memory.zero_()
+        synchronize(memory.device)
+    return memory
 
 
 def allocate_host(nbytes: int, pool_device: torch.device) -> torch.Tensor:
     """Zeroed host bytes for copies to and from a pool on `pool_device`. They are pinned if that is a GPU."""
-    if pool_device.type != "cuda":
-        return allocate(nbytes, HOST)
     with _allocating(nbytes, HOST):
-        return torch.zeros(nbytes, dtype=torch.uint8, device=HOST, pin_memory=True)
+        memory = _map_huge_pages(nbytes)
+        pin(memory, pool_device)
+    return torch.from_numpy(memory)
+
+
+def _map_huge_pages(nbytes: int) -> NDArray[np.uint8]:
+    """Huge pages make the kernel's page pinning and a NIC's translation cheaper."""
+    mapping = mmap.mmap(-1, nbytes + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    whole = np.frombuffer(mapping, dtype=np.uint8)
+    aligned = -whole.ctypes.data % HUGE_PAGE
+    return whole[aligned : aligned + nbytes]
 
 
 @contextlib.contextmanager
@@ -120,7 +133,7 @@ class Memory:
         )
         if _aliased(self.geometry, self.blocks):
             raise ConfigError("two layers, or a layer's K and V, share memory: give each only once")
-        self.regions = join_regions(_span(tensor) for layer in layers for tensor in layer)
+        self.regions = _regions(tensor for layer in layers for tensor in layer)
         # torch's indexed copies go element by element, so they get the widest elements that fit.
         offsets = [number for layer in layers for t in layer for number in (t.data_ptr(), t.storage_offset())]
         width = math.gcd(8, row_bytes, last.shape[-1], *first.stride()[:-1], *last.stride()[:-1], *offsets)
@@ -133,7 +146,7 @@ class Memory:
 
         On CUDA this and `scatter` only queue the copy on the current stream.
         """
-        index = torch.from_numpy(blocks).to(self.device)
+        index = torch.from_numpy(blocks).to(self.device, non_blocking=True)
         for layer, pages in zip(layers, out.view(self._word), strict=True):
             tensors = [tensor[:, heads.start : heads.stop] for tensor in self._layers[layer]]
             if self.device.type == "cpu" and len(tensors) == 1 and tensors[0].is_contiguous():
@@ -147,7 +160,7 @@ class Memory:
     @torch.inference_mode()
     def scatter(self, layers: range, blocks: Blocks, heads: range, source: torch.Tensor) -> None:
         """The reverse of `gather`."""
-        index = torch.from_numpy(blocks).to(self.device)
+        index = torch.from_numpy(blocks).to(self.device, non_blocking=True)
         for layer, pages in zip(layers, source.view(self._word), strict=True):
             tensors = self._layers[layer]
             near = pages.to(self.device, non_blocking=True)
@@ -160,14 +173,14 @@ class Memory:
         """CRC-32 of these pages, by default of every layer, in an order that no stride changes."""
         page = (len(heads), *self.geometry.head_shape)
         step = max(1, CHECKSUM_BUFFER // math.prod(page))
-        buffer = torch.empty((1, step, *page), dtype=torch.uint8)
+        buffer = pinned_zeros((1, step, *page), torch.uint8, self.device)
         crc = 0
         for layer in range(len(self._layers)) if layers is None else layers:
             for start in range(0, len(blocks), step):
                 batch = blocks[start : start + step]
-                self.gather(range(layer, layer + 1), batch, heads, buffer[:, : len(batch)])
-                if self.device.type == "cuda":
-                    torch.cuda.current_stream(self.device).synchronize()
+                with on_device(self.device):
+                    self.gather(range(layer, layer + 1), batch, heads, buffer[:, : len(batch)])
+                synchronize(self.device)
                 crc = zlib.crc32(buffer[0, : len(batch)].numpy().data, crc)
         return crc
 
@@ -198,12 +211,26 @@ def _span(tensor: torch.Tensor) -> Region:
     return Region(tensor.data_ptr(), length, tensor.device)
 
 
-def join_regions(regions: Iterable[Region]) -> list[Region]:
-    """Regions of one device, in order. Those that touch are joined, so no merged run crosses two."""
+def _regions(tensors: Iterable[torch.Tensor]) -> list[Region]:
+    storages = defaultdict(list)
+    for tensor in tensors:
+        storages[tensor.untyped_storage().data_ptr()].append(_span(tensor))
+    return join_regions(
+        region for spans in storages.values() for region in join_regions(spans, one_allocation=True)
+    )
+
+
+def join_regions(regions: Iterable[Region], *, one_allocation: bool = False) -> list[Region]:
+    """Regions of one device, in order, with those that overlap or touch joined.
+
+    A NIC cannot register two of a GPU's allocations as one. So there, regions that only touch stay apart,
+    unless they are known to be of `one_allocation`, and a transport must cut its reads at their edges.
+    """
     joined: list[Region] = []
     for address, length, device in sorted(regions, key=lambda region: region.address):
         start, stop = address, address + length
-        if joined and address <= joined[-1].address + joined[-1].length:
+        gap = address - joined[-1].address - joined[-1].length if joined else 1
+        if gap < 0 or (gap == 0 and (one_allocation or not is_gpu(device))):
             last = joined.pop()
             start, stop = last.address, max(stop, last.address + last.length)
         joined.append(Region(start, stop - start, device))

@@ -11,6 +11,7 @@ from typing import Protocol
 import torch
 
 from pdmesh.cache.tiers.device import PoolLoad
+from pdmesh.data.device import synchronize, use_device
 from pdmesh.engine.runner import Runner
 from pdmesh.engine.sampler import sample
 from pdmesh.engine.scheduler.scheduler import Scheduler, SchedulerStats
@@ -123,8 +124,7 @@ class ModelThread:
         try:
             if self._threads:
                 torch.set_num_threads(self._threads)  # OpenMP keeps this for each thread
-            if self._runner.pool.device.type == "cuda":
-                torch.cuda.set_device(self._runner.pool.device)
+            use_device(self._runner.pool.device)
             with torch.inference_mode():
                 while step := self._next_step():
                     if self._execute(step):
@@ -207,8 +207,7 @@ class ModelThread:
             return sample(logits, step.sequences[: step.complete])
         finally:
             # Blocks and input buffers are reused once the step has ended, sampled or not.
-            if self._runner.pool.device.type == "cuda":
-                torch.cuda.current_stream().synchronize()
+            synchronize(self._runner.pool.device)
 
     def _prepare_hand_offs(self, step: Step) -> list[tuple[Request, int]]:
         """Zero the tail of each pinned prompt that ends in this step.

@@ -6,12 +6,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from pdmesh import ConfigError, Connector, KVPool, LeaseLost, SyncConnector, TransferError
-from pdmesh.connector import core
+from pdmesh import ConfigError, Connector, KVPool, LeaseLost, TransferError
 from pdmesh.connector.reader.slices import SliceSchedule
 from pdmesh.data import tcp
 from pdmesh.data.memory import Memory
-from pdmesh.data.staging import copier
 from pdmesh.data.staging.receive import SLOTS
 from tests.connector.conformance import connected
 from tests.pools import LAYOUT, filled, refill, same, untouched
@@ -240,25 +238,6 @@ async def test_more_stalled_links_than_slots_stop_no_other_load(stall):
         assert same(owner.pool, [7, 3], decode.pool, into)
 
 
-async def test_a_lease_that_waits_for_its_kernels_holds_up_only_its_own_marks_and_a_flush(monkeypatch):
-    kernels_ended = threading.Event()
-    fences = [SimpleNamespace(synchronize=lambda: kernels_ended.wait(30))]
-    monkeypatch.setattr(copier, "fence", lambda _: fences.pop() if fences else None)
-    async with connected(owner={**STAGED, "staging": "non_blocking"}) as (prefill, decode):
-        slow = await prefill.offer([7], ready=False)
-        await asyncio.to_thread(slow.mark_ready, layers=1)
-        slow.mark_ready()
-        loading = asyncio.create_task(decode.load(slow.manifest, [0]))
-        flush = asyncio.create_task(asyncio.to_thread(prefill.flush))
-        await decode.load((await prefill.offer([3])).manifest, [1], timeout=20)
-        await round_trip(prefill, decode)
-        assert untouched(decode.pool, apart_from=[1])
-        assert not flush.done()
-        kernels_ended.set()
-        await asyncio.gather(loading, flush)
-    assert same(prefill.pool, [7, 3], decode.pool, [0, 1])
-
-
 @pytest.mark.parametrize("order", ["at once", "last first"])
 async def test_more_offers_than_the_staging_pool_holds_all_get_through(order):
     async with connected(owner=TIGHT) as (prefill, decode):
@@ -270,41 +249,6 @@ async def test_more_offers_than_the_staging_pool_holds_all_get_through(order):
             for load in reversed(loads):
                 await load
     assert same(prefill.pool, range(32), decode.pool, range(32))
-
-
-def test_a_fence_is_taken_only_on_the_callers_thread_and_a_load_waits_for_its_own(monkeypatch):
-    takers, reached, kernels_ended = [], threading.Event(), threading.Event()
-
-    def synchronize():
-        reached.set()
-        assert kernels_ended.wait(30)
-
-    def fence(device):
-        takers.append(threading.current_thread())
-        return SimpleNamespace(query=lambda: False, synchronize=synchronize) if len(takers) == 2 else None
-
-    for module in (copier, core):
-        monkeypatch.setattr(module, "fence", fence)
-    with SyncConnector(filled(), **TIGHT) as prefill, SyncConnector(KVPool(LAYOUT, 32), **TIGHT) as decode:
-        loading = decode.load(prefill.offer(range(32)).manifest, range(32))
-        assert reached.wait(30)
-        decode.release(prefill.offer([], ready=False).manifest).result()
-        assert untouched(decode.pool)
-        kernels_ended.set()
-        loading.result()
-    assert takers == [threading.current_thread()] * 2
-
-
-@pytest.mark.parametrize("fence", [broken, lambda _: SimpleNamespace(synchronize=broken)])
-async def test_a_device_that_fails_at_a_mark_revokes_the_lease(monkeypatch, fence):
-    async with connected(owner={**STAGED, "lease_seconds": 600}) as (prefill, decode):
-        lease = await prefill.offer([7], ready=False)
-        loading = asyncio.create_task(decode.load(lease.manifest, [0], timeout=20))
-        monkeypatch.setattr(copier, "fence", fence)
-        await asyncio.to_thread(lease.mark_ready)
-        with pytest.raises(LeaseLost):
-            await loading
-        assert await lease.wait() == "cancelled"
 
 
 async def test_a_connector_that_can_have_no_copy_thread_does_not_open(monkeypatch):

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from pdmesh.cache.tiers.arena import Arena
+from pdmesh.data.device import record_event, synchronize
 from pdmesh.data.memory import allocate, page_shape
 from pdmesh.data.plan import Blocks
 from pdmesh.data.pool import KVPool, memory_of
@@ -49,7 +50,7 @@ class CopyChannel:
                 for slot, pages in zip(batch_slots, buffer.unbind(1), strict=True):
                     self._slots[slot].copy_(pages, non_blocking=True)
         finally:
-            self.copier.synchronize()
+            synchronize(self.copier.device)
 
     @torch.inference_mode()
     def load(self, layers: range, blocks: Sequence[int], slots: Sequence[int]) -> None:
@@ -60,7 +61,7 @@ class CopyChannel:
                     pages.copy_(source[slot], non_blocking=True)
                 self._memory.scatter(layers, batch, self._heads, buffer)
         finally:
-            self.copier.synchronize()
+            synchronize(self.copier.device)
 
     def _batches(
         self, layers: range, blocks: Sequence[int], slots: Sequence[int]
@@ -90,7 +91,7 @@ class PoolLoad:
         self._progress = threading.Condition()
         arena.hold(slots)
         try:
-            channel.copier.submit(self._copy)
+            channel.copier.submit(self._copy, after=record_event(channel.copier.device))
         except RuntimeError as error:  # the tiers are closed
             self._end(error)
 

@@ -16,6 +16,7 @@ from pdmesh.cache.tiers.prefetch import Prefetch, PrefetchTimer, TierReader
 from pdmesh.cache.tiers.store import StoreTier
 from pdmesh.cache.tiers.tier import BlockMove, OnEvent, Tier, TierStats
 from pdmesh.config.schema import CacheConfig
+from pdmesh.data.device import record_event
 from pdmesh.data.pool import KVPool
 from pdmesh.threads import Executor, shared_future
 
@@ -79,7 +80,8 @@ class Tiers:
         chain = dict(zip(hashes, blocks, strict=True))
         released = shared_future()
         try:
-            copied = self._saves.copier.submit(partial(self._save, chain))
+            copier = self._saves.copier
+            copied = copier.submit(partial(self._save, chain), after=record_event(copier.device))
         except RuntimeError:  # closed
             released.set_result(None)
             return released

@@ -12,6 +12,7 @@ from pdmesh.connector.future import check_may_block, on_loop
 from pdmesh.connector.manifest import Manifest, ManifestGroup, fields_for
 from pdmesh.connector.owner.lease_table import Outcome
 from pdmesh.connector.owner.offer import Offer
+from pdmesh.data.device import After
 from pdmesh.errors import InvalidRequest, Timeout
 
 
@@ -53,13 +54,21 @@ class Lease:
         return len(self._offer.record.declined)
 
     def mark_ready(
-        self, layers: int | None = None, blocks: int | None = None, *, group: str | None = None
+        self,
+        layers: int | None = None,
+        blocks: int | None = None,
+        *,
+        group: str | None = None,
+        after: After = "stream",
     ) -> None:
         """Say that the first `layers` layers of the first `blocks` blocks are written; by default, all.
 
         Without a `group` it applies to every group, as far as that has so many layers and blocks.
-        Marks add up, and do nothing once the lease has ended. On CUDA a mark takes effect after the kernels
-        queued on the current stream. With `staging="sync"` it waits for the copy, except on the event loop.
+        Marks add up, and do nothing once the lease has ended. With `staging="sync"` a mark waits for its
+        copy, except on the event loop.
+
+        On a GPU it takes effect after the kernels that the calling thread's stream has queued. Give `after`
+        an event to follow that instead, or None if the kernels that write the blocks have ended.
         """
         groups = self._offer.groups
         if group is not None:
@@ -69,7 +78,7 @@ class Lease:
         layers = _count("layers", layers, max(size[0] for size in sizes.values()))
         blocks = _count("blocks", blocks, max(size[1] for size in sizes.values()))
         marks = {name: (min(layers, size[0]), min(blocks, size[1])) for name, size in sizes.items()}
-        self._await_copy(self._offer.mark_ready(marks))
+        self._await_copy(self._offer.mark_ready(marks, after=after))
 
     def extend(self, blocks: BlockLists) -> None:
         """Add blocks to the end of a growing lease. Readers wait for them until they are marked ready."""
@@ -79,9 +88,12 @@ class Lease:
         """Give a growing lease its attachment, of up to 1 MiB, which readers get as `Loaded.attachment`."""
         self._offer.attach(checked_attachment(attachment))
 
-    def seal(self) -> None:
-        """Say that a growing lease is whole, and mark all of it ready. No load of it ends before this."""
-        self._await_copy(self._offer.seal())
+    def seal(self, *, after: After = "stream") -> None:
+        """Say that a growing lease is whole, and mark all of it ready. No load of it ends before this.
+
+        `after` is as in `mark_ready`.
+        """
+        self._await_copy(self._offer.seal(after))
 
     def cancel(self) -> None:
         """Revoke the lease: every load that is not yet confirmed fails."""

@@ -14,6 +14,7 @@ from pdmesh.connector.owner.offered_group import OfferedGroup
 from pdmesh.connector.protocol import Ready
 from pdmesh.connector.ranks import TpRank
 from pdmesh.control.messages import Hello
+from pdmesh.data.device import After, check_after, event_for
 from pdmesh.data.plan import Blocks
 from pdmesh.data.pool import KVPool
 from pdmesh.data.staging.copier import Copier, CopyQueue
@@ -75,6 +76,7 @@ class Offer:
             staging = context.send_staging[index] if context.send_staging else None
             self.groups[name] = OfferedGroup(pool.layout, staged, staging)
 
+        self._device = next(iter(context.pools.values())).device
         self._copies = CopyQueue(context.copier, self._on_fault) if context.copier else None
         self._failure: Error | None = None
         self._followers: set[asyncio.Event] = set()
@@ -95,11 +97,14 @@ class Offer:
     def digest(self) -> int:
         return protocol.digest({name: group.blocks for name, group in self.groups.items()})
 
-    def mark_ready(self, marks: Mapping[str, tuple[int, int]] | None = None) -> Future[None] | None:
+    def mark_ready(
+        self, marks: Mapping[str, tuple[int, int]] | None = None, *, after: After
+    ) -> Future[None] | None:
         """Record that so many layers of so many blocks of each group are written; by default, all.
 
         Returns the copy that this starts, if any.
         """
+        check_after(after, self._device)
         if marks is None:
             marks = {name: (group.layout.layers, len(group.blocks)) for name, group in self.groups.items()}
 
@@ -113,7 +118,7 @@ class Offer:
                 self.groups[name].stage()
 
         with self._lock:
-            return None if self._closed else self._after_marks(mark, after_kernels=True)
+            return None if self._closed else self._after_marks(mark, after)
 
     def extend(self, blocks: Mapping[str, Blocks]) -> None:
         with self._lock:
@@ -129,12 +134,13 @@ class Offer:
                 raise InvalidRequest("the lease already has an attachment")
             self.attachment = attachment
 
-    def seal(self) -> Future[None] | None:
+    def seal(self, after: After) -> Future[None] | None:
         if not self.growing:
             raise InvalidRequest("seal needs a lease that was offered with growing=True")
+        check_after(after, self._device)
         with self._lock:
             self.sealed = True
-        return self.mark_ready()
+        return self.mark_ready(after=after)
 
     def first_reader(self) -> Future[bool]:
         """True once a reader has arrived, or False once the lease has ended with none. Any thread may ask."""
@@ -255,13 +261,13 @@ class Offer:
         if self.sealed:
             raise InvalidRequest(f"{call} comes too late: the lease is sealed")
 
-    def _after_marks(self, job: Callable[[], None], *, after_kernels: bool = False) -> Future[None] | None:
+    def _after_marks(self, job: Callable[[], None], after: After = None) -> Future[None] | None:
         """Run `job` after the marks so far and their copies; without a copy engine, now. A fault revokes."""
         if not self._copies:
             job()
             return None
         try:
-            return self._copies.submit(job, after_kernels=after_kernels)
+            return self._copies.submit(job, after=event_for(after, self._device))
         except RuntimeError as error:
             self._on_fault(error)
             return None

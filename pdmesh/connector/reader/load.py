@@ -16,11 +16,10 @@ from pdmesh.connector.reader.hold import hold
 from pdmesh.connector.reader.rank_load import RankLoad
 from pdmesh.connector.reader.roster import Manifests, Roster
 from pdmesh.connector.reader.shares import assign_shares
-from pdmesh.data.staging.copier import Fence
+from pdmesh.data.device import DeviceEvent, await_event
 from pdmesh.data.transport import GRACE_SECONDS
 from pdmesh.errors import Error, InvalidRequest, Mismatch, Timeout, TransferError, Unavailable
 from pdmesh.tasks import Tasks, run_all, uninterruptible
-from pdmesh.threads import in_thread
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +55,7 @@ class Reader:
         skip: Skips,
         timeout: float,
         offer_timeout: float | None,
-        kernels_done: Fence,
+        kernels_done: DeviceEvent | None,
     ) -> Loaded:
         """Fill `into`, but only after `kernels_done`. Even a call that is invalid releases each manifest."""
         loop = asyncio.get_running_loop()
@@ -78,7 +77,7 @@ class Reader:
             async with timer:
                 timer.reschedule(spec.deadline)
                 if kernels_done:
-                    await _await_kernels(kernels_done)
+                    await _await_kernels(kernels_done, next(iter(pools.values())).device)
                 ranks = await self._read(roster, spec)
         except Mismatch:
             reason = "refused"
@@ -170,10 +169,9 @@ class Reader:
                 self._releases.spawn(_release_quietly(rank, reason))
 
 
-async def _await_kernels(event: torch.cuda.Event) -> None:
+async def _await_kernels(event: DeviceEvent, device: torch.device) -> None:
     try:
-        if not event.query():  # type: ignore[no-untyped-call]
-            await in_thread(event.synchronize)
+        await await_event(event, device)
     except RuntimeError as error:
         raise TransferError(f"the device failed: {error}") from error
 

@@ -8,20 +8,18 @@ from typing import NamedTuple
 
 import torch
 
+from pdmesh.data.device import (
+    DeviceEvent,
+    has_passed,
+    is_gpu,
+    synchronize,
+    use_new_stream,
+    wait_event,
+)
 from pdmesh.errors import ConfigError
 from pdmesh.threads import Executor, shared_future
 
-Fence = torch.cuda.Event | None
 FENCE_THREADS = 4  # how many CopyQueues can wait for their kernels at once; the others take turns
-
-
-def fence(device: torch.device) -> Fence:
-    """Record an event behind the kernels queued on the calling thread's stream. None on a CPU.
-
-    Call it on the thread that uses the pool. On any other, such as the event loop's, the event would follow
-    whatever happens to be on the default stream.
-    """
-    return _record_event(torch.cuda.current_stream(device)) if device.type == "cuda" else None
 
 
 class Copier:
@@ -29,7 +27,7 @@ class Copier:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
+        self._has_stream = False
         self._executor = Executor("copy")
         self._fence_waiters = Executor("fence", FENCE_THREADS)
         self._held_back: set[Future[None]] = set()  # the jobs of its CopyQueues that have had to wait
@@ -38,39 +36,27 @@ class Copier:
         """Start the threads now, so that no job is refused for want of one."""
         try:
             self._executor.submit(lambda: None)
-            if self._stream:
+            if is_gpu(self.device):
                 self._fence_waiters.submit(lambda: None)
         except RuntimeError as error:
             raise ConfigError(str(error)) from None
 
-    def submit(self, job: Callable[[], object], *, after_kernels: bool = True) -> Future[None]:
-        """Run `job`; with `after_kernels`, only once those that the calling thread has queued have ended.
+    def submit(self, job: Callable[[], object], *, after: DeviceEvent | None = None) -> Future[None]:
+        """Run `job`, but only once the work before the event `after` has ended.
 
         All later jobs wait with it; see CopyQueue. The future ends when the job's own copies have.
         """
-        after = fence(self.device) if after_kernels else None
+        return self._executor.submit(lambda: self._run(job, after))
 
-        def run() -> None:
-            if after:
-                after.synchronize()
-            self._on_stream(job)
-
-        return self._executor.submit(run)
-
-    def _on_stream(self, job: Callable[[], object]) -> None:
-        if not self._stream:
+    def _run(self, job: Callable[[], object], after: DeviceEvent | None = None) -> None:
+        if not self._has_stream:
+            use_new_stream(self.device)
+            self._has_stream = True
+        wait_event(after, self.device)
+        try:
             job()
-            return
-        with torch.cuda.stream(self._stream):
-            try:
-                job()
-            finally:
-                self.synchronize()
-
-    def synchronize(self) -> None:
-        """From within a job: wait for all that it has queued."""
-        if self._stream:
-            _record_event(self._stream).synchronize()
+        finally:
+            synchronize(self.device)
 
     def flush(self) -> None:
         """Block until every job so far has ended, those of its CopyQueues too."""
@@ -85,7 +71,7 @@ class Copier:
 
 
 class _HeldJob(NamedTuple):
-    after: Fence
+    after: DeviceEvent | None
     job: Callable[[], object]
     done: Future[None]
 
@@ -103,12 +89,11 @@ class CopyQueue:
         self._held: deque[_HeldJob] = deque()  # a fence thread is waiting, or queued, for the first
         self._lock = threading.Lock()
 
-    def submit(self, job: Callable[[], object], *, after_kernels: bool = False) -> Future[None]:
+    def submit(self, job: Callable[[], object], *, after: DeviceEvent | None = None) -> Future[None]:
         """As Copier.submit, but behind this queue's jobs alone. Raises RuntimeError if it is refused."""
-        after = fence(self._copier.device) if after_kernels else None
         with self._lock:
             if not self._held:
-                if not after:
+                if has_passed(after, self._copier.device):  # or it might queue behind others' later events
                     return self.submit_first(job)
                 self._copier._fence_waiters.submit(self._pass_first_fence)
             done: Future[None] = shared_future()
@@ -119,15 +104,13 @@ class CopyQueue:
 
     def submit_first(self, job: Callable[[], object]) -> Future[None]:
         """Run `job` ahead of those that wait for their kernels."""
-        return self._copier._executor.submit(lambda: self._report_fault(lambda: self._copier._on_stream(job)))
+        return self._copier._executor.submit(lambda: self._report_fault(lambda: self._copier._run(job)))
 
     def _pass_first_fence(self) -> None:
         with self._lock:
             after, job, done = self._held[0]
-        if after:
-            self._report_fault(
-                after.synchronize
-            )  # on the host: a job may tell a NIC that the pages are there
+        # The host waits, not the stream: a job may tell a NIC that the pages are there.
+        self._report_fault(lambda: wait_event(after, self._copier.device))
         with self._lock:
             running = self.submit_first(job)
             self._held.popleft()
@@ -140,10 +123,3 @@ class CopyQueue:
             work()
         except Exception as error:  # nobody reads these jobs' futures
             self._on_fault(error)
-
-
-def _record_event(stream: torch.cuda.Stream) -> torch.cuda.Event:
-    """Record an event behind all that is queued on `stream`. Its waiter sleeps instead of spinning."""
-    event = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
-    event.record(stream)
-    return event

@@ -71,9 +71,7 @@ class ReceiveStaging:
         pages = slot[: read.into.nbytes].view(len(layers), len(blocks), len(heads), *geometry.head_shape)
         await link.read(read._replace(into=_as_pages(pages, geometry)))
         try:
-            copy = self._copier.submit(
-                lambda: pool.scatter(layers, blocks, heads, pages), after_kernels=False
-            )
+            copy = self._copier.submit(lambda: pool.scatter(layers, blocks, heads, pages))
             await uninterruptible(asyncio.wrap_future(copy))
         except RuntimeError as error:
             raise TransferError(f"the copy from the staging pool failed: {error}") from error

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from pdmesh.data.device import synchronize
 from pdmesh.data.memory import Memory, allocate_host, page_shape, split_halves
 from pdmesh.data.staging.copier import Copier
 from pdmesh.data.staging.windows import WindowCopy, WindowTable
@@ -77,4 +78,4 @@ class SendStaging:
             out = self._pages[layers.start : layers.stop, slots.start : slots.stop]
             self._pool.gather(layers, blocks, heads, out)
             positions = positions[len(slots) :]
-        self._copier.synchronize()
+        synchronize(self._copier.device)

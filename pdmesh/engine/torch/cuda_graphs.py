@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
+from pdmesh.data.device import GraphPool
 from pdmesh.engine.torch.inputs import Inputs
 
 
@@ -19,27 +19,14 @@ class DecodeGraphs:
         """`logits` has a row for each sequence of the largest bucket."""
         self._forward = forward
         self._logits = logits
-        self._graphs: dict[tuple[int, int], torch.cuda.CUDAGraph] = {}
-        self._scratch = torch.cuda.graph_pool_handle()
-        self._stream = torch.cuda.Stream(logits.device)  # type: ignore[no-untyped-call]
+        self._replays: dict[tuple[int, int], Callable[[], None]] = {}
+        self._pool = GraphPool(logits.device)
 
     def run(self, inputs: Inputs) -> Tensor:
         logits = self._logits[: len(inputs.rows)]
         buckets = len(inputs.rows), len(inputs.tile_owners)
-        if buckets not in self._graphs:
-            self._graphs[buckets] = self._capture(inputs, logits)
-        self._graphs[buckets].replay()
+        if buckets not in self._replays:
+            # Its trial run writes the same KV to the same slots as the replay will.
+            self._replays[buckets] = self._pool.capture(lambda: logits.copy_(self._forward(inputs)))
+        self._replays[buckets]()
         return logits
-
-    def _capture(self, inputs: Inputs, logits: Tensor) -> torch.cuda.CUDAGraph:
-        self._stream.wait_stream(torch.cuda.current_stream())  # for the upload of the inputs
-        with torch.cuda.stream(self._stream):
-            # Libraries set themselves up on first use, which a capture forbids. This writes the same KV
-            # to the same slots as the replay will.
-            self._forward(inputs)
-        self._stream.synchronize()
-        graph = torch.cuda.CUDAGraph()
-        # Other threads go on using the device meanwhile, to move KV.
-        with torch.cuda.graph(graph, self._scratch, self._stream, capture_error_mode="thread_local"):
-            logits.copy_(self._forward(inputs))
-        return graph

@@ -5,6 +5,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from pdmesh.data.device import pinned_zeros
 from pdmesh.engine.scheduler.sequence import Sequence
 
 
@@ -16,7 +17,7 @@ class Upload:
     """
 
     def __init__(self, size: int, device: torch.device) -> None:
-        self._host = torch.zeros(size, dtype=torch.int64, pin_memory=device.type == "cuda")
+        self._host = pinned_zeros((size,), torch.int64, device)
         self._device = torch.zeros(size, dtype=torch.int64, device=device)
         self.host: NDArray[np.int64] = self._host.numpy()
 
@@ -34,7 +35,7 @@ class RequestTable:
 
     def __init__(self, rows: int, width: int, padding_block: int, device: torch.device) -> None:
         self.padding_row = rows
-        host = torch.empty(rows + 1, width, dtype=torch.int32, pin_memory=device.type == "cuda")
+        host = pinned_zeros((rows + 1, width), torch.int32, device)
         self.host: NDArray[np.int32] = host.fill_(padding_block).numpy()
         self.mirror = host.to(device, copy=True)
         self._upload = Upload(2 * (rows + width), device)
