@@ -1,6 +1,7 @@
 """Each contender's two ends, written as its own users would write them for speed."""
 
 import asyncio
+import itertools
 import time
 
 import numpy as np
@@ -25,19 +26,34 @@ class Pdmesh(End):
         if self.connector:
             await self.connector.__aexit__()
         self.connector = await pdmesh.Connector(pool, **self.options).__aenter__()
+        self.peer = self.swap(self.connector.address)
+        self.numbers = itertools.count()
 
     async def give(self, requests: list[TransferRequest]) -> None:
-        leases = [await self.connector.offer(request.blocks) for request in requests]
-        self.pipe.send([lease.manifest.to_bytes() for lease in leases])
+        if self.case.by_key:
+            keys = [f"request-{next(self.numbers)}" for _ in requests]
+            leases = [
+                await self.connector.offer(request.blocks, key=key)
+                for request, key in zip(requests, keys, strict=True)
+            ]
+            self.pipe.send(keys)
+        else:
+            leases = [await self.connector.offer(request.blocks) for request in requests]
+            self.pipe.send([lease.manifest.to_bytes() for lease in leases])
         for lease in leases:
             await lease.wait()
 
     async def take(self, requests: list[TransferRequest]) -> None:
         loads = [
-            self.connector.load(pdmesh.Manifest.from_bytes(ticket), request.into)
+            self.connector.load(self._manifest(ticket), request.into)
             for ticket, request in zip(self.pipe.recv(), requests, strict=True)
         ]
         await (loads[0] if len(loads) == 1 else asyncio.gather(*loads))
+
+    def _manifest(self, ticket: bytes | str) -> pdmesh.Manifest:
+        if self.case.by_key:
+            return pdmesh.Manifest(address=self.peer, key=ticket)
+        return pdmesh.Manifest.from_bytes(ticket)
 
 
 class Nixl(End):
@@ -193,10 +209,15 @@ _SEGMENTS = {"UCX_TCP_TX_SEG_SIZE": "256k", "UCX_TCP_RX_SEG_SIZE": "256k"}
 
 OVER_TCP = [
     Contender("pdmesh tcp", Pdmesh, {"transport": "tcp"}),
+    Contender("pdmesh tcp, staged", Pdmesh, {"transport": "tcp", "force_staging": True}),
     Contender("NIXL default", Nixl, {"progress_thread": True, "pause": 0}, _NIXL_TCP),
     # On few cores the progress thread only takes time from the polling ones.
     Contender("NIXL tuned", Nixl, {"progress_thread": False, "pause": 50e-6}, _NIXL_TCP | _SEGMENTS),
     Contender("NIXL tuned, spinning", Nixl, {"progress_thread": False, "pause": 0}, _NIXL_TCP | _SEGMENTS),
+    # But it needs no GIL, which counts beside a busy thread.
+    Contender(
+        "NIXL tuned, progress thread", Nixl, {"progress_thread": True, "pause": 50e-6}, _NIXL_TCP | _SEGMENTS
+    ),
     Contender("Mooncake", Mooncake, environment={"MC_LOG_LEVEL": "ERROR"}),
     Contender("gloo", Gloo, environment={"GLOO_SOCKET_IFNAME": "lo"}),
     Contender("pyzmq", Pyzmq),
@@ -204,4 +225,6 @@ OVER_TCP = [
 ON_ONE_HOST = [
     Contender("pdmesh shm", Pdmesh, {"transport": "shm"}),
     Contender("NIXL same host", Nixl, {"progress_thread": False, "pause": 0}, _NIXL),
+    Contender("NIXL same host, pausing", Nixl, {"progress_thread": False, "pause": 50e-6}, _NIXL),
+    Contender("NIXL same host, progress thread", Nixl, {"progress_thread": True, "pause": 50e-6}, _NIXL),
 ]

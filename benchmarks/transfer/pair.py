@@ -16,6 +16,7 @@ from typing import NamedTuple
 import torch
 import uvloop
 
+from benchmarks.transfer.busy_thread import BusyThread
 from pdmesh import KVLayout, KVPool
 from pdmesh.bench.link.workload import TransferRequest, check, draw, fill, layout_of
 from pdmesh.data.memory import allocate
@@ -30,6 +31,8 @@ class Case:
     blocks: int  # in one request
     requests: int = 1  # at once
     repeats: int = 1  # in one round, of which the median counts
+    busy: bool = False  # beside a thread that spins in Python at each end
+    by_key: bool = False  # the reader gets a key in place of a ticket, if the contender has keys
 
     @property
     def nbytes(self) -> int:
@@ -46,6 +49,8 @@ LLAMA = Case("Llama-3-8B, 4k tokens", KVLayout(layers=32, kv_heads=8, head_dim=1
 
 class End:
     """One process of a contender. `pipe` leads to the other, and is the only way that a ticket travels."""
+
+    case: Case  # that is being timed
 
     def __init__(self, memory: torch.Tensor, pipe: Connection, *, owner: bool, **options: object) -> None:
         self.memory, self.pipe, self.owner, self.options = memory, pipe, owner, options
@@ -83,6 +88,7 @@ class Contender:
 class Sample:
     seconds: float  # from the start of the offer until both ends are done
     cpu_seconds: float  # of both processes
+    lost_seconds: float  # by both busy threads
     delays: list[float]
 
 
@@ -92,6 +98,7 @@ class Turn(NamedTuple):
     began: float
     ended: float
     cpu_seconds: float
+    lost_seconds: float
     delays: list[float]
 
 
@@ -99,6 +106,7 @@ def median(samples: list[Sample]) -> Sample:
     return Sample(
         statistics.median(sample.seconds for sample in samples),
         statistics.median(sample.cpu_seconds for sample in samples),
+        statistics.median(sample.lost_seconds for sample in samples),
         [delay for sample in samples for delay in sample.delays],
     )
 
@@ -141,9 +149,8 @@ class Pair:
         samples = []
         for owner, reader in zip(*self._replies(), strict=True):
             seconds = max(owner.ended, reader.ended) - owner.began
-            samples.append(
-                Sample(seconds, owner.cpu_seconds + reader.cpu_seconds, owner.delays + reader.delays)
-            )
+            cpu, lost = owner.cpu_seconds + reader.cpu_seconds, owner.lost_seconds + reader.lost_seconds
+            samples.append(Sample(seconds, cpu, lost, owner.delays + reader.delays))
         return median(samples)
 
     def close(self) -> None:
@@ -181,6 +188,7 @@ async def _serve(end: End, orders: Connection) -> None:
     pool = None
     while True:
         case, seed = orders.recv()
+        end.case = case
         if not pool or pool.layout != case.layout:
             shape = (case.layout.layers, case.pool_blocks, case.layout.kv_heads, -1)
             pool = KVPool.wrap(case.layout, end.memory.view(shape).unbind())
@@ -189,11 +197,23 @@ async def _serve(end: End, orders: Connection) -> None:
         turns = []
         for repeat in range(case.repeats):
             requests = draw(case.pool_blocks, case.blocks, seed * 1000 + repeat, case.requests)
-            end.pipe.recv() if end.owner else end.pipe.send("waiting")
-            cpu, began = time.process_time(), time.perf_counter()  # one clock for all processes
-            await (end.give if end.owner else end.take)(requests)
-            turns.append(Turn(began, time.perf_counter(), time.process_time() - cpu, end.delays))
+            turns.append(await _turn(end, requests))
             if not end.owner:
                 for request in requests:
                     check(pool, request)
         orders.send(turns)
+
+
+async def _turn(end: End, requests: list[TransferRequest]) -> Turn:
+    if end.case.busy:
+        end.swap("idle")  # so that neither thread's own rate is taken beside the other end's work
+    with BusyThread() if end.case.busy else contextlib.nullcontext() as thread:
+        end.pipe.recv() if end.owner else end.pipe.send("waiting")
+        lost = thread.lost_seconds() if thread else 0
+        cpu, began = time.process_time(), time.perf_counter()  # one clock for all processes
+        await (end.give if end.owner else end.take)(requests)
+        ended, cpu = time.perf_counter(), time.process_time() - cpu
+        lost = thread.lost_seconds() - lost if thread else 0
+        if thread:
+            end.swap("done")  # each thread spins until both ends are done
+    return Turn(began, ended, cpu, lost, end.delays)
