@@ -1,22 +1,28 @@
 """The checks of a caller's arguments, made before any address or deadline is computed from them."""
 
-from array import array
+import struct
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
 
+from pdmesh.connector.block_list import SHORT
 from pdmesh.connector.manifest import MAX_KEY
 from pdmesh.connector.protocol import MAX_ATTACHMENT_BYTES
 from pdmesh.data.plan import Blocks
 from pdmesh.data.pool import KVPool
 from pdmesh.errors import ConfigError, InvalidRequest
 
+BYTES_PER_OBJECT = 128  # a scan of so many bytes costs as much as making and checking one integer
+
+BlockNumbers = Sequence[int] | NDArray[np.integer[Any]] | torch.Tensor
 # Each is one pool's, or a mapping from groups' names.
 Pools = KVPool | Mapping[str, KVPool]
-BlockLists = Sequence[int] | Mapping[str, Sequence[int]]
+BlockLists = BlockNumbers | Mapping[str, BlockNumbers]
 Skips = int | Mapping[str, int]
 
 
@@ -105,30 +111,58 @@ def _item(name: str, group: str) -> str:
 
 
 def snapshots(given: BlockLists) -> BlockLists:
+    """A private copy, for a load that checks it later. Raises TypeError if it is no list at all."""
     if isinstance(given, Mapping):
-        return {group: snapshot(blocks) for group, blocks in given.items()}
-    return snapshot(given)
+        return {group: _snapshot(blocks) for group, blocks in given.items()}
+    return _snapshot(given)
 
 
-def snapshot(given: Sequence[int]) -> list[int]:
+def _snapshot(given: Any) -> list[Any] | Blocks:
+    """A copy of a flat array or tensor of integers as an array, and of anything else as a list."""
+    if isinstance(given, torch.Tensor) and given.dtype in (torch.int32, torch.int64):
+        given = given.numpy(force=True)
+    if (
+        type(given) is np.ndarray
+        and given.ndim == 1
+        and given.dtype.kind in "iu"
+        and given.dtype != np.uint64
+    ):
+        return np.frombuffer(bytearray(given.astype(np.int64, copy=False).data), dtype=np.int64)
     return list(given.tolist() if hasattr(given, "tolist") else given)
 
 
-def block_list(name: str, given: Sequence[int], pool_blocks: int, *, distinct: bool = False) -> Blocks:
-    """A private copy of `given`, which may also be an array or a tensor."""
+def block_list(name: str, given: BlockNumbers, pool_blocks: int, *, distinct: bool = False) -> Blocks:
+    """A private copy of `given`, whose blocks are in the pool."""
     try:
-        listed = snapshot(given)
-        blocks = array("q", listed)
-    except (TypeError, OverflowError):
+        blocks = _snapshot(given)
+        if isinstance(blocks, list):
+            if bool in map(type, blocks[:SHORT]):
+                raise InvalidRequest(f"`{name}` must be block numbers, not a mask of booleans")
+            blocks = np.frombuffer(bytearray(struct.pack(f"{len(blocks)}q", *blocks)), dtype=np.int64)
+    except (TypeError, struct.error):
         raise InvalidRequest(f"`{name}` must be a flat list of block numbers") from None
-    if bool in map(type, listed):
-        raise InvalidRequest(f"`{name}` must be block numbers, not a mask of booleans")
-    extremes = (min(blocks), max(blocks)) if blocks else ()
-    for block in extremes:
+    long = len(blocks) > max(SHORT, pool_blocks // BYTES_PER_OBJECT)
+    if len(blocks) and not (long and _fits(blocks, pool_blocks, distinct)):
+        _check_each(name, blocks.tolist(), pool_blocks, distinct)
+    return blocks
+
+
+def _fits(blocks: Blocks, pool_blocks: int, distinct: bool) -> bool:
+    """Check a long list by ticking its blocks off. Unlike other indexing, `flat` keeps the GIL."""
+    ticks = bytearray(pool_blocks)
+    try:
+        np.frombuffer(ticks, dtype=np.uint8).flat[blocks] = 1
+    except IndexError:
+        return False
+    signs = blocks.astype("<i8", copy=False).tobytes()[7::8]
+    return signs.isascii() and (not distinct or ticks.count(1) == len(blocks))
+
+
+def _check_each(name: str, blocks: list[int], pool_blocks: int, distinct: bool) -> None:
+    for block in (min(blocks), max(blocks)):
         if not 0 <= block < pool_blocks:
             raise InvalidRequest(
                 f"block {block} of `{name}` is outside the pool, which has {pool_blocks} blocks"
             )
     if distinct and len(set(blocks)) < len(blocks):
         raise InvalidRequest(f"block {Counter(blocks).most_common(1)[0][0]} is in `{name}` twice")
-    return np.frombuffer(blocks, dtype=np.int64)

@@ -2,11 +2,12 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, cast
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta, Raw, Struct
 
+from pdmesh.connector.block_list import BlockArray, BlockIds, as_tuple, pack, unpack
 from pdmesh.control.messages import MAX_GROUPS, NEEDS_PROTOCOL_2, GroupName, LayoutMessage, decode, encode
 from pdmesh.errors import InvalidRequest, ProtocolError
 from pdmesh.layout import KVLayout
@@ -14,7 +15,6 @@ from pdmesh.layout import KVLayout
 LeaseId = Annotated[str, Meta(pattern="^([0-9a-f]{32})?$")]
 MAX_KEY = 1024
 Key = Annotated[str, Meta(max_length=MAX_KEY)]
-BlockIds = tuple[Annotated[int, Meta(ge=0, lt=2**31)], ...]
 LeaseSeconds = Annotated[float, Meta(ge=0, le=86400)]
 
 
@@ -26,12 +26,16 @@ class ManifestGroup(NamedTuple):
     blocks: BlockIds
 
 
-class Manifest(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """The description of a lease: its blocks, and where their owner is. Whoever holds it can read them.
+class StoredGroup(NamedTuple):
+    """A ManifestGroup as a manifest keeps it. Only a hand-made one has a tuple."""
 
-    `lease.manifest` is complete. `Manifest(address=connector.address, key=key)` may be written before the
-    offer of that key, in any process; the reader then asks the owner for the rest.
-    """
+    name: str
+    layout: KVLayout
+    blocks: BlockArray | BlockIds
+
+
+class _StoredManifest(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A Manifest's fields. Its block lists are kept as BlockArrays, until a user asks for a tuple."""
 
     address: str
     key: Key | None = None
@@ -45,6 +49,22 @@ class Manifest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     growing: bool = False  # unless it is `ready`, the reader asks the owner for the later blocks
     attached: bool = False  # the offer had an attachment, which comes with the confirmation
     by_rank: bool = False  # the offer had `readers=None`, so it awaits only its neighbours
+
+
+class Manifest(_StoredManifest, frozen=True, kw_only=True):
+    """The description of a lease: its blocks, and where their owner is. Whoever holds it can read them.
+
+    `lease.manifest` is complete. `Manifest(address=connector.address, key=key)` may be written before the
+    offer of that key, in any process; the reader then asks the owner for the rest.
+    """
+
+    @property
+    def blocks(self) -> BlockIds:
+        return as_tuple(super().blocks)
+
+    @property
+    def groups(self) -> tuple[ManifestGroup, ...]:
+        return tuple(ManifestGroup(name, layout, as_tuple(blocks)) for name, layout, blocks in super().groups)
 
     def to_bytes(self) -> bytes:
         """Serialize it, to send it to a reader by any means."""
@@ -63,14 +83,15 @@ class Manifest(Struct, frozen=True, kw_only=True, omit_defaults=True):
             raise ProtocolError(f"these bytes are not a manifest: {error.message}") from None
 
 
-def groups_of(manifest: Manifest) -> Sequence[ManifestGroup]:
+def groups_of(manifest: Manifest) -> Sequence[StoredGroup]:
     """Its groups, of which a lone pool is the one named "". A manifest that has only a key has none."""
-    if manifest.layout and not manifest.groups:
-        return [ManifestGroup("", manifest.layout, manifest.blocks)]
-    return manifest.groups
+    stored = super(Manifest, manifest)
+    if manifest.layout and not stored.groups:
+        return [StoredGroup("", manifest.layout, stored.blocks)]
+    return cast(Sequence[StoredGroup], stored.groups)
 
 
-def fields_for(groups: Sequence[ManifestGroup]) -> dict[str, Any]:
+def fields_for(groups: Sequence[StoredGroup]) -> dict[str, Any]:
     """The fields of the Manifest that has these groups."""
     if len(groups) == 1 and not groups[0].name:
         return {"layout": groups[0].layout, "blocks": groups[0].blocks, "groups": ()}
@@ -82,7 +103,7 @@ class GroupMessage(Struct, frozen=True):
 
     name: GroupName
     layout: LayoutMessage
-    blocks: BlockIds
+    blocks: Raw  # BlockIds, for `unpack`
 
 
 class ManifestMessage(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -106,29 +127,54 @@ class ManifestMessage(Struct, frozen=True, kw_only=True, omit_defaults=True):
     by_rank: bool = False
 
     @classmethod
-    def of(cls, manifest: Manifest) -> "ManifestMessage":
+    def of(cls, manifest: Manifest, version: int = 1) -> "ManifestMessage":
+        """The message for a peer of this protocol. From 2 on it uses `groups`, which decodes to arrays."""
         fields = msgspec.structs.asdict(manifest)
-        if (feature := _newer_feature(manifest)) and (groups := groups_of(manifest)):
-            refused = dataclasses.replace(groups[0].layout, page_format=feature + NEEDS_PROTOCOL_2)
-            messages = (GroupMessage(name, LayoutMessage.of(each), blocks) for name, each, blocks in groups)
-            fields |= {"layout": LayoutMessage.of(refused), "blocks": (), "groups": tuple(messages)}
-        elif isinstance(manifest.layout, KVLayout):  # another, being hand-made, is the reader's to check
-            fields["layout"] = LayoutMessage.of(manifest.layout)
+        feature = _newer_feature(manifest)
+        if (feature or version > 1) and (groups := groups_of(manifest)):
+            messages = (
+                GroupMessage(name, LayoutMessage.of(each), _packed(blocks)) for name, each, blocks in groups
+            )
+            fields |= {"layout": None, "blocks": (), "groups": tuple(messages)}
+            if version == 1:
+                refused = dataclasses.replace(groups[0].layout, page_format=feature + NEEDS_PROTOCOL_2)
+                fields["layout"] = LayoutMessage.of(refused)
+        else:
+            if isinstance(manifest.layout, KVLayout):  # another, being hand-made, is the reader's to check
+                fields["layout"] = LayoutMessage.of(manifest.layout)
+            if isinstance(fields["blocks"], BlockArray):
+                fields["blocks"] = _packed(fields["blocks"]) if fields["blocks"] else ()
         return cls(**fields)
 
     def to_manifest(self) -> Manifest:
+        """Raises ProtocolError if a block list is malformed."""
         fields = msgspec.structs.asdict(self)
         fields["layout"] = self.layout.to_layout() if self.layout else None
         if self.groups:
-            groups = [ManifestGroup(each.name, each.layout.to_layout(), each.blocks) for each in self.groups]
+            groups = [
+                StoredGroup(each.name, each.layout.to_layout(), BlockArray(unpack(each.blocks)))
+                for each in self.groups
+            ]
             fields |= fields_for(groups)
+        elif isinstance(fields["blocks"], Raw):
+            fields["blocks"] = BlockArray(unpack(fields["blocks"]))
         return Manifest(**fields)
 
 
+class _SerializedManifest(ManifestMessage, frozen=True, kw_only=True):
+    """What `to_bytes` wrote. That is for any release to read, so a lone pool's list is in `blocks`."""
+
+    blocks: Raw = ()  # type: ignore[assignment]
+
+
+def _packed(blocks: BlockArray | BlockIds) -> Raw:
+    return pack(blocks.array) if isinstance(blocks, BlockArray) else Raw(encode(blocks))
+
+
 def _newer_feature(manifest: Manifest) -> str:
-    if manifest.groups:
+    if super(Manifest, manifest).groups:
         return "groups"
     return "a growing lease" if manifest.growing else "an attachment" if manifest.attached else ""
 
 
-_DECODER = msgspec.msgpack.Decoder(ManifestMessage)
+_DECODER = msgspec.msgpack.Decoder(_SerializedManifest)

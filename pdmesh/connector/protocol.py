@@ -7,16 +7,17 @@ from typing import Annotated, Literal
 import numpy as np
 from msgspec import Meta, Raw, Struct
 
-from pdmesh.connector.manifest import BlockIds, Key, LeaseId, ManifestMessage
+from pdmesh.connector.manifest import Key, LeaseId, ManifestMessage
 from pdmesh.control.messages import Budget, GroupName, Method
 from pdmesh.data.plan import Blocks
 
 MAX_ATTACHMENT_BYTES = 1 << 20
 LAST_POSITION = 2**31 - 1
+CRC_WORDS = 640  # zlib gives up the GIL for more than 5 KiB, and beside a busy thread that costs 5 ms
 
 Position = Annotated[int, Meta(ge=0, lt=LAST_POSITION + 1)]
 LoadId = Annotated[str, Meta(max_length=32)]
-Named = dict[GroupName, BlockIds]  # the blocks that a growing lease has gained
+Named = dict[GroupName, Raw]  # the blocks that a growing lease has gained, each list for `unpack`
 # Why a reader lets a lease go: it has read, and asks for confirmation; its load takes nothing from this
 # owner; it does not want the KV, or has failed; or the KV does not go with its own.
 Reason = Literal["read", "unneeded", "declined", "refused"]
@@ -108,7 +109,9 @@ def digest(groups: Mapping[str, Blocks]) -> int:
     for name in sorted(groups):
         if name:
             crc = zlib.crc32(f"{name}\0{len(groups[name])}\0".encode(), crc)
-        crc = zlib.crc32(groups[name].astype("<i8", copy=False).data, crc)
+        words = groups[name].astype("<i8", copy=False).data
+        for start in range(0, len(words), CRC_WORDS):
+            crc = zlib.crc32(words[start : start + CRC_WORDS], crc)
     return crc
 
 

@@ -8,8 +8,9 @@ from typing import Any
 import msgspec
 
 from pdmesh.connector.arguments import BlockLists, block_lists, check_group, checked_attachment
+from pdmesh.connector.block_list import BlockArray
 from pdmesh.connector.future import check_may_block, on_loop
-from pdmesh.connector.manifest import Manifest, ManifestGroup, fields_for
+from pdmesh.connector.manifest import Manifest, StoredGroup, fields_for
 from pdmesh.connector.owner.lease_table import Outcome
 from pdmesh.connector.owner.offer import Offer
 from pdmesh.data.device import After
@@ -135,7 +136,7 @@ class Lease:
 def manifest_fields(offer: Offer) -> dict[str, Any]:
     """The fields of a Manifest that name the offer's blocks so far."""
     return fields_for(
-        [ManifestGroup(name, each.layout, tuple(each.blocks.tolist())) for name, each in offer.groups.items()]
+        [StoredGroup(name, each.layout, BlockArray(each.blocks)) for name, each in offer.groups.items()]
     )
 
 

@@ -9,6 +9,7 @@ from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass
 
 from pdmesh.connector import protocol
+from pdmesh.connector.block_list import pack
 from pdmesh.connector.owner.lease_table import LeaseRecord, Outcome
 from pdmesh.connector.owner.offered_group import OfferedGroup
 from pdmesh.connector.protocol import Ready
@@ -163,10 +164,10 @@ class Offer:
                 changed.clear()
                 self._check_open("sealed")
                 sealed = self.sealed  # before the lists are read, since another thread extends them
-                named = {name: group.blocks[sent[name] :].tolist() for name, group in self.groups.items()}
-                if named := {name: tuple(blocks) for name, blocks in named.items() if blocks}:
+                named = {name: group.blocks[sent[name] :] for name, group in self.groups.items()}
+                if named := {name: blocks for name, blocks in named.items() if len(blocks)}:
                     sent |= {name: sent[name] + len(blocks) for name, blocks in named.items()}
-                    yield named
+                    yield {name: pack(blocks) for name, blocks in named.items()}
                 if sealed:
                     return
                 await changed.wait()

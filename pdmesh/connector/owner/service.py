@@ -125,7 +125,7 @@ class Owner:
                 del self._awaiting_key[key]
         self._visit(session, record.id)
         _, lease = self._offers[record.id]
-        yield ManifestMessage.of(lease.manifest)
+        yield ManifestMessage.of(lease.manifest, session.version)
 
     async def _follow(
         self, session: Session, follow: protocol.Follow

@@ -4,10 +4,8 @@ import asyncio
 import secrets
 from collections.abc import Mapping
 
-import numpy as np
-
 from pdmesh.connector import protocol
-from pdmesh.connector.block_list import BlockList
+from pdmesh.connector.block_list import BlockList, as_array, unpack
 from pdmesh.connector.manifest import Manifest, groups_of
 from pdmesh.connector.reader.context import LoadSpec, ReaderContext
 from pdmesh.connector.reader.links import PooledLink
@@ -46,7 +44,7 @@ class LeasePump:
         self._named: dict[str, BlockList] = {}  # every group of the lease, read or not
         self._pumps: list[SlicePump] = []
         for name, layout, blocks in groups_of(manifest):
-            named = self._named[name] = BlockList(np.array(blocks, dtype=np.int64))
+            named = self._named[name] = BlockList(as_array(blocks))
             if name in shares and (len(spec.into[name]) or spec.skip[name]):
                 source = Source(manifest.lease, self.load_id, name, layout, named)
                 self._pumps.append(SlicePump(context, source, shares[name], spec))
@@ -99,7 +97,7 @@ class LeasePump:
                 for name, blocks in reply.items():
                     if name not in self._named:
                         raise ProtocolError("the owner names blocks of a group that its manifest lacks")
-                    self._named[name].extend(blocks)
+                    self._named[name].extend(unpack(blocks))
                 run.changed.set()
         self._check_lengths()
         self._sealed = True
