@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Annotated, Any, NamedTuple, cast
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 from msgspec import Meta, Raw, Struct
@@ -59,11 +59,11 @@ class Manifest(_StoredManifest, frozen=True, kw_only=True):
     """
 
     @property
-    def blocks(self) -> BlockIds:
+    def blocks(self) -> BlockIds:  # type: ignore[misc]
         return as_tuple(super().blocks)
 
     @property
-    def groups(self) -> tuple[ManifestGroup, ...]:
+    def groups(self) -> tuple[ManifestGroup, ...]:  # type: ignore[misc]
         return tuple(ManifestGroup(name, layout, as_tuple(blocks)) for name, layout, blocks in super().groups)
 
     def to_bytes(self) -> bytes:
@@ -83,12 +83,18 @@ class Manifest(_StoredManifest, frozen=True, kw_only=True):
             raise ProtocolError(f"these bytes are not a manifest: {error.message}") from None
 
 
+def _stored(manifest: Manifest) -> Any:
+    """Its fields themselves, past the properties that make tuples of them."""
+    return super(Manifest, manifest)
+
+
 def groups_of(manifest: Manifest) -> Sequence[StoredGroup]:
     """Its groups, of which a lone pool is the one named "". A manifest that has only a key has none."""
-    stored = super(Manifest, manifest)
-    if manifest.layout and not stored.groups:
+    stored = _stored(manifest)
+    groups: Sequence[StoredGroup] = stored.groups
+    if manifest.layout and not groups:
         return [StoredGroup("", manifest.layout, stored.blocks)]
-    return cast(Sequence[StoredGroup], stored.groups)
+    return groups
 
 
 def fields_for(groups: Sequence[StoredGroup]) -> dict[str, Any]:
@@ -172,7 +178,7 @@ def _packed(blocks: BlockArray | BlockIds) -> Raw:
 
 
 def _newer_feature(manifest: Manifest) -> str:
-    if super(Manifest, manifest).groups:
+    if _stored(manifest).groups:
         return "groups"
     return "a growing lease" if manifest.growing else "an attachment" if manifest.attached else ""
 
