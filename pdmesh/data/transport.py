@@ -8,13 +8,24 @@ import contextlib
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import Enum
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
+
+import torch
 
 from pdmesh.address import Address
 from pdmesh.config.schema import TransferConfig
-from pdmesh.data.memory import Region
+from pdmesh.data.memory import HOST, Region
 from pdmesh.data.plan import Blocks, Geometry, Pages
+from pdmesh.data.slots import (
+    BUCKET_BYTES,
+    ENTRY_BYTES,
+    LeaseSlots,
+    bucket_offset,
+    entry_contents,
+    entry_offset,
+)
 from pdmesh.errors import ProtocolError, TransferError
 from pdmesh.tasks import uninterruptible
 from pdmesh.threads import Executor, in_thread
@@ -23,6 +34,7 @@ SLICE_BYTES = 8 << 20  # a link's `slice_bytes`, unless it says otherwise
 SMALL_BYTES = 1 << 20  # a read of up to this much never queues behind a larger one
 GRACE_SECONDS = 1.0  # for a cancelled read to end by itself, before it is cut off
 
+T = TypeVar("T")
 RequestT = TypeVar("RequestT")  # the handshake's request, from the reader
 ReplyT = TypeVar("ReplyT")  # the owner's reply to it
 Disconnect = Callable[[], None]  # frees what the owner holds for one reader
@@ -41,6 +53,8 @@ class TransportContext:
     # The blocks at these positions of a lease, if it is open and they are ready in these layers; otherwise
     # LeaseLost or ProtocolError. Any thread may call it.
     leased: Callable[[str, int, range, range], Blocks]  # (lease, group, layers, positions)
+    slots: LeaseSlots = field(default_factory=LeaseSlots)  # for peers to read; not among `regions`
+    device: torch.device = HOST  # of the pools, also when the memory above is their staging
 
 
 class Read(NamedTuple):
@@ -68,6 +82,21 @@ class Read(NamedTuple):
         return Pages(geometry, self.layers, self.blocks, self.heads)
 
 
+class Confirmation(NamedTuple):
+    """A reader's question, once it has the bytes, whether their lease still holds."""
+
+    token: bytes  # to look for in the owner's slots
+    release: bytes  # a message for the owner, to be delivered only if the token is there
+
+
+class Verdict(Enum):
+    """A link's answer to a Confirmation."""
+
+    UNKNOWN = 0  # the token was not found, so only the owner's control port can tell
+    INTACT = 1  # the lease held, and the release is left to the caller
+    RELEASED = 2  # the lease held, and the release is on its way
+
+
 class Breakage(NamedTuple):
     """Why a link is broken. "closed" is this end's own doing, and says nothing about the path."""
 
@@ -86,6 +115,8 @@ class Link(ABC):
     # A load looks at these two before each read, so a link may change them as it goes.
     slice_bytes: int = SLICE_BYTES  # the most that one read carries, unless a single page is larger
     window: int = 4  # how many reads one group of a load keeps in flight
+    confirms: bool = False  # it reaches the owner's slots, which an owner of protocol 1 does not have
+    inline_bytes: int = 0  # the most that `read_inline` may be given now
 
     @property
     def broken(self) -> bool:
@@ -98,6 +129,32 @@ class Link(ABC):
         So a cancelled read waits. After GRACE_SECONDS it is cut off: alone if the transport can do that, and
         otherwise by `abort`. A read that makes no progress for `silence_seconds` fails.
         """
+
+    async def read_slots(self, offset: int, nbytes: int) -> bytes | None:
+        """These bytes of the owner's slots, as they are now; or None, if this link cannot read them.
+
+        A one-sided link that `confirms` need implement only this. It fails as `read` does.
+        """
+        return None
+
+    async def confirm(self, confirmation: Confirmation) -> Verdict:
+        """Look for the token. Call it only once every read of that lease has returned."""
+        bucket = await self.read_slots(bucket_offset(confirmation.token), BUCKET_BYTES)
+        return Verdict.INTACT if bucket and confirmation.token in bucket else Verdict.UNKNOWN
+
+    async def read_and_confirm(self, read: Read, confirmation: Confirmation) -> Verdict:
+        """The whole of a one-slice load. A link may do it in one step, but looks for the token last."""
+        await self.read(read)
+        return await self.confirm(confirmation)
+
+    def read_inline(self, read: Read, confirmation: Confirmation) -> Verdict:
+        """`read_and_confirm` on the event loop, for a link whose small reads wait for nobody."""
+        raise NotImplementedError
+
+    async def find(self, key: bytes) -> bytes | None:
+        """The entry with this key's hash in the owner's slots, if this link can read them and it is there."""
+        entry = await self.read_slots(entry_offset(key), ENTRY_BYTES)
+        return entry_contents(key, entry) if entry else None
 
     @abstractmethod
     def abort(self) -> None:
@@ -136,6 +193,9 @@ class Transport(ABC, Generic[RequestT, ReplyT]):
         """Admit a reader, or raise Unavailable. Returns the reply, and a callback for when the reader is
         gone, which is called exactly once.
         """
+
+    def deliver_releases(self, reply: ReplyT, deliver: Callable[[bytes], None]) -> None:
+        """If links carry releases, pass those of the reader that got `reply` to `deliver`, on the loop."""
 
     @abstractmethod
     async def connect(self, host: str, handshake: Callable[[RequestT], Awaitable[ReplyT]]) -> Link:
@@ -193,12 +253,16 @@ class ThreadedLink(Link):
         """Runs on a worker thread. An OSError breaks the link, unless `cutoff` has fired."""
 
     async def read(self, read: Read) -> None:
+        await self._on_thread(lambda cutoff: self._read(read, cutoff), read.into.nbytes)
+
+    async def _on_thread(self, job: Callable[[Cutoff], T], nbytes: int) -> T:
+        """Run a job that moves `nbytes`, by the rules of `read` and `_read`."""
         self._raise_if_broken()
         ended = asyncio.Event()
         cutoff = Cutoff()
-        executor = self._small if read.into.nbytes <= SMALL_BYTES else self._large
+        executor = self._small if nbytes <= SMALL_BYTES else self._large
         try:
-            work = executor.submit(lambda: self._run(read, cutoff))
+            work = executor.submit(lambda: self._run(job, cutoff))
         except RuntimeError as error:  # no thread can be had. As "closed", a load would retry without end
             self._break(Breakage("error", str(error)))
             raise TransferError(str(error)) from None
@@ -211,16 +275,17 @@ class ThreadedLink(Link):
                 work.add_done_callback(lambda _: self._loop.call_soon_threadsafe(overdue.cancel))
                 await uninterruptible(ended.wait())
             raise
-        work.result()
+        return work.result()
 
-    def _run(self, read: Read, cutoff: Cutoff) -> None:
+    def _run(self, job: Callable[[Cutoff], T], cutoff: Cutoff) -> T:
         self._raise_if_broken()
         try:
-            self._read(read, cutoff)
+            return job(cutoff)
         except OSError as error:
             if not cutoff.fired:
                 self._fail(error)
                 self._raise_if_broken()
+            raise  # to nobody, since the read was cancelled
 
     def _fail(self, error: OSError) -> None:
         """Break the link because of `error`. Any thread may call it."""

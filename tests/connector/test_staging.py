@@ -8,9 +8,9 @@ import torch
 
 from pdmesh import ConfigError, Connector, KVPool, LeaseLost, TransferError
 from pdmesh.connector.reader.slices import SliceSchedule
-from pdmesh.data import tcp
 from pdmesh.data.memory import Memory
 from pdmesh.data.staging.receive import SLOTS
+from pdmesh.data.tcp.link import TcpLink
 from tests.connector.conformance import connected
 from tests.pools import LAYOUT, filled, refill, same, untouched
 from tests.waiting import until
@@ -186,7 +186,7 @@ async def test_a_lease_that_waits_for_its_second_reader_stops_no_other(length):
 @pytest.fixture
 def stall(monkeypatch):
     """Holds each TCP read of a lease in `leases`, and lists it in `reads`, until `over` is set."""
-    stall, read = SimpleNamespace(leases=set(), reads=[], over=threading.Event()), tcp._TcpLink._read
+    stall, read = SimpleNamespace(leases=set(), reads=[], over=threading.Event()), TcpLink._read
 
     def held(link, taken, *more):
         if taken.lease in stall.leases:
@@ -194,7 +194,7 @@ def stall(monkeypatch):
             assert stall.over.wait(30)
         read(link, taken, *more)
 
-    monkeypatch.setattr(tcp._TcpLink, "_read", held)
+    monkeypatch.setattr(TcpLink, "_read", held)
     return stall
 
 

@@ -11,6 +11,7 @@ import pytest
 
 from pdmesh import KVPool, TransferError, Unavailable
 from pdmesh.data import iovec, pipes, tcp
+from pdmesh.data.tcp import wire
 from tests.data.conformance import LARGE, LEASE, Conformance
 from tests.pools import LAYOUT, contents, filled, open_descriptors, same
 from tests.waiting import until
@@ -25,7 +26,7 @@ async def dialled(port, sign):
     """A connection to a data port that has answered its challenge with `sign`, and that answer."""
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     with contextlib.closing(writer):
-        writer.write(sent := sign(await reader.readexactly(tcp.CHALLENGE_BYTES)))
+        writer.write(sent := sign(await reader.readexactly(wire.CHALLENGE_BYTES)))
         yield reader, writer, sent
 
 
@@ -34,14 +35,14 @@ class TestTcp(Conformance):
 
     async def test_only_a_fresh_signature_by_an_admitted_reader_opens_a_connection(self):
         async with self.ends(filled(), KVPool(LAYOUT, 8), [1]) as ends:
-            reply, disconnect = ends.owner.accept(tcp.TcpHandshakeRequest())
+            reply, disconnect = ends.owner.accept(wire.TcpHandshakeRequest())
 
             async def status(sign):
                 async with dialled(reply.port, sign) as (reader, _, sent):
                     return await reader.read(1), sent
 
             admitted, overheard = await status(reply.admission)
-            assert admitted == tcp.OK
+            assert admitted == wire.OK
             assert reply.key not in overheard
             assert (await status(lambda _: overheard))[0] == b""
             assert (await status(dataclasses.replace(reply, key=bytes(32)).admission))[0] == b""
@@ -51,10 +52,10 @@ class TestTcp(Conformance):
             await (await ends.connect()).read(ends.read([0]))
 
     async def test_idle_strangers_take_no_thread_and_keep_no_reader_out(self, monkeypatch):
-        monkeypatch.setattr(tcp, "MAX_UNAUTHENTICATED", 4)
-        monkeypatch.setattr(tcp, "MAX_CONNECTIONS", 4)
+        monkeypatch.setattr(tcp.transport, "MAX_UNAUTHENTICATED", 4)
+        monkeypatch.setattr(tcp.transport, "MAX_CONNECTIONS", 4)
         async with self.ends(filled(), KVPool(LAYOUT, 8), [1]) as ends, contextlib.AsyncExitStack() as stack:
-            reply, disconnect = ends.owner.accept(tcp.TcpHandshakeRequest())
+            reply, disconnect = ends.owner.accept(wire.TcpHandshakeRequest())
             stack.callback(disconnect)
             for _ in range(10):
                 await stack.enter_async_context(dialled(reply.port, lambda _: b""))
@@ -64,20 +65,20 @@ class TestTcp(Conformance):
     @pytest.mark.parametrize("bounds", [(0, 1, 0, 1, 0, 5), (1, 1, 0, 1, 0, 1), (0, 1, 1, 0, 0, 1)])
     async def test_a_request_for_no_such_pages_is_refused(self, bounds):
         async with self.ends(filled(), KVPool(LAYOUT, 8), [1]) as ends:
-            reply, disconnect = ends.owner.accept(tcp.TcpHandshakeRequest())
+            reply, disconnect = ends.owner.accept(wire.TcpHandshakeRequest())
             async with dialled(reply.port, reply.admission) as (reader, writer, _):
-                writer.write(tcp.REQUEST.pack(b"", *bounds))
-                assert await reader.readexactly(2) == tcp.OK + tcp.REFUSED
+                writer.write(wire.REQUEST.pack(b"", *bounds))
+                assert await reader.readexactly(2) == wire.OK + wire.REFUSED
                 disconnect()
                 assert await reader.read() == b""
 
     async def test_a_request_for_no_such_group_is_refused(self):
         async with self.ends([filled(), filled()], KVPool(LAYOUT, 8), [1]) as ends:
-            reply, disconnect = ends.owner.accept(tcp.TcpHandshakeRequest())
+            reply, disconnect = ends.owner.accept(wire.TcpHandshakeRequest())
             ends.stack.callback(disconnect)
             async with dialled(reply.port, reply.admission) as (reader, writer, _):
-                writer.write(tcp.REQUEST.pack(b"", 0, 1, 0, 1, 0, 1) + b"\0\0\0\2")
-                assert await reader.readexactly(2) == tcp.OK + tcp.REFUSED
+                writer.write(wire.REQUEST.pack(b"", 0, 1, 0, 1, 0, 1) + b"\0\0\0\2")
+                assert await reader.readexactly(2) == wire.OK + wire.REFUSED
 
     async def test_a_read_fails_once_the_owner_is_gone(self):
         async with self.ends(filled(), KVPool(LAYOUT, 8), [1]) as ends:
@@ -115,25 +116,25 @@ class TestTcp(Conformance):
             self.ends(source, KVPool(LARGE, 2), range(256)) as ends,
             contextlib.AsyncExitStack() as stack,
         ):
-            reply, disconnect = ends.owner.accept(tcp.TcpHandshakeRequest())
+            reply, disconnect = ends.owner.accept(wire.TcpHandshakeRequest())
             stack.callback(disconnect)
             readers = []
             for _ in range(3):
                 reader, writer, _ = await stack.enter_async_context(dialled(reply.port, reply.admission))
-                writer.write(tcp.REQUEST.pack(LEASE.encode(), 0, 2, 0, 256, 0, 4))
+                writer.write(wire.REQUEST.pack(LEASE.encode(), 0, 2, 0, 256, 0, 4))
                 readers.append(reader)
                 await until(lambda: len(stalled) == len(readers), seconds=20)
             with monkeypatch.context() as patch:
                 patch.setattr(iovec, "_sendmsg", refuse)
                 await (await ends.connect()).read(ends.read([0, 1]))
             for reader in readers:
-                assert await reader.readexactly(2 + len(expected)) == tcp.OK * 2 + expected
+                assert await reader.readexactly(2 + len(expected)) == wire.OK * 2 + expected
         assert same(source, [0, 1], ends.destination, [0, 1])
 
     async def test_out_of_descriptors_the_port_names_the_limit_and_serves_later(self, caplog):
         async with self.ends(filled(), KVPool(LAYOUT, 8), [5]) as ends:
             link = await ends.connect()
-            reply, disconnect = ends.owner.accept(tcp.TcpHandshakeRequest())
+            reply, disconnect = ends.owner.accept(wire.TcpHandshakeRequest())
             ends.stack.callback(disconnect)
             limits = resource.getrlimit(resource.RLIMIT_NOFILE)
             with socket.create_connection(("127.0.0.1", reply.port)) as waiting:

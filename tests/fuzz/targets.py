@@ -15,7 +15,7 @@ from pdmesh.connector import protocol
 from pdmesh.control import messages
 from pdmesh.control.endpoint import Endpoint
 from pdmesh.control.messages import Method
-from pdmesh.data import tcp
+from pdmesh.data.tcp import wire
 from pdmesh.mesh.protocol.messages import MODELS, SET_ROLE, SetRole
 from tests.data.test_tcp import dialled
 from tests.fuzz.values import Dice
@@ -168,13 +168,15 @@ class DataPort:
             self.lease.mark_ready(layers=1)
             self.lease.mark_ready(layers=2, blocks=2)
             self.pages = contents(self.owner.pool, self.BLOCKS).numpy()
-            self.answer, hang_up = self.owner._core.transports.opened["tcp"].accept(tcp.TcpHandshakeRequest())
+            self.answer, hang_up = self.owner._core.transports.opened["tcp"].accept(
+                wire.TcpHandshakeRequest()
+            )
             yield self
             hang_up()
 
     async def admission(self, data):
         """No bytes but the signature open a connection."""
-        given = data.ljust(tcp.ADMISSION.size, b"\0")[: tcp.ADMISSION.size]
+        given = data.ljust(wire.ADMISSION.size, b"\0")[: wire.ADMISSION.size]
         given = self.answer.link + given[16:] if given[0] % 2 else given
         async with dialled(self.answer.port, lambda _: given) as (reader, _, _):
             assert await reader.read(1) == b""
@@ -183,13 +185,13 @@ class DataPort:
         """Each request gets exactly the pages that it names if they are leased and ready, and else none."""
         dice, name = Dice(data), self.lease.manifest.lease.encode()
         async with dialled(self.answer.port, self.answer.admission) as (reader, writer, _):
-            assert await reader.readexactly(1) == tcp.OK
+            assert await reader.readexactly(1) == wire.OK
             for _ in range(1 + dice.below(8)):
                 lease = dice.take(32) if dice.one_in(8) else name
                 bounds = [dice.pick(likely) for likely in ([0, 0, 1], [1, 2, 2, 3, 4, 5]) * 3]
                 if dice.one_in(3):
                     bounds[dice.below(6)] = dice.pick([0, 2, 32, 2**31, 2**32 - 1])
-                writer.write(tcp.REQUEST.pack(lease, *bounds))
+                writer.write(wire.REQUEST.pack(lease, *bounds))
                 layers, positions, heads = spans = list(map(slice, bounds[::2], bounds[1::2]))
                 allowed = (
                     lease == name
@@ -198,10 +200,10 @@ class DataPort:
                     and positions.stop <= min(self.READY[layers])
                     and heads.stop <= LAYOUT.kv_heads
                 )
-                assert (await reader.readexactly(1) == tcp.OK) == allowed
+                assert (await reader.readexactly(1) == wire.OK) == allowed
                 if allowed:
                     expected = self.pages[layers, positions, heads].tobytes()
                     assert await reader.readexactly(len(expected)) == expected
-            writer.write(dice.take(dice.below(tcp.REQUEST.size)))
+            writer.write(dice.take(dice.below(wire.REQUEST.size)))
             writer.write_eof()
             assert await reader.read() == b""

@@ -20,7 +20,7 @@ from pdmesh.address import Address
 from pdmesh.connector.protocol import LINK, LinkRequest
 from pdmesh.control.endpoint import Endpoint
 from pdmesh.control.messages import MAX_FRAME_BYTES, encode
-from pdmesh.data import tcp
+from pdmesh.data.tcp import wire
 from pdmesh.mesh.protocol.kv_transfer import PROBE
 from pdmesh.mesh.protocol.messages import MODELS, Nothing
 from tests.data.test_tcp import dialled
@@ -122,9 +122,9 @@ async def linked(member):
         hello = (await asking.connect(member.address)).hello
     async with Endpoint(secret=OLD, layout=hello.layout, model_id=hello.model_id) as reader:
         peer = await reader.connect(member.address)
-        link = await peer.call(LINK, LinkRequest("tcp", Raw(encode(tcp.TcpHandshakeRequest()))))
+        link = await peer.call(LINK, LinkRequest("tcp", Raw(encode(wire.TcpHandshakeRequest()))))
         with peer.open(PROBE, Nothing()) as offers:
-            yield msgpack.decode(link.answer, type=tcp.TcpHandshakeReply), (await offers.one()).to_manifest()
+            yield msgpack.decode(link.answer, type=wire.TcpHandshakeReply), (await offers.one()).to_manifest()
 
 
 async def test_either_secret_of_a_rotation_is_served(daemon):
@@ -188,7 +188,7 @@ async def test_junk_on_the_data_port(mesh, junk):
 
 async def test_a_wrong_key_on_the_data_port(mesh):
     async with linked(mesh["node"]) as (answer, _), mesh["node"].refusing("data"):
-        forged = tcp.TcpHandshakeReply(answer.port, answer.link, bytes(32), answer.order)
+        forged = wire.TcpHandshakeReply(answer.port, answer.link, bytes(32), answer.order)
         async with dialled(answer.port, forged.admission) as (reader, _, _):
             assert await reader.read(1) == b""
 
@@ -201,9 +201,9 @@ async def test_a_tcp_reader_gets_only_its_leases_blocks(mesh):
     ):
         layout, lease = manifest.layout, manifest.lease.encode()
         for name, start, stop in [(lease, 0, 2), (lease, 1, 2), (b"0" * 32, 0, 1), (lease, 0, 1)]:
-            writer.write(tcp.REQUEST.pack(name, 0, layout.layers, start, stop, 0, layout.kv_heads))
+            writer.write(wire.REQUEST.pack(name, 0, layout.layers, start, stop, 0, layout.kv_heads))
         writer.write_eof()
-        assert await reader.readexactly(5) == tcp.OK + tcp.REFUSED * 2 + tcp.LOST + tcp.OK
+        assert await reader.readexactly(5) == wire.OK + wire.REFUSED * 2 + wire.LOST + wire.OK
         assert len(await reader.read()) == layout.block_bytes
 
 

@@ -18,7 +18,7 @@ from pdmesh.address import Address
 from pdmesh.config.schema import TransferConfig
 from pdmesh.data.pool import KVPool, memory_of
 from pdmesh.data.rdma import perftest
-from pdmesh.data.tcp import choose_congestion_control
+from pdmesh.data.tcp.sockets import choose_congestion_control
 from pdmesh.errors import Unavailable
 from pdmesh.tasks import uninterruptible
 

@@ -11,7 +11,8 @@ import pytest
 from pdmesh import Connector, KVLayout, KVPool, LeaseLost, Manifest, Timeout, TransferError, Unavailable
 from pdmesh.address import Address
 from pdmesh.connector.reader import lease_pump
-from pdmesh.data import iovec, tcp
+from pdmesh.data import iovec
+from pdmesh.data.tcp.link import TcpLink
 from pdmesh.data.transport import SMALL_BYTES
 from tests.connector.conformance import connected
 from tests.pools import LAYOUT, filled, refill, same, untouched
@@ -80,7 +81,7 @@ async def test_a_load_with_no_read_posted_breaks_no_connection_however_late_it_s
         lease, aborted = await prefill.offer([7, 3], ready=False), []
         lease.mark_ready(blocks=1)  # so the load is still following when it is done
         with monkeypatch.context() as patch:
-            patch.setattr(tcp._TcpLink, "abort", lambda link: aborted.append(link))
+            patch.setattr(TcpLink, "abort", lambda link: aborted.append(link))
             await decode.load(lease.manifest, [1])
     assert not aborted
 

@@ -1,9 +1,4 @@
-"""Zero-copy TCP: blocking sockets on worker threads, spliced from one pool and received into the other.
-
-A connection opens with a challenge, which the reader signs with the key from the handshake. So nothing that
-is seen on this port opens another. After that each request gets one status byte and, if that is OK, the
-pages. A request names a lease and positions in it, never an address.
-"""
+"""The TCP transport, and its owner's end: the data port, and a thread for each connection."""
 
 import asyncio
 import contextlib
@@ -11,58 +6,39 @@ import hmac
 import logging
 import secrets
 import socket
-import struct
 import threading
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable
 from typing import Self
 
 from pdmesh.address import Address
-from pdmesh.config.schema import TransferConfig
 from pdmesh.data import iovec
 from pdmesh.data.pipes import PipePool
-from pdmesh.data.plan import Order, Pages, runs
-from pdmesh.data.transport import Cutoff, Disconnect, Link, Read, ThreadedLink, Transport, TransportContext
+from pdmesh.data.plan import Pages, runs
+from pdmesh.data.tcp.link import TcpLink
+from pdmesh.data.tcp.sockets import configure, interrupt
+from pdmesh.data.tcp.wire import (
+    ADMISSION,
+    CHALLENGE_BYTES,
+    GROUP_BYTES,
+    LOST,
+    OK,
+    REFUSED,
+    REQUEST,
+    TcpHandshakeReply,
+    TcpHandshakeRequest,
+)
+from pdmesh.data.transport import Disconnect, Link, Transport, TransportContext
 from pdmesh.descriptors import descriptor_limit
-from pdmesh.errors import ConfigError, LeaseLost, ProtocolError, Unavailable
+from pdmesh.errors import ConfigError, LeaseLost, ProtocolError
 from pdmesh.tasks import Tasks
 from pdmesh.threads import THREAD_LIMITS, in_thread
 
 log = logging.getLogger(__name__)
 
-CHALLENGE_BYTES = 16
-ADMISSION = struct.Struct("!16s32s")  # the link's id, and the signed challenge
-REQUEST = struct.Struct("!32s6I")  # the lease, then start and stop of the layers, positions and heads
-GROUP_BYTES = 4  # the index of a group, which follows a REQUEST if the owner has several
-OK, LOST, REFUSED = b"\0", b"\1", b"\2"  # the status byte
 ACCEPT_RETRY_SECONDS = 0.25
 MAX_CONNECTIONS = 4096
 MAX_UNAUTHENTICATED = 256  # beyond it the oldest is dropped, so idle ones cannot keep a reader out
-
-
-@dataclass(frozen=True)
-class TcpHandshakeRequest:
-    """A reader's request for a link. It needs no field."""
-
-
-@dataclass(frozen=True)
-class TcpHandshakeReply:
-    """The owner's data port, the new link's id and key, and the order in which a page is sent."""
-
-    port: int
-    link: bytes
-    key: bytes = field(repr=False)
-    order: Order  # of the first group
-    more_orders: tuple[Order, ...] | None = None
-
-    @property
-    def orders(self) -> tuple[Order, ...]:
-        return self.order, *(self.more_orders or ())
-
-    def admission(self, challenge: bytes) -> bytes:
-        """The message that opens a connection of this link: its id, and the signed challenge."""
-        return ADMISSION.pack(self.link, hmac.digest(self.key, challenge, "sha256"))
 
 
 class TcpTransport(Transport[TcpHandshakeRequest, TcpHandshakeReply]):
@@ -106,7 +82,7 @@ class TcpTransport(Transport[TcpHandshakeRequest, TcpHandshakeReply]):
             with self._lock:
                 _, link_sockets = self._readers.pop(link)
                 for sock in link_sockets:
-                    _interrupt(sock)
+                    interrupt(sock)
 
         return reply, disconnect
 
@@ -116,7 +92,7 @@ class TcpTransport(Transport[TcpHandshakeRequest, TcpHandshakeReply]):
         reply = await handshake(TcpHandshakeRequest())
         if any(len(set(order)) != 3 for order in reply.orders) or reply.port not in range(65536):
             raise ProtocolError("the peer's TCP handshake makes no sense")
-        link = _TcpLink(Address(host, reply.port), reply, self._context.config)
+        link = TcpLink(Address(host, reply.port), reply, self._context.config)
         try:
             await link.open_first_connection()
         except BaseException:
@@ -131,7 +107,7 @@ class TcpTransport(Transport[TcpHandshakeRequest, TcpHandshakeReply]):
         with self._lock:
             threads = list(self._threads.values())
             for sock in self._threads:
-                _interrupt(sock)
+                interrupt(sock)
         for thread in threads:
             await in_thread(thread.join)
         if self._pipes:
@@ -149,7 +125,7 @@ class TcpTransport(Transport[TcpHandshakeRequest, TcpHandshakeReply]):
             if len(self._unauthenticated) >= MAX_UNAUTHENTICATED:
                 oldest = next(iter(self._unauthenticated))
                 del self._unauthenticated[oldest]
-                _interrupt(oldest)
+                interrupt(oldest)
             self._unauthenticated[sock] = None
             self._tasks.spawn(self._admit(sock))
             await asyncio.sleep(0)  # an accept that is ready does not yield
@@ -227,7 +203,7 @@ class TcpTransport(Transport[TcpHandshakeRequest, TcpHandshakeReply]):
         """Answer one connection's requests until it ends. Runs on that connection's thread."""
         try:
             # From here on, the control plane says when the reader is gone.
-            _configure(sock, receive_timeout=0)
+            configure(sock, receive_timeout=0)
             sock.sendall(OK)
             sender = iovec.Sender(sock, self._pipes)
             size = REQUEST.size + (GROUP_BYTES if len(self._context.sources) > 1 else 0)
@@ -260,133 +236,3 @@ class TcpTransport(Transport[TcpHandshakeRequest, TcpHandshakeReply]):
             return
         sock.sendall(OK, getattr(socket, "MSG_MORE", 0))
         sender.send(runs(Pages(source, layers, blocks, heads), source.order))
-
-
-class _TcpLink(ThreadedLink):
-    """A pool of connections to one owner's data port. Each read has one to itself, and leaves it for the
-    next.
-    """
-
-    def __init__(self, address: Address, reply: TcpHandshakeReply, config: TransferConfig) -> None:
-        super().__init__("tcp", config.streams)
-        self._address = address
-        self._reply = reply
-        self._orders = reply.orders
-        self._silence_seconds = config.silence_seconds
-        self._sockets: set[socket.socket] = set()  # each is closed only when no thread can be using it
-        self._idle: list[socket.socket] = []
-
-    async def open_first_connection(self) -> None:
-        try:
-            await asyncio.wrap_future(self._small.submit(self._add_connection))
-        except (OSError, RuntimeError) as error:  # the second, if no thread can be had
-            raise Unavailable(f"cannot reach the data port at {self._address}: {error}") from None
-
-    def _add_connection(self) -> None:
-        self._idle.append(self._connect(Cutoff()))
-
-    def _connect(self, cutoff: Cutoff) -> socket.socket:
-        sock = socket.socket(self._address.family)
-        with self._lock:
-            self._sockets.add(sock)
-        with self._using(sock, cutoff):
-            sock.settimeout(self._silence_seconds)
-            sock.connect(self._address)
-            if self.broken or cutoff.fired:  # that came too early to interrupt this socket
-                raise ConnectionAbortedError("the link was closed")
-            _configure(sock, self._silence_seconds / iovec.PATIENCE)
-            challenge = b"".join(_receive_byte(sock) for _ in range(CHALLENGE_BYTES))
-            sock.sendall(self._reply.admission(challenge))
-            _receive_byte(sock)
-        return sock
-
-    def _read(self, read: Read, cutoff: Cutoff) -> None:
-        layers, positions, heads = read.layers, read.positions, read.heads
-        bounds = (layers.start, layers.stop, positions.start, positions.stop, heads.start, heads.stop)
-        if read.group >= len(self._orders):
-            raise ProtocolError("the owner has no such group")
-        group = read.group.to_bytes(GROUP_BYTES) if len(self._orders) > 1 else b""
-        try:
-            sock = self._idle.pop()
-        except IndexError:
-            sock = self._connect(cutoff)
-        with self._using(sock, cutoff):
-            sock.sendall(REQUEST.pack(read.lease.encode(), *bounds) + group)
-            into = runs(read.into, self._orders[read.group])  # while the owner plans its side
-            status = _receive_byte(sock)
-            if status == OK:
-                iovec.receive(sock, into)
-        self._idle.append(sock)
-        if status == LOST:
-            raise LeaseLost("the lease is no longer open")
-        if status != OK:
-            raise ProtocolError("the owner refused the read: those pages are not ready, or not in the lease")
-
-    @contextlib.contextmanager
-    def _using(self, sock: socket.socket, cutoff: Cutoff) -> Iterator[None]:
-        """Block on `sock`. If `cutoff` fires, that connection alone is closed, and this raises OSError."""
-        try:
-            if self.broken:
-                raise ConnectionAbortedError("the link was closed")
-            with cutoff.by(lambda: _interrupt(sock)):
-                yield
-        except (BlockingIOError, TimeoutError):
-            raise TimeoutError(f"no byte came for {self._silence_seconds:g} s") from None
-        finally:
-            if cutoff.fired:
-                with self._lock:
-                    self._sockets.remove(sock)
-                    sock.close()
-                self._small.try_submit(self._replace_connection)
-                raise ConnectionAbortedError("the read was cancelled")
-
-    def _replace_connection(self) -> None:
-        """No load waits for this. So a silent port is noticed even if every load gives up before then."""
-        try:
-            self._add_connection()
-        except OSError as error:
-            self._fail(error)
-
-    def _wake_threads(self) -> None:
-        for sock in self._sockets:
-            _interrupt(sock)
-
-    async def close(self) -> None:
-        try:
-            await super().close()
-        finally:
-            for sock in self._sockets:
-                sock.close()
-
-
-def _receive_byte(sock: socket.socket) -> bytes:
-    if byte := iovec.patiently(lambda: sock.recv(1)):
-        return byte
-    raise ConnectionError("the peer closed the connection")
-
-
-def _interrupt(sock: socket.socket) -> None:
-    """Wake whichever thread is blocked on `sock`. Closing it would not, and late bytes would still land."""
-    with contextlib.suppress(OSError):
-        sock.shutdown(socket.SHUT_RDWR)
-
-
-def _configure(sock: socket.socket, receive_timeout: float) -> None:
-    """Make `sock` blocking, with a timeout on each receive unless that is zero.
-
-    `settimeout` would make it non-blocking underneath, and MSG_WAITALL would then return early.
-    """
-    sock.setblocking(True)
-    timeval = struct.pack("ll", int(receive_timeout), int(receive_timeout % 1 * 1e6))
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeval)
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    choose_congestion_control(sock)
-
-
-def choose_congestion_control(sock: socket.socket) -> str | None:
-    """Replace BBR, whose pacing slows bursts on a fast link, if allowed. Returns what replaced it."""
-    with contextlib.suppress(AttributeError, OSError):
-        if sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16).startswith(b"bbr"):
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"cubic")
-            return "cubic"
-    return None
