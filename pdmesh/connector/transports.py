@@ -19,6 +19,7 @@ from pdmesh.data.plan import Blocks, Geometry
 from pdmesh.data.pool import KVPool, memory_of
 from pdmesh.data.rdma import RdmaTransport
 from pdmesh.data.shm import ShmTransport
+from pdmesh.data.slots import LeaseSlots
 from pdmesh.data.staging.copier import Copier
 from pdmesh.data.staging.receive import SLOTS, ReceiveStaging
 from pdmesh.data.staging.send import SendStaging, staging_blocks
@@ -48,6 +49,7 @@ class Transports:
         self.staged: set[str] = set()  # those that go through host memory
         self.receive_staging: ReceiveStaging | None = None
         self.send_staging: list[SendStaging] = []  # by group
+        self.slots = LeaseSlots()
         self.copier = Copier(device) if config.force_staging or device.type == "cuda" else None
         self._memories = [memory_of(pool) for pool in pools.values()]
         self._config = config
@@ -91,7 +93,7 @@ class Transports:
             regions = join_regions(region for memory in self._memories for region in memory.regions)
             check = functools.partial(leased, staged=False)
             try:
-                return await transport.open(TransportContext(sources, regions, listen, self._config, check))
+                return await transport.open(self._context(sources, regions, listen, check))
             except Unavailable:
                 if not self.copier:
                     raise
@@ -100,10 +102,20 @@ class Transports:
             await self._allocate_staging()
         check = functools.partial(leased, staged=True)
         opened = await transport.open(
-            TransportContext(self._staging_sources, self._staging_regions, listen, self._config, check)
+            self._context(self._staging_sources, self._staging_regions, listen, check)
         )
         self.staged.add(transport.name)
         return opened
+
+    def _context(
+        self,
+        sources: list[Geometry],
+        regions: Sequence[Region],
+        listen: Address,
+        leased: Callable[..., Blocks],
+    ) -> TransportContext:
+        device = self._memories[0].device
+        return TransportContext(sources, regions, listen, self._config, leased, self.slots, device)
 
     async def prepare(self, name: str) -> None:
         """Allocate what a link over this transport needs at this end, or raise Unavailable."""
