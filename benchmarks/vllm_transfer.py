@@ -2,15 +2,20 @@
 
 Run it with the Python of `tests/vllm/setup`, under benchmarks/isolated. The model has Llama 3 8B's KV,
 128 KiB a token, and next to no other weights. Prefill answers from its prefix cache, and decode has none.
+Each pair is timed idle, and then while both of its servers compute other requests.
 """
 
 import argparse
 import contextlib
+import itertools
 import os
 import signal
 import statistics
 import sys
 import tempfile
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -39,14 +44,18 @@ FIGURES = {
 }
 # From a request's arrival in decode's scheduler until it may run. No connector has a hand in this clock.
 WAIT = "request_queue_time_seconds"
+# What busy servers do meanwhile: prefill computes one new prompt after another, and decode writes streams.
+OTHER_CLIENTS, OTHER_PROMPT_TOKENS = 2, 128
+STREAMS, STREAM_TOKENS = 4, 1024
 
 
 class Pair:
     def __init__(self, stack: contextlib.ExitStack, name: str, model: str, folder: Path, tokens: int) -> None:
         config, environment = CONTENDERS[name]
         self.own_clock, self.moved = FIGURES[config["kv_connector"]]
-        flags = ("--dtype", "bfloat16", "--max-model-len", tokens + 32)
-        flags += ("--kv-cache-memory-bytes", (2 * tokens + 512) * TOKEN_BYTES)
+        flags = ("--dtype", "bfloat16", "--max-model-len", max(tokens, STREAM_TOKENS) + BLOCK)
+        flags += ("--kv-cache-memory-bytes", (2 * tokens + STREAMS * STREAM_TOKENS) * TOKEN_BYTES)
+        self._salts = itertools.count()
 
         def server(role: str, *more: str) -> Server:
             ports = {
@@ -75,6 +84,28 @@ class Pair:
         self.prefill.signal(number)
         self.decode.signal(number)
 
+    @contextlib.contextmanager
+    def busy(self) -> Iterator[None]:
+        """Inside the block, neither server is ever without a request to compute."""
+        done = threading.Event()
+
+        def prompt() -> None:
+            while not done.is_set():
+                salt = str(next(self._salts))
+                self.prefill.post({"prompt": [2] * OTHER_PROMPT_TOKENS, "max_tokens": 1, "cache_salt": salt})
+
+        body = {"model": "model", "prompt": [2], "max_tokens": STREAM_TOKENS, "ignore_eos": True}
+        with ThreadPoolExecutor() as threads, contextlib.ExitStack() as streams:
+            streams.callback(done.set)
+            clients = [threads.submit(prompt) for _ in range(OTHER_CLIENTS)]
+            for _ in range(STREAMS):
+                streams.enter_context(self.decode.open("/v1/completions", {**body, "stream": True}))
+            until(lambda: self.decode.metrics()("num_requests_running") == STREAMS, "the streams")
+            yield
+        for client in clients:
+            client.result()
+        until(lambda: not self.decode.metrics()("num_requests_running"), "the streams' end")
+
     def transfer(self, tokens: int) -> tuple[float, float]:
         """Seconds, by vLLM's clock and by the connector's own."""
         # Two tokens in the last block: both connectors move all of it, and prefill computes next to nothing.
@@ -93,6 +124,7 @@ class Pair:
 
         until(reported, "decode's figures")
         assert rise("prompt_tokens_by_source_total", source="external_kv_transfer") >= length - 1
+        assert rise(f"{WAIT}_count") == 1, "a stream has ended: lower --repeats"
         assert rise(self.moved) == tokens * TOKEN_BYTES
         return rise(f"{WAIT}_sum"), rise(f"{self.own_clock}_sum")
 
@@ -102,15 +134,17 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, nargs="+", default=[128, 1024])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     arguments = parser.parse_args()
     if any(tokens < BLOCK or tokens % BLOCK for tokens in arguments.tokens):
         parser.error(f"--tokens must be multiples of {BLOCK}")
-    samples = {name: {tokens: [] for tokens in arguments.tokens} for name in CONTENDERS}
+    cases = [(busy, tokens) for busy in (False, True) for tokens in arguments.tokens]
+    samples = {name: {case: [] for case in cases} for name in arguments.contenders}
 
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         model = tiny_model(Path(folder, "model"), max_position_embeddings=1 << 17, **SHAPE)
         pairs = {}
-        for name in CONTENDERS:
+        for name in arguments.contenders:
             pair = pairs[name] = Pair(stack, name, model, Path(folder), max(arguments.tokens))
             pair.transfer(min(arguments.tokens))  # it connects, and starts whatever threads it needs
             pair.share_all_cores()
@@ -120,26 +154,24 @@ def main() -> None:
         for _ in range(arguments.rounds):
             for name, pair in pairs.items():
                 pair.signal(signal.SIGCONT)
-                for tokens in arguments.tokens:
-                    samples[name][tokens] += [pair.transfer(tokens) for _ in range(1 + arguments.repeats)][1:]
+                for busy, tokens in cases:
+                    with pair.busy() if busy else contextlib.nullcontext():
+                        taken = [pair.transfer(tokens) for _ in range(1 + arguments.repeats)]
+                    samples[name][busy, tokens] += taken[1:]
                 pair.signal(signal.SIGSTOP)
 
-    columns = [(tokens, clock) for clock in (0, 1) for tokens in arguments.tokens]
-    medians = {
-        name: [
-            statistics.median(sample[clock] for sample in taken[tokens]) * 1e3 for tokens, clock in columns
-        ]
-        for name, taken in samples.items()
-    }
-    ours, *peers = medians.values()
-    leads = [min(theirs) / mine for mine, *theirs in zip(ours, *peers, strict=True)]
-    titles = [
-        f"{('Wait', 'Own clock')[clock]}, {tokens * TOKEN_BYTES >> 20} MiB" for tokens, clock in columns
-    ]
-    rows = [["ms", *titles], ["---"] * (1 + len(columns))]
-    rows += [[name, *(f"{figure:.1f}" for figure in figures)] for name, figures in medians.items()]
-    rows.append(["The best NIXL ÷ pdmesh", *(f"{lead:.2f}" for lead in leads)])
-    print("\n".join(f"| {' | '.join(row)} |" for row in rows))
+    for clock, title in enumerate(("Wait, ms", "Own clock, ms")):
+        medians = {
+            name: [statistics.median(sample[clock] for sample in taken[case]) * 1e3 for case in cases]
+            for name, taken in samples.items()
+        }
+        titles = [f"{'Busy' if busy else 'Idle'}, {tokens * TOKEN_BYTES >> 20} MiB" for busy, tokens in cases]
+        rows = [[title, *titles], ["---"] * (1 + len(cases))]
+        rows += [[name, *(f"{figure:.1f}" for figure in figures)] for name, figures in medians.items()]
+        if (ours := medians.pop("pdmesh", None)) and medians:
+            leads = [min(theirs) / mine for mine, *theirs in zip(ours, *medians.values(), strict=True)]
+            rows.append(["The best NIXL ÷ pdmesh", *(f"{lead:.2f}" for lead in leads)])
+        print("\n".join(f"| {' | '.join(row)} |" for row in rows), end="\n\n")
 
 
 if __name__ == "__main__":
