@@ -3,6 +3,10 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from pdmesh.cache.lru import Lru
+from pdmesh.data.staging.free_runs import FreeRuns
+
+SPARE_FRACTION = 64  # this fraction of a pool is kept free, if the cache has that much to give
+MAX_BATCH = 256  # the most blocks that one call evicts beyond its own need
 
 
 class BlockAllocator:
@@ -13,28 +17,26 @@ class BlockAllocator:
     A committed block can be matched while it is held, and is cached when its last holder lets go. The
     block that has been cached the longest is evicted first. Holders hold whole prefixes and release them
     tail first, so no block outlives its parent.
+
+    Blocks are handed out in runs of neighbours, which a transfer merges into single pieces. A full cache
+    would leave no choice of blocks, and in time scatter them all. So it is evicted a little ahead of need:
+    the spare blocks join into runs. Prompts get the longest, and a lone block comes from the shortest.
     """
 
     def __init__(self, total: int, on_evict: Callable[[list[bytes]], None] = lambda hashes: None) -> None:
         self.total = total
         self._on_evict = on_evict
-        # A stack: the last blocks freed are reused first and in their old order, so that little
-        # memory is touched and neighbours stay neighbours, which a transfer merges into one range.
-        self._free: list[int] = []
-        # Blocks that were never allocated are free too. The tables grow with use, so that the planner can
-        # simulate a vast pool at no cost.
-        self._unused = total
+        self.free = total
+        self._runs = FreeRuns(range(total))
+        self._spare = total // SPARE_FRACTION
         self._cached = Lru()  # those with a hash and no holder
+        # The tables grow with use, so that the planner can simulate a vast pool at no cost.
         self._holders: list[int] = []
         self._hashes: list[bytes | None] = [None]  # `match` looks one block ahead
         self._index: dict[bytes, int] = {}
         # Further blocks with an indexed hash, computed side by side. They and the indexed one are all
         # held, and only the last to be released is kept.
         self._duplicates: dict[bytes, set[int]] = {}
-
-    @property
-    def free(self) -> int:
-        return len(self._free) + self._unused
 
     @property
     def cached(self) -> int:
@@ -47,7 +49,7 @@ class BlockAllocator:
     @property
     def available(self) -> int:
         """How many blocks `allocate` could give."""
-        return len(self._free) + self._unused + self._cached.count
+        return self.free + self._cached.count
 
     def hashes(self) -> list[bytes]:
         """Every hash that can be matched."""
@@ -72,15 +74,20 @@ class BlockAllocator:
         return [self._holders[block] for block in blocks].count(0)
 
     def allocate(self, count: int) -> list[int]:
-        """Blocks for one holder: free ones, or else evicted ones. They may contain any bytes."""
+        """Blocks for one holder: in as few runs as can be, and ascending. They may contain any bytes."""
         if count > self.available:
             raise ValueError(f"{count} blocks were asked for, and {self.available} are available")
-        blocks = [self._free.pop() for _ in range(min(count, len(self._free)))]
-        first_use = min(count - len(blocks), self._unused)
-        if first_use:
-            blocks += self._take_unused(first_use)
-        if len(blocks) < count:
-            blocks += self._evict(count - len(blocks))
+        if not count:
+            return []
+        shortfall = count + self._spare - self.free
+        if shortfall > 0 and self.cached:
+            self._evict(min(min(shortfall, count) + min(self._spare, MAX_BATCH), self.cached))
+        blocks: list[int] = []
+        while len(blocks) < count:
+            blocks += self._runs.take(min(count - len(blocks), self._runs.longest))
+        blocks.sort()
+        self.free -= count
+        self._grow_tables(blocks[-1] + 1)
         for block in blocks:
             self._holders[block] = 1
         return blocks
@@ -112,35 +119,44 @@ class BlockAllocator:
         """Take one holder from each block, tail first."""
         self._check_held(blocks)
         holders, hashes = self._holders, self._hashes
-        kept = []
+        kept, freed = [], []
         for block in reversed(blocks):
             holders[block] -= 1
             if holders[block]:
                 continue
             digest = hashes[block]
             if digest is None:
-                self._free.append(block)
+                freed.append(block)
             elif self._duplicates and digest in self._duplicates:
                 self._drop_duplicate(block, digest)
             else:
                 kept.append(block)
         self._cached.add(kept)
+        self._give_back(freed)
 
-    def _take_unused(self, count: int) -> range:
-        self._unused -= count
-        self._holders += [0] * count
-        self._hashes += [None] * count
-        self._cached.grow(count)
-        return range(len(self._holders) - count, len(self._holders))
+    def _grow_tables(self, length: int) -> None:
+        if (count := length - len(self._holders)) > 0:
+            self._holders += [0] * count
+            self._hashes += [None] * count
+            self._cached.grow(count)
 
-    def _evict(self, count: int) -> list[int]:
+    def _give_back(self, blocks: list[int]) -> None:
+        self.free += len(blocks)
+        blocks.sort()
+        start = 0
+        for stop, block in enumerate(blocks, 1):
+            if stop == len(blocks) or blocks[stop] != block + 1:
+                self._runs.give_back(range(blocks[start], block + 1))
+                start = stop
+
+    def _evict(self, count: int) -> None:
         blocks = self._cached.pop_oldest(count)
         hashes = [digest for block in blocks if (digest := self._hashes[block]) is not None]
         for block, digest in zip(blocks, hashes, strict=True):
             del self._index[digest]
             self._hashes[block] = None
+        self._give_back(blocks)
         self._on_evict(hashes)
-        return sorted(blocks)  # they left tail first, and neighbours must ascend to be merged
 
     def _drop_duplicate(self, block: int, digest: bytes) -> None:
         """Free a block whose KV another held block has too, and leave that one in the index."""
@@ -155,7 +171,7 @@ class BlockAllocator:
 
     def _discard(self, block: int) -> None:
         self._hashes[block] = None
-        self._free.append(block)
+        self._give_back([block])
 
     def _check_held(self, blocks: Iterable[int]) -> None:
         for block in blocks:

@@ -58,12 +58,12 @@ class Manifest(_StoredManifest, frozen=True, kw_only=True):
     offer of that key, in any process; the reader then asks the owner for the rest.
     """
 
-    @property
-    def blocks(self) -> BlockIds:  # type: ignore[misc]
+    @property  # type: ignore[misc]
+    def blocks(self) -> BlockIds:
         return as_tuple(super().blocks)
 
-    @property
-    def groups(self) -> tuple[ManifestGroup, ...]:  # type: ignore[misc]
+    @property  # type: ignore[misc]
+    def groups(self) -> tuple[ManifestGroup, ...]:
         return tuple(ManifestGroup(name, layout, as_tuple(blocks)) for name, layout, blocks in super().groups)
 
     def to_bytes(self) -> bytes:

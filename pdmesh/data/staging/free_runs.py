@@ -1,4 +1,4 @@
-"""An allocator of contiguous staging blocks."""
+"""An allocator of runs of neighbouring blocks."""
 
 import bisect
 
