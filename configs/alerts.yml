@@ -53,6 +53,13 @@ groups:
         annotations:
           summary: "The node {{ $labels.node_id }} cannot read KV from {{ $value }} of its peers."
 
+      - alert: PdmeshGpuPathFailed
+        expr: max by (model_name, node_id, address, transport) (pdmesh_gpu_fault) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "On the node {{ $labels.node_id }}, {{ $labels.transport }} cannot reach the GPU directly."
+
       - alert: PdmeshRequestsDetoured
         expr: max by (model_name, node_id, address, reason) (rate(pdmesh_detours_total[5m])) > 0
         for: 10m

@@ -9,9 +9,10 @@ import pytest
 
 PACKAGE = Path(__file__).parent.parent / "pdmesh"
 MAX_MODULES = 15
-# All of torch's GPU interface but what only describes the hardware, and the methods of streams and events.
+# All of torch's GPU interface but what concerns only hardware or memory, and streams' and events' methods.
 TOUCHES_A_DEVICE = re.compile(
-    r"torch\.(cuda|accelerator)\.(?!(is_available|device_count|get_device_\w+|mem_get_info)$)\w+"
+    r"torch\.(cuda|accelerator)\."
+    r"(?!(is_available|device_count|get_device_\w+|mem_get_info|memory_snapshot|ipc_collect)$)\w+"
     r"|torch\.(Stream|Event|get_device_module)"
     r"|.*\.(synchronize|wait_stream|wait_event|record_event|record_stream)"
     r"|(.*\.)?pin_memory"

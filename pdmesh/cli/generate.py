@@ -13,6 +13,7 @@ from pdmesh.cli.terminal import Reporter, duration, printable, size
 from pdmesh.config import Config
 from pdmesh.config.secrets import secrets_of
 from pdmesh.config.sources import override
+from pdmesh.connector.causes import path_name
 from pdmesh.errors import InvalidRequest, ProtocolError
 from pdmesh.mesh.protocol.messages import Summary
 from pdmesh.mesh.protocol.validation import make_request
@@ -132,8 +133,9 @@ def _describe(handoff: Summary) -> str:
         return f"failed, so the decode node computed the prompt: {handoff.reason}"
     if handoff.transport is None:
         return "no KV moved, since the prefill node's first token ended the answer"
+    path = path_name(handoff.transport, staged=handoff.staged)
     return (
-        f"{handoff.nbytes:,} bytes ({size(handoff.nbytes)}) of KV over {handoff.transport} in "
+        f"{handoff.nbytes:,} bytes ({size(handoff.nbytes)}) of KV over {path} in "
         f"{duration(handoff.seconds)}, alongside the prefill; "
         f"{duration(handoff.wait_seconds)} of it after the first token"
         + (f" ({handoff.reason})" if handoff.reason else "")

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import time
+from collections import Counter
 from typing import TYPE_CHECKING
 
 import click
@@ -18,6 +19,7 @@ from pdmesh.cli.status_notes import notes, problems
 from pdmesh.cli.terminal import size
 from pdmesh.config import Config
 from pdmesh.config.secrets import secrets_of
+from pdmesh.connector.causes import path_name
 from pdmesh.errors import Error, Unauthorized, Unavailable, for_operator
 from pdmesh.launch.logs import one_line
 from pdmesh.mesh.protocol.messages import NodeStatus
@@ -44,7 +46,7 @@ def status(config: Config, url: str, watch: bool, check: bool, as_json: bool) ->
     """Show each node's load, blocks, hit rate and transports.
 
     Notes under the table say why a node was lost, is unreachable or has joined no router, why a link is down
-    or on TCP, and why two nodes are never paired.
+    or on TCP, why KV cannot reach a GPU directly, and why two nodes are never paired.
     """
     from pdmesh.mesh.client.client import Client
 
@@ -126,7 +128,10 @@ def render_status(reply: dict[str, object], width: int) -> RenderableType:
 
 def _row(node: NodeStatus) -> dict[str, Text]:
     blocks, prefixes = node.blocks, node.prefix_cache or {}
-    read = ", ".join(f"{name} {size(count)}" for name, count in (node.kv_bytes_read or {}).items() if count)
+    by_path: Counter[str] = Counter()
+    for transport, staged, nbytes in node.kv_read():
+        by_path[path_name(transport, staged=staged)] += nbytes
+    read = ", ".join(f"{name} {size(nbytes)}" for name, nbytes in by_path.items() if nbytes)
     cells = {
         "Node": node.id,
         "Role": node.role,

@@ -19,6 +19,7 @@ def notes(nodes: list[NodeStatus], lost: list[NodeStatus]) -> list[str]:
         *_unjoined(nodes),
         *_down_links(nodes),
         *_refusals(nodes),
+        *_gpu_faults(nodes),
         *_on_tcp(nodes),
     ]
 
@@ -78,6 +79,16 @@ def _refusals(nodes: list[NodeStatus]) -> Iterator[str]:
                 others[reason].append(other)
         for reason, names in others.items():
             yield f"{node.id} is never paired with {_listed(names)}: {reason}"
+
+
+def _gpu_faults(nodes: list[NodeStatus]) -> Iterator[str]:
+    names = defaultdict(list)
+    for node in nodes:
+        for transport, reason in (node.gpu_faults or {}).items():
+            names[transport, reason].append(node.id)
+    for (transport, reason), ids in names.items():
+        what = "rdma is staged through host memory" if transport == "rdma" else f"{transport} has failed"
+        yield f"On {_listed(ids)}, {what}: {reason}"
 
 
 def _on_tcp(nodes: list[NodeStatus]) -> Iterator[str]:

@@ -11,7 +11,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 Port = Annotated[int, Meta(ge=0, le=65535)]
 Role = Literal["prefill", "decode", "both", "router"]
-TransportName = Literal["rdma", "shm", "tcp"]
+TransportName = Literal["ipc", "rdma", "shm", "tcp"]
 TransportChoice = Literal["auto", TransportName]
 StagingMode = Literal["sync", "non_blocking", "async"]
 

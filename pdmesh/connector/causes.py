@@ -26,6 +26,11 @@ def briefly(reason: str) -> str:
     return "; ".join(f"no {name}: {cause}" for name, cause in causes_of(reason).items()) or reason
 
 
+def path_name(transport: str, *, staged: bool) -> str:
+    """A transport as people are shown it. On a GPU, shm and tcp are always staged, so only RDMA says."""
+    return f"{transport} (staged)" if staged and transport == "rdma" else transport
+
+
 def _cause(text: str) -> str:
     """The leading clauses that fit CAUSE_WIDTH. A transport's errors give the cause first."""
     for pattern, plain in _PLAIN.items():

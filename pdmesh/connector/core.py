@@ -47,6 +47,8 @@ class ConnectorStats:
     leases_ended: dict[str, int]  # by outcome
     rejected: dict[str, int]  # strangers and junk, on the "control" and "data" ports
     loads: int  # that are running
+    bytes_staged: dict[str, int]  # by transport, the part of `bytes_read` that passed through staging
+    gpu_faults: dict[str, str]  # by transport, why its direct path to the GPU has failed
 
 
 class ConnectorCore:
@@ -211,6 +213,8 @@ class ConnectorCore:
             leases_ended=dict(self.owner.table.ended),
             rejected={"control": self._server.rejected, "data": rejected_data},
             loads=self._reader.running,
+            bytes_staged=dict(self.owners.links.bytes_staged),
+            gpu_faults=self.transports.faults,
         )
 
     def check_open(self) -> None:
@@ -225,13 +229,12 @@ class ConnectorCore:
 
     def _new_owner(self) -> Owner:
         transports = self.transports
-        always_staged = transports.staged == set(transports.opened)
         context = OwnerContext(
             self.pools,
             transports.copier,
             transports.send_staging,
-            always_staged,
-            wait_for_copies=always_staged and self._config.staging == "sync",
+            lambda: transports.always_staged,
+            sync_staging=self._config.staging == "sync",
         )
         return Owner(self._server, context, self.address, self._config.lease_seconds)
 

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import functools
+import logging
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,10 +11,14 @@ from msgspec import Raw
 from msgspec.msgpack import Decoder
 
 from pdmesh.address import Address
+from pdmesh.backoff import Backoff
 from pdmesh.config.schema import TransferConfig
 from pdmesh.connector import protocol
 from pdmesh.control.messages import decode, encode
 from pdmesh.control.server import Server, Session
+from pdmesh.data import rdma
+from pdmesh.data.device import is_gpu
+from pdmesh.data.ipc import IpcTransport
 from pdmesh.data.memory import Region, join_regions
 from pdmesh.data.plan import Blocks, Geometry
 from pdmesh.data.pool import KVPool, memory_of
@@ -27,12 +32,18 @@ from pdmesh.data.tcp import TcpTransport
 from pdmesh.data.transport import SLICE_BYTES, Disconnect, Transport, TransportContext
 from pdmesh.errors import ConfigError, Unavailable
 from pdmesh.layout import KVLayout
+from pdmesh.tasks import Tasks
 from pdmesh.threads import in_thread
+
+log = logging.getLogger(__name__)
 
 # Best first.
 TRANSPORTS: dict[str, type[Transport[Any, Any]]] = {
-    transport.name: transport for transport in (RdmaTransport, ShmTransport, TcpTransport)
+    transport.name: transport for transport in (IpcTransport, RdmaTransport, ShmTransport, TcpTransport)
 }
+# While RDMA is missing, its ports are looked at again after a backoff.
+FIRST_PORT_CHECK_SECONDS = 2.0
+MAX_PORT_CHECK_SECONDS = 60.0
 
 
 class Transports:
@@ -52,12 +63,16 @@ class Transports:
         self.slots = LeaseSlots()
         self.copier = Copier(device) if config.force_staging or device.type == "cuda" else None
         self._memories = [memory_of(pool) for pool in pools.values()]
+        self._device = device
         self._config = config
         self._hello = server.hello
         self._admitted: dict[Session, dict[str, Disconnect]] = {}
         self._staging_sources: list[Geometry] = []  # these two are filled when staging is allocated
         self._staging_regions: list[Region] = []
         self._allocating = asyncio.Lock()
+        self._why_staged: dict[str, str] = {}  # of those that should have reached the GPU
+        self._readers_need_staging = False  # some do, and none reads over ipc
+        self._tasks = Tasks()
         layouts = [pool.layout for pool in pools.values()]
         nbytes = int(config.staging_mib * 2**20)
         self._slot_bytes = _slot_bytes(layouts, nbytes)
@@ -67,6 +82,28 @@ class Transports:
             for memory, layout, capacity in zip(self._memories, layouts, capacities, strict=True):
                 self.send_staging.append(SendStaging(memory, layout, capacity, self.copier))
         server.stream(protocol.LINK, self._admit)
+
+    @property
+    def choices(self) -> list[str]:
+        """The transports that a load tries, best first. A host pool does not miss ipc."""
+        if self._config.transport != "auto":
+            return [self._config.transport]
+        return [name for name in TRANSPORTS if name != "ipc" or name in self.opened or is_gpu(self._device)]
+
+    @property
+    def always_staged(self) -> bool:
+        """Whether an offer should be staged before its reader comes.
+
+        Since ipc serves only this host, having it says nothing, and the readers so far decide.
+        """
+        direct = self.opened.keys() - self.staged
+        return not direct or (direct == {"ipc"} and self._readers_need_staging)
+
+    @property
+    def faults(self) -> dict[str, str]:
+        """By transport, why its direct path to or from the GPU has failed."""
+        ipc = self.opened.get("ipc")
+        return ({"ipc": ipc.fault} if isinstance(ipc, IpcTransport) and ipc.fault else {}) | self._why_staged
 
     async def open(self, listen: Address, leased: Callable[..., Blocks]) -> None:
         """Open all that `transport` allows, and put in the hello why each of the others is missing."""
@@ -83,20 +120,41 @@ class Transports:
                 if name == configured:
                     raise Unavailable(f"the {name} transport is not available: {error.message}") from None
                 self._hello.transports[name] = error.message
+        if configured == "auto" and "rdma" not in self.opened:
+            self._tasks.spawn(self._open_rdma_later(listen, leased))
+
+    async def _open_rdma_later(self, listen: Address, leased: Callable[..., Blocks]) -> None:
+        """Try again whenever the active ports have changed. A port may come up long after its host."""
+        backoff = Backoff(FIRST_PORT_CHECK_SECONDS, MAX_PORT_CHECK_SECONDS)
+        tried: list[rdma.Port] = []
+        while "rdma" not in self.opened:
+            await asyncio.sleep(backoff.next())
+            try:
+                if (ports := rdma.describe()) != tried:
+                    tried = ports
+                    self.opened["rdma"] = await self._open(TRANSPORTS["rdma"], listen, leased)
+            except (Unavailable, ConfigError) as error:
+                self._hello.transports["rdma"] = error.message
+        self._hello.transports["rdma"] = ""
+        log.info("an RDMA port has come up")
 
     async def _open(
         self, transport: type[Transport[Any, Any]], listen: Address, leased: Callable[..., Blocks]
     ) -> Transport[Any, Any]:
         """Open a transport on the pools themselves if it can reach them, and otherwise on staging memory."""
+        if transport is IpcTransport and self._config.force_staging:
+            raise Unavailable("it cannot be staged, and force_staging is set")
+        why_staged = ""
         if not self.copier or (transport.reaches_gpu and not self._config.force_staging):
             sources = [memory.geometry for memory in self._memories]
             regions = join_regions(region for memory in self._memories for region in memory.regions)
             check = functools.partial(leased, staged=False)
             try:
                 return await transport.open(self._context(sources, regions, listen, check))
-            except Unavailable:
-                if not self.copier:
+            except Unavailable as error:
+                if not self.copier or transport is IpcTransport:
                     raise
+                why_staged = error.message
         # While a better transport reaches the pools, this one may never be used, so its staging can wait.
         if transport.reaches_gpu or self.staged == set(self.opened):
             await self._allocate_staging()
@@ -105,6 +163,9 @@ class Transports:
             self._context(self._staging_sources, self._staging_regions, listen, check)
         )
         self.staged.add(transport.name)
+        if why_staged:
+            log.warning("%s is staged through host memory, which is slower: %s", transport.name, why_staged)
+            self._why_staged[transport.name] = why_staged
         return opened
 
     def _context(
@@ -144,7 +205,8 @@ class Transports:
         """Accept a reader's link. A peer has one for each transport, so a new one ends the old."""
         transport = self.opened.get(link.transport)
         if not transport:
-            raise Unavailable(self._hello.transports.get(link.transport, "the peer does not know it"))
+            why_not = self._hello.transports.get(link.transport, "it does not know this transport")
+            raise Unavailable(f"at the peer, {why_not}")
         request = decode(Decoder(transport.request_type), link.ask)
         await self.prepare(link.transport)
         if session not in self._admitted:
@@ -155,14 +217,22 @@ class Transports:
             links.pop(link.transport)()
         reply, disconnect = transport.accept(request)
         links[link.transport] = disconnect
+        self._survey_readers()
         answer = encode(dataclasses.asdict(reply, dict_factory=_without_none))
         yield protocol.LinkReply(Raw(answer), staged=link.transport in self.staged)
 
     def _disconnect(self, session: Session) -> None:
         for disconnect in self._admitted.pop(session).values():
             disconnect()
+        self._survey_readers()
+
+    def _survey_readers(self) -> None:
+        """A reader that cannot map the pools goes on to link over another transport."""
+        kinds = [links.keys() for links in self._admitted.values()]
+        self._readers_need_staging = any(self.staged & each for each in kinds) and {"ipc"} not in kinds
 
     async def close(self) -> None:
+        await self._tasks.close()
         for transport in self.opened.values():
             await transport.close()
         for worker in (self.receive_staging, self.copier):

@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 from pdmesh.config import Config
 from pdmesh.descriptors import DescriptorWatch
 from pdmesh.errors import Unavailable
-from pdmesh.mesh.metrics import BOUNDS, TRANSPORTS, Histogram, Metrics
+from pdmesh.mesh.metrics import BOUNDS, PATHS, Histogram, KvPath, Metrics
 from pdmesh.mesh.node.service import NodeService
 from pdmesh.mesh.protocol.messages import ROUTER_STATES, NodeStatus
 from pdmesh.mesh.service import Service
@@ -77,11 +77,11 @@ def _requests(out: "_SampleWriter", seen: Metrics) -> None:
     out.counters("pdmesh_request_errors", "Requests that ended in an error.", "error", seen.errors)
     out.counter("pdmesh_unauthorized_requests", "HTTP requests without the API key.", seen.unauthorized)
     out.gauge("pdmesh_requests_in_flight", "Requests being answered.", seen.in_flight)
-    out.counters("pdmesh_handoff_bytes", "KV moved by hand-offs.", "transport", seen.handoff_bytes)
-    for name in TRANSPORTS:
-        whole, wait = seen.handoff_seconds[name], seen.handoff_wait[name]
-        out.histogram("pdmesh_handoff_seconds", "A hand-off's whole load.", whole, transport=name)
-        out.histogram("pdmesh_handoff_wait_seconds", "The load after the first token.", wait, transport=name)
+    for path in PATHS:
+        out.counter("pdmesh_handoff_bytes", "KV moved by hand-offs.", seen.handoff_bytes[path], **path.labels)
+        whole, wait = seen.handoff_seconds[path], seen.handoff_wait[path]
+        out.histogram("pdmesh_handoff_seconds", "A hand-off's whole load.", whole, **path.labels)
+        out.histogram("pdmesh_handoff_wait_seconds", "The load after the first token.", wait, **path.labels)
 
 
 def _descriptors(out: "_SampleWriter", watch: DescriptorWatch) -> None:
@@ -118,16 +118,25 @@ def _node(out: "_SampleWriter", node: NodeStatus) -> None:
         out.gauge("pdmesh_blocks", "Blocks of the pool.", getattr(blocks, state), state=state)
 
     out.counters("pdmesh_requests", "Requests, by where their KV came from.", "outcome", node.requests)
-    out.counters("pdmesh_kv_read_bytes", "KV read from other nodes.", "transport", node.kv_bytes_read)
+    read: Counter[KvPath] = Counter()
+    for transport, staged, nbytes in node.kv_read():
+        read[KvPath.of(transport, staged=staged)] += nbytes
+    for path, nbytes in read.items():
+        out.counter("pdmesh_kv_read_bytes", "KV read from other nodes.", nbytes, **path.labels)
+    for transport in ("ipc", "rdma"):
+        failed = int(transport in (node.gpu_faults or {}))
+        out.gauge(
+            "pdmesh_gpu_fault", "1 if a direct path to the GPU has failed.", failed, transport=transport
+        )
     out.counter(
         "pdmesh_fallbacks", "Loads that went on over TCP when their transport failed.", node.fallbacks
     )
     out.gauge("pdmesh_leases", "Open leases on the node's blocks.", node.leases)
     out.counters("pdmesh_leases_ended", "Leases that ended.", "outcome", node.leases_ended)
     out.counters("pdmesh_rejected", "Junk and strangers that were turned away.", "port", node.rejected)
-    links = Counter(link.transport for link in (node.links or {}).values())
-    for name in TRANSPORTS:
-        out.gauge("pdmesh_links", "Peers that the node reads from.", links[name], transport=name)
+    links = Counter(KvPath.of(link.transport, staged=link.staged) for link in (node.links or {}).values())
+    for path in PATHS:
+        out.gauge("pdmesh_links", "Peers that the node reads from.", links[path], **path.labels)
     down = sum(link.state == "down" for link in (node.links or {}).values())
     out.gauge("pdmesh_links_down", "Peers that the node cannot read from, and probes.", down)
     out.counters("pdmesh_detours", "Requests that went round their prefill node.", "reason", node.detours)

@@ -41,9 +41,16 @@ class Finding(NamedTuple):
 def examine() -> dict[str, dict[str, Finding]]:
     """The transports, best first; and what else bears on their speed."""
     return {
-        "transports": {"rdma": _rdma(), "shm": _shm(), "tcp": _tcp()},
+        "transports": {"ipc": _ipc(), "rdma": _rdma(), "shm": _shm(), "tcp": _tcp()},
         "machine": {"huge_pages": _huge_pages(), "memlock": _memlock(), "cuda": _cuda()},
     }
+
+
+def _ipc() -> Finding:
+    """Trying it takes memory on a GPU, which may be full, so only --device does."""
+    if torch.cuda.is_available():
+        return Finding(False, "not tried", "for pools on a GPU: give --device cuda to try it, and GPUDirect")
+    return Finding(False, "not available", "it is for pools on a GPU")
 
 
 def _rdma() -> Finding:

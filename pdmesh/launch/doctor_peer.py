@@ -23,6 +23,7 @@ NO_SECRET = "give this command the mesh's secret, with --secret-file or PDMESH_S
 NO_VERSION = "upgrade the older of the two"
 NO_ADVERTISE = "start it with --advertise, and a host or host:port at which other machines reach it"
 NO_READ = {
+    "ipc": "it works only between processes on one machine, whose GPUs have peer access",
     "rdma": "run `pdmesh doctor` at both ends, and choose a fabric with transfer.rdma_subnet or rdma_device",
     "shm": "it works only between processes of one user on one machine",
     "tcp": "open its --data-port, by default the HTTP port + 2; the port must have the same number outside",
@@ -30,6 +31,7 @@ NO_READ = {
 NO_DATA = "give the connector a data_port, and open it; the port must have the same number outside"
 # A bare connector has no block that holds nobody's KV. These are what making a link proves.
 LINKED = {
+    "ipc": "mapped its pools, and read a pattern from its GPU",
     "rdma": "linked, and made a trial read",
     "shm": "linked, and read a few random bytes of its memory",
     "tcp": "linked, and its data port admitted this end; no KV was read",

@@ -19,6 +19,24 @@ BOUNDS = (*(round(step * 10.0**power, 6) for power in range(-4, 3) for step in (
 TRANSPORTS = typing.get_args(TransportName)
 
 
+class KvPath(typing.NamedTuple):
+    """A transport as the metrics label it. Only RDMA may or may not be staged on a GPU, so only it says."""
+
+    transport: str
+    staged: bool
+
+    @classmethod
+    def of(cls, transport: str, *, staged: bool) -> "KvPath":
+        return cls(transport, staged and transport == "rdma")
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return {"transport": self.transport} | ({"path": "staged"} if self.staged else {})
+
+
+PATHS = sorted({KvPath.of(name, staged=staged) for name in TRANSPORTS for staged in (False, True)})
+
+
 class Histogram:
     """A distribution of durations, in the buckets of BOUNDS."""
 
@@ -49,9 +67,9 @@ class Metrics:
         self.first_token = Histogram()
         self.inter_token = Histogram()
         self.end_to_end = Histogram()
-        self.handoff_bytes = dict.fromkeys(TRANSPORTS, 0)
-        self.handoff_seconds = {transport: Histogram() for transport in TRANSPORTS}
-        self.handoff_wait = {transport: Histogram() for transport in TRANSPORTS}
+        self.handoff_bytes = dict.fromkeys(PATHS, 0)
+        self.handoff_seconds = {path: Histogram() for path in PATHS}
+        self.handoff_wait = {path: Histogram() for path in PATHS}
 
     async def measured(
         self, start: Callable[[], AsyncGenerator[list[Chunk], None]]
@@ -105,7 +123,8 @@ class Metrics:
         self.end_to_end.observe(seconds)
         self.prompt_tokens += last.usage.prompt_tokens
         handoff = last.handoff
-        if handoff and handoff.transport in self.handoff_bytes:
-            self.handoff_bytes[handoff.transport] += handoff.nbytes
-            self.handoff_seconds[handoff.transport].observe(handoff.seconds)
-            self.handoff_wait[handoff.transport].observe(handoff.wait_seconds)
+        if handoff and handoff.transport in TRANSPORTS:
+            path = KvPath.of(handoff.transport, staged=handoff.staged)
+            self.handoff_bytes[path] += handoff.nbytes
+            self.handoff_seconds[path].observe(handoff.seconds)
+            self.handoff_wait[path].observe(handoff.wait_seconds)

@@ -85,7 +85,7 @@ def test_the_dashboard_counts_nothing_twice(pages, tmp_path):
         ("Tokens per second", "B"): 1,
         ("Answers ended", "A"): 3,  # reasons
         ("Outcomes", "A"): 2 * 3,
-        ("KV read", "A"): 2 * 3,
+        ("KV read", "A"): 2 * 5,  # transports, and staged RDMA
         ("Preemptions", "A"): 2,
     }
     checks = [
@@ -114,6 +114,7 @@ SYMPTOMS = {
         'pdmesh_requests_total{outcome="split"}': (GROWING, GROWING),
     },
     "PdmeshLinkDown": {"pdmesh_links_down": ("1x40", STILL)},
+    "PdmeshGpuPathFailed": {'pdmesh_gpu_fault{transport="rdma"}': ("1x40", STILL)},
     "PdmeshRequestsDetoured": {'pdmesh_detours_total{reason="slow_link"}': (GROWING, STILL)},
     "PdmeshTransportFellBack": {"pdmesh_fallbacks_total": (GROWING, STILL)},
     "PdmeshLeasesExpiring": {'pdmesh_leases_ended_total{outcome="expired"}': (GROWING, STILL)},

@@ -38,8 +38,13 @@ class OwnerContext:
     pools: Mapping[str, KVPool]
     copier: Copier | None  # if the pools are staged, or on a GPU, where a mark must wait for its kernels
     send_staging: Sequence[SendStaging]  # one for each pool, or none
-    always_staged: bool  # no transport reads the pools themselves, so copying need not wait for a reader
-    wait_for_copies: bool  # `staging="sync"`: marking blocks ready returns only once they are staged
+    always_staged: Callable[[], bool]  # whether readers need staging, so that copying need not wait for one
+    sync_staging: bool
+
+    @property
+    def wait_for_copies(self) -> bool:
+        """Whether marking blocks ready returns only once they are staged."""
+        return self.sync_staging and self.always_staged()
 
 
 class Offer:
@@ -72,7 +77,12 @@ class Offer:
         for index, (name, pool) in enumerate(context.pools.items()):
             ready = [0] * pool.layout.layers
             staged = StagedLease(
-                blocks[name], ready, self._notify, self._on_error, context.always_staged, record.readers or 1
+                blocks[name],
+                ready,
+                self._notify,
+                self._on_error,
+                context.always_staged(),
+                record.readers or 1,
             )
             staging = context.send_staging[index] if context.send_staging else None
             self.groups[name] = OfferedGroup(pool.layout, staged, staging)

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,8 +16,8 @@ from pdmesh.address import Address
 from pdmesh.backoff import Backoff
 from pdmesh.config.schema import TransferConfig
 from pdmesh.connector import protocol
-from pdmesh.connector.causes import briefly
-from pdmesh.connector.transports import TRANSPORTS, Transports
+from pdmesh.connector.causes import briefly, path_name
+from pdmesh.connector.transports import Transports
 from pdmesh.control.messages import Hello, decode, encode
 from pdmesh.control.peer import Peer
 from pdmesh.data.staging.receive import ReceiveStaging
@@ -44,6 +44,7 @@ class PooledLink:
         self.name = name
         self.link = link
         self.staged = staged  # at the owner's end
+        self.through_host = staged or staging is not None  # at either end
         self.read = staging.staged_read(link) if staging else link.read
         self._staging = staging
 
@@ -94,29 +95,32 @@ class LinkPool:
         on_down: Callable[[Peer, str], None],
     ) -> None:
         self.fallbacks = 0
+        self.bytes_staged: Counter[str] = Counter()  # by transport
         self._transports = transports
         self._hello = hello
         self._config = config
         self._on_down = on_down
-        self._names = list(TRANSPORTS) if config.transport == "auto" else [config.transport]
         self._states: dict[Peer, dict[str, _LinkState]] = {}
-        self._last: dict[Peer, tuple[str, str]] = {}  # see `in_use`
+        self._last: dict[Peer, tuple[str, bool, str]] = {}  # see `in_use`
         self._advised: deque[str] = deque(maxlen=64)  # the latest causes
         self._connects = Tasks()
         self._closing = Tasks()
 
     @property
-    def in_use(self) -> dict[Address, tuple[str, str]]:
-        """For each owner, the transport of the last read, and why it was no better one."""
-        return {peer.address: (name, briefly(reason)) for peer, (name, reason) in self._last.items()}
+    def in_use(self) -> dict[Address, tuple[str, bool, str]]:
+        """For each owner, the transport of the last read, whether it was staged, and why it was no better."""
+        return {
+            peer.address: (name, staged, briefly(reason))
+            for peer, (name, staged, reason) in self._last.items()
+        }
 
     async def best(self, peer: Peer, fallback_reason: str = "") -> PooledLink:
         """Return the best link that works, connecting if need be. With a `fallback_reason`, that is TCP."""
         if peer not in self._states:
-            self._states[peer] = {name: _LinkState() for name in self._names}
+            self._states[peer] = {name: _LinkState() for name in self._transports.choices}
             peer.ended.add_done_callback(lambda _: self._drop(peer))
         states = self._states[peer]
-        names = ["tcp"] if fallback_reason else self._names
+        names = ["tcp"] if fallback_reason else list(states)
         reasons = [fallback_reason] if fallback_reason else []
         for name in names:
             try:
@@ -126,15 +130,17 @@ class LinkPool:
                     raise
                 reasons.append(f"no {name}: {error.message}")
                 continue
-            self._record_choice(peer, name, "; ".join(reasons))
+            self._record_choice(peer, pooled, "; ".join(reasons))
             return pooled
         raise Unavailable("; ".join(reasons))
 
-    def _record_choice(self, peer: Peer, name: str, reason: str) -> None:
+    def _record_choice(self, peer: Peer, pooled: PooledLink, reason: str) -> None:
         """Log a change of transport. The advice that comes with a cause is given once for all peers."""
-        if peer.failure or self._last.get(peer) == (name, reason):
+        choice = (pooled.name, pooled.through_host, reason)
+        if peer.failure or self._last.get(peer) == choice:
             return
-        self._last[peer] = (name, reason)
+        self._last[peer] = choice
+        name = path_name(pooled.name, staged=pooled.through_host)
         causes = briefly(reason)
         told = causes if causes in self._advised else reason
         self._advised.append(causes)
@@ -155,6 +161,15 @@ class LinkPool:
         theirs = peer.hello.transports.get(name, "it does not know this transport")
         return f"at the peer, {theirs}" if theirs else ""
 
+    def _may_come_up(self, peer: Peer, name: str) -> bool:
+        """Whether only the peer's hello lacks this transport, and its port may have come up since."""
+        return (
+            name == "rdma"
+            and name in self._transports.opened
+            and peer.version >= 2
+            and self._has_fallback(peer, name)
+        )
+
     def _has_fallback(self, peer: Peer, name: str) -> bool:
         """Whether TCP could serve in its place."""
         return name != "tcp" and not self._why_missing(peer, "tcp")
@@ -164,7 +179,10 @@ class LinkPool:
         if state.pooled:
             return state.pooled
         if reason := self._why_missing(peer, name):
-            raise Unavailable(reason)
+            if not self._may_come_up(peer, name):
+                raise Unavailable(reason)
+            if not state.connecting:  # so that it is asked for in the background, and no load waits
+                state.why_not = reason
         # All loads share one connect, which outlasts them, so that none waits for another's.
         if not state.connecting or (state.connecting.done() and state.may_connect(time.monotonic())):
             state.connecting = self._connects.spawn(self._try_connect(peer, name, state))

@@ -28,10 +28,11 @@ log = logging.getLogger(__name__)
 class Loaded:
     """The result of a load that its owners have confirmed."""
 
-    transport: str  # the one that it ended on: "rdma", "shm", "tcp", or "none" if it took no block
+    transport: str  # the one that it ended on: "ipc", "rdma", "shm", "tcp", or "none" if it took no block
     nbytes: int
     seconds: float
     attachment: bytes | None = None
+    staged: bool = False  # it passed through staging memory at either end, as RDMA does without GPUDirect
 
 
 class Reader:
@@ -93,7 +94,8 @@ class Reader:
         for rank in ranks:
             transport = transport if rank.transport == "none" else rank.transport
             attachment = rank.attachment if attachment is None else attachment
-        return Loaded(transport, nbytes, time.perf_counter() - started, attachment)
+        staged = any(rank.staged for rank in ranks)
+        return Loaded(transport, nbytes, time.perf_counter() - started, attachment, staged)
 
     def roster(self, manifests: Manifests) -> Roster:
         """The owners for a hold, or InvalidRequest. Any thread may call it."""

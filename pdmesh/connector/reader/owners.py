@@ -34,6 +34,7 @@ class LinkReport(NamedTuple):
     reason: str  # why it is down, or else why that was no better transport
     down: bool
     bytes_per_second: float | None
+    staged: bool = False  # the last read passed through staging memory at either end
 
 
 @dataclass
@@ -76,7 +77,8 @@ class RemoteOwners:
             if remote.health.why_down:
                 reports[str(address)] = LinkReport("none", remote.health.why_down, True, rate)
             elif address in in_use:
-                reports[str(address)] = LinkReport(*in_use[address], False, rate)
+                transport, staged, reason = in_use[address]
+                reports[str(address)] = LinkReport(transport, reason, False, rate, staged)
         return reports
 
     def check(self, address: Address, epoch: str = "") -> None:

@@ -44,6 +44,7 @@ class RankLoad:
         self.address = manifest.address
         self.stage = ""  # for errors to name; empty while nothing is asked of this owner
         self.transport = "none"
+        self.staged = False
         self.released = False
         self.attachment: bytes | None = None
         self.layouts: Layouts = _layouts_in(manifest)  # for a key, empty until the owner's hello
@@ -159,6 +160,7 @@ class RankLoad:
                 link = await owners.links.best(peer, self._fallback_reason)
                 self.stage = "read"
                 self.transport = link.name if pump.takes_blocks else "none"
+                self.staged = link.through_host and pump.takes_blocks
                 await pump.run(peer, link)
                 owners.health(peer.address).load_succeeded()
             except (Unavailable, TransferError) as error:

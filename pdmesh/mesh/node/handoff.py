@@ -82,7 +82,9 @@ class HandOff:
                     if state.output.finished:
                         progress.on_answer_ended()
                 case Loaded():
-                    progress.on_load(self._now(), event.transport, event.nbytes, event.seconds)
+                    progress.on_load(
+                        self._now(), event.transport, event.nbytes, event.seconds, staged=event.staged
+                    )
                 case Error():
                     progress.on_failure(with_context(event, self._prefill, "prefill"))
         state.summary = progress.summary()

@@ -79,10 +79,12 @@ class HandOffState:
         if self.phase is Phase.ANSWERED:
             self.phase = Phase.DONE
 
-    def on_load(self, now: float, transport: str, nbytes: int, seconds: float) -> None:
+    def on_load(
+        self, now: float, transport: str, nbytes: int, seconds: float, *, staged: bool = False
+    ) -> None:
         if self._step("load"):
             waited = 0.0 if self._first_at is None else now - self._first_at
-            self._summary = Summary("split", transport, nbytes, seconds, waited)
+            self._summary = Summary("split", transport, nbytes, seconds, waited, staged=staged)
 
     def on_timeout(self, peer: str) -> None:
         waited = f"waited {self.deadline - self._began:.3g} s for {self.phase.value}"

@@ -224,6 +224,8 @@ class NodeService(Service):
             leases=self.connector.leases,
             running=stats.running,
             kv_bytes_read=dict(self.connector.bytes_read),
+            kv_bytes_staged=transfers.bytes_staged or None,
+            gpu_faults=transfers.gpu_faults or None,
             requests=dict(self._decode_role.outcomes),
             tiers={name: counts._asdict() for name, counts in self.engine.tier_stats().items()},
             peer_fetches=dict(self._fetcher.fetches),
@@ -232,8 +234,8 @@ class NodeService(Service):
             preemptions=stats.preemptions,
             prefix_cache={"queries": stats.prefix_queries, "hits": stats.prefix_hits},
             links={
-                address: LinkStatus(transport, reason, "down" if down else "up", rate)
-                for address, (transport, reason, down, rate) in transfers.links.items()
+                address: LinkStatus(transport, reason, "down" if down else "up", rate, staged)
+                for address, (transport, reason, down, rate, staged) in transfers.links.items()
             },
             detours=dict(self._detours.counts),
             fallbacks=transfers.fallbacks,

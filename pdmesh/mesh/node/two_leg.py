@@ -153,7 +153,9 @@ class TwoLeg:
         seconds = done.seconds
         if into:
             seconds += await self._injector.transfer(len(state.prompt) - have * size)
-        state.summary = Summary("split", done.transport if into else None, done.nbytes, seconds, seconds)
+        state.summary = Summary(
+            "split", done.transport if into else None, done.nbytes, seconds, seconds, staged=done.staged
+        )
         state.loaded = True
         state.remote_cached_tokens = claimed.cached_tokens
 

@@ -1,5 +1,6 @@
 """The messages by which anyone calls a router or a node: requests, answers, status and drains."""
 
+from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -92,6 +93,7 @@ class Summary(Struct, frozen=True):
     seconds: float = 0.0  # the whole load, which follows the prefill layer by layer
     wait_seconds: float = 0.0  # the part of it that came after the first token
     reason: str | None = None  # why the prefill node that was chosen first did not serve
+    staged: bool = False  # the KV passed through staging memory, as RDMA does without GPUDirect
 
 
 class Chunk(Struct, frozen=True, omit_defaults=True):
@@ -135,6 +137,7 @@ class LinkStatus(Struct, frozen=True):
     reason: str = ""  # why the link is down, or else why no better transport is in use
     state: Literal["up", "down"] = "up"
     bytes_per_second: float | None = None  # None: too little has been read to tell
+    staged: bool = False  # its reads pass through staging memory at either end
 
 
 class RouterStatus(Struct, frozen=True, omit_defaults=True):
@@ -178,6 +181,14 @@ class NodeStatus(Struct, frozen=True, omit_defaults=True):
     rejected: dict[str, int] | None = None  # junk and strangers, on the "control" and "data" ports
     shed: dict[str, int] | None = None  # requests refused, by the scheduler's setting that caused it
     routers: dict[str, RouterStatus] | None = None  # by address, if it was given any
+    kv_bytes_staged: dict[str, int] | None = None  # the part of `kv_bytes_read` that passed through staging
+    gpu_faults: dict[str, str] | None = None  # by transport, why its direct path to the GPU has failed
+
+    def kv_read(self) -> Iterator[tuple[str, bool, int]]:
+        """`kv_bytes_read` as (transport, staged, bytes), with each transport's direct and staged part."""
+        for transport, total in (self.kv_bytes_read or {}).items():
+            staged = (self.kv_bytes_staged or {}).get(transport, 0)
+            yield from ((transport, False, total - staged), (transport, True, staged))
 
 
 class StatusRequest(Struct, frozen=True):
