@@ -92,10 +92,14 @@ class PageCopier:
     @torch.inference_mode()
     def copy(self, source: Pages, into: Pages) -> None:
         """Queue the copy on the calling thread's stream."""
+        table = self._source.tensor
         for numbers in self._batches(len(source.layers) * len(source.blocks)):
             index = np.stack([self._source.index(source, numbers), self._into.index(into, numbers)])
             theirs, ours = torch.from_numpy(index).to(self._device, non_blocking=True).unbind()
-            self._into.tensor.index_copy_(0, ours, self._source.tensor.index_select(0, theirs))
+            units = torch.empty((len(ours), table.shape[1]), dtype=table.dtype, device=self._device)
+            torch.index_select(table, 0, theirs, out=units)
+            self._into.tensor.index_copy_(0, ours, units)
+            del units  # so that the next batch reuses its memory
 
     def _batches(self, pages: int) -> Iterator[Numbers]:
         for start in range(0, pages, self._batch_pages):

@@ -89,10 +89,10 @@ def _storage_at(address: int, nbytes: int, device: torch.device) -> torch.Untype
 
 @contextlib.contextmanager
 def _failing_as(what: str) -> Iterator[None]:
-    """The driver's errors are RuntimeError. A change to torch's private calls would give the others."""
+    """torch asserts on no CUDA, and a change to its private calls could give any of the last four."""
     try:
         yield
-    except (RuntimeError, AttributeError, LookupError, TypeError, ValueError) as error:
+    except (RuntimeError, AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise Unavailable(f"{what}: {first_line(error)}") from None
 
 
