@@ -1,22 +1,21 @@
-"""Attention on the paged pool, in the form that transformers lets a model call.
-
-A layer of the pool is seen as a list of vectors, one for each block, head, K or V, and token. Only
-vectors that a sequence has written are ever read: masking would not be enough, since a block's stale
-tail may hold NaN.
-"""
+"""Attention on the paged pool, in the form that transformers lets a model call."""
 
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
+from pdmesh.data.device import is_gpu
 from pdmesh.data.pool import KVPool
 from pdmesh.engine.runner import OnLayer
-from pdmesh.engine.torch.inputs import TILE, Inputs, PromptChunk
+from pdmesh.engine.torch.decode import DecodeAttention
+from pdmesh.engine.torch.inputs import Inputs, PromptChunk
+from pdmesh.engine.torch.paging import VectorIndex, attention_scores, is_masked
 
-MAX_QUERIES = 512  # attention that needs a mask takes this many queries at a time, to bound its memory
+MAX_QUERIES = 512  # attention that may need a mask takes this many queries at a time, to bound its memory
 
 
 def paged_attention(
@@ -44,32 +43,24 @@ class PagedStep:
     Nothing here waits for the device.
     """
 
-    def __init__(self, pool: KVPool, table: Tensor, inputs: Inputs, on_layer: OnLayer) -> None:
+    def __init__(
+        self, pool: KVPool, table: Tensor, inputs: Inputs, gather_buffer: Tensor, on_layer: OnLayer
+    ) -> None:
         self._pool = pool
-        self._table = table
         self._inputs = inputs
         self._on_layer = on_layer
-        self._block_size = pool.layout.block_size
+        self._device = table.device
         self._heads = pool.layout.kv_heads
         self._dim = pool.layout.head_dim
-        # [K or V, head, 1]: from a token's first vector to each of its others
-        self._offsets = (
-            self._range(0, 2 * self._heads).view(self._heads, 2, 1).transpose(0, 1) * self._block_size
-        )
-        self._writes = self._vectors(inputs.slot_mapping // self._block_size, inputs.slot_mapping)
+        index = VectorIndex(pool.layout, table)
+        self._writes = index.of_slots(inputs.slot_mapping)
         self._decodes = len(inputs.rows)
-        self._biases: dict[int | None, Tensor] = {}
         self._contexts = {
-            chunk: self._context(chunk.row, self._range(0, chunk.start + chunk.count))
+            chunk: index.of_positions(chunk.row, self._range(0, chunk.start + chunk.count))
             for chunk in inputs.chunks
             if chunk.start
         }
-        if self._decodes:
-            positions = inputs.tile_starts[:, None] + self._range(0, TILE)
-            newest = inputs.positions[inputs.tile_owners, None]
-            self._ages = newest - positions  # negative past the end, where the newest token is read again
-            self._tiles = self._context(inputs.rows[inputs.tile_owners, None], positions.minimum(newest))
-            self._gathered = pool.layer(0).new_empty((len(self._tiles), self._dim))  # reused by every layer
+        self._decode = DecodeAttention(index, inputs, gather_buffer)
 
     def write(self, layer: int, key: Tensor, value: Tensor) -> None:
         vectors = torch.cat([key, value]).view(-1, self._dim)
@@ -90,7 +81,7 @@ class PagedStep:
         memory = self._pool.layer(layer).view(-1, self._dim)
         parts = []
         if self._decodes:
-            parts.append(self._decode(memory, query[0, :, : self._decodes], scale, window, softcap))
+            parts.append(self._decode.attend(memory, query[0, :, : self._decodes], scale, window, softcap))
         for chunk in self._inputs.chunks:
             here = slice(chunk.offset, chunk.offset + chunk.count)
             keys, values = key[:, :, here], value[:, :, here]
@@ -99,38 +90,6 @@ class PagedStep:
                 keys, values = context.view(2, 1, self._heads, -1, self._dim)
             parts += self._prefill(chunk, query[:, :, here], keys, values, scale, window, softcap)
         return parts[0] if len(parts) == 1 else torch.cat(parts)
-
-    def _decode(
-        self, memory: Tensor, query: Tensor, scale: float, window: int | None, softcap: float | None
-    ) -> Tensor:
-        """Attend within every tile at once, then merge each sequence's tiles under one softmax."""
-        owners = self._inputs.tile_owners
-        batch = self._decodes
-        heads, dim = self._heads, self._dim
-        if window not in self._biases:
-            masked = _masked(self._ages, window)
-            self._biases[window] = torch.where(masked, -math.inf, 0.0)[:, None]
-        bias = self._biases[window]
-        torch.index_select(memory, 0, self._tiles, out=self._gathered)
-        keys, values = self._gathered.view(2, heads, -1, TILE, dim)
-        # The query heads that share a KV head stand where a prompt's tokens would.
-        query = query.view(heads, -1, batch, dim).transpose(1, 2)
-        if batch == 1 and not softcap:  # its tiles are one context, end to end
-            keys, values = keys.view(1, heads, -1, dim), values.view(1, heads, -1, dim)
-            mask = bias.view(1, -1).to(query.dtype)
-            out = scaled_dot_product_attention(query.transpose(0, 1), keys, values, mask, scale=scale)
-            return out.reshape(1, -1, dim)
-
-        scores = _scores(query.index_select(1, owners), keys, scale, softcap).add_(bias)
-        peaks = scores.amax(-1)  # [KV head, tile, query head]
-        peak = peaks.new_full((heads, batch, peaks.shape[-1]), -math.inf)
-        peak.scatter_reduce_(1, owners[None, :, None].expand_as(peaks), peaks, "amax")
-        weights = scores.sub_(peak.index_select(1, owners)[..., None]).exp_()
-        total = torch.zeros_like(peak).index_add_(1, owners, weights.sum(-1))
-        weights /= total.index_select(1, owners)[..., None]
-        shares: Tensor = (weights.to(values.dtype) @ values).float().transpose(0, 1).contiguous()
-        out = shares.new_zeros((batch, *shares.shape[1:])).index_add_(0, owners, shares)
-        return out.view(batch, -1, dim).to(values.dtype)
 
     def _prefill(
         self,
@@ -153,38 +112,43 @@ class PagedStep:
             queries = query[:, :, at : at + MAX_QUERIES]
             start = chunk.start + at
             end = start + queries.shape[2]
-            oldest = max(0, start - window + 1) if window else 0
-            masked = _masked(self._range(start, end)[:, None] - self._range(oldest, end), window)
-            # The query heads that share a KV head follow each other as more tokens would. So a short
-            # chunk after a long cached prefix does not copy that prefix for each of them.
-            queries = queries.reshape(1, self._heads, -1, self._dim)
-            masked = masked.repeat(group, 1)
-            near_keys, near_values = keys[:, :, oldest:end], values[:, :, oldest:end]
-            if softcap:
-                scores = _scores(queries, near_keys, scale, softcap).masked_fill_(masked, -math.inf)
-                out = scores.softmax(-1).to(values.dtype) @ near_values
+            if is_gpu(self._device) and not softcap and end <= (window or end):
+                out = self._causal(queries, keys[:, :, :end], values[:, :, :end], scale)
             else:
-                out = scaled_dot_product_attention(queries, near_keys, near_values, ~masked, scale=scale)
+                out = self._masked(queries, keys, values, start, scale, window, softcap)
             parts.append(out.reshape(-1, end - start, self._dim).transpose(0, 1))
         return parts
 
-    def _context(self, rows: Tensor | int, positions: Tensor) -> Tensor:
-        return self._vectors(self._table[rows, positions // self._block_size].long(), positions)
+    def _causal(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        """Attention of a context's last tokens. A GPU's fused kernels do that with no mask in memory."""
+        # The query heads that share a KV head stand as a batch, over which the keys are not copied.
+        queries = torch.unflatten(queries[0], 0, (self._heads, -1)).transpose(0, 1)
+        keys, values = (each.expand(len(queries), -1, -1, -1) for each in (keys, values))
+        causal = causal_lower_right(queries.shape[2], keys.shape[2])
+        return scaled_dot_product_attention(queries, keys, values, causal, scale=scale).transpose(0, 1)
 
-    def _vectors(self, blocks: Tensor, positions: Tensor) -> Tensor:
-        """The numbers of these tokens' vectors, in the order [K or V, head, token]."""
-        firsts = blocks * (2 * self._heads * self._block_size) + positions % self._block_size
-        return (firsts.view(-1) + self._offsets).reshape(-1)
+    def _masked(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        start: int,
+        scale: float,
+        window: int | None,
+        softcap: float | None,
+    ) -> Tensor:
+        end = start + queries.shape[2]
+        oldest = max(0, start - window + 1) if window else 0
+        masked = is_masked(self._range(start, end)[:, None] - self._range(oldest, end), window)
+        # The query heads that share a KV head follow each other as more tokens would. So a short
+        # chunk after a long cached prefix does not copy that prefix for each of them.
+        masked = masked.repeat(queries.shape[1] // self._heads, 1)
+        queries = queries.reshape(1, self._heads, -1, self._dim)
+        keys, values = keys[:, :, oldest:end], values[:, :, oldest:end]
+        if not softcap:
+            return scaled_dot_product_attention(queries, keys, values, ~masked, scale=scale)
+        scores = attention_scores(queries, keys, scale, softcap).masked_fill_(masked, -math.inf)
+        return scores.softmax(-1).to(values.dtype) @ values
 
     def _range(self, start: int, end: int) -> Tensor:
-        return torch.arange(start, end, device=self._table.device)
-
-
-def _masked(ages: Tensor, window: int | None) -> Tensor:
-    """Which keys a query must not see, given how many positions before it each one is."""
-    return (ages < 0) | (ages >= window) if window else ages < 0
-
-
-def _scores(queries: Tensor, keys: Tensor, scale: float, softcap: float | None) -> Tensor:
-    scores = ((queries * scale) @ keys.mT).float()  # scaled first, or float16 could overflow
-    return scores.div_(softcap).tanh_().mul_(softcap) if softcap else scores
+        return torch.arange(start, end, device=self._device)

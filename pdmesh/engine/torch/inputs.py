@@ -5,16 +5,16 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from pdmesh.engine.scheduler.sequence import Step
+from pdmesh.engine.scheduler.sequence import Sequence, Step
 from pdmesh.engine.torch.request_table import RequestTable, Upload
 from pdmesh.layout import KVLayout
 
 # Decode attention cuts every context into tiles of this many tokens, and works on all tiles at once. Its
 # cost then follows the sum of the contexts, and not the batch times the longest.
 TILE = 64
-PADDING_START = 2**31  # where a padding tile starts: beyond every context
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +38,7 @@ class Inputs(NamedTuple):
     slot_mapping: Tensor  # for each token: block * block_size + its place in the block
     logits_indices: Tensor  # for each sequence: its last token in the step
     rows: Tensor  # for each decode: its row of the request table
-    tile_owners: Tensor  # for each tile: its decode
+    tile_owners: Tensor  # for each tile: its decode, in ascending order
     tile_starts: Tensor  # for each tile: its first position
     chunks: list[PromptChunk]
 
@@ -59,10 +59,14 @@ class InputBuilder:
         self._block_size = layout.block_size
         length = min(max_length, blocks * layout.block_size)
         self.table = RequestTable(rows, -(-length // layout.block_size), blocks, device)
-        sequences = bucket(rows)
-        tokens = max(sequences, min(budget, rows * length))
-        tiles = bucket(sequences * -(-length // TILE))
-        self._upload = Upload(3 * tokens + 2 * sequences + 2 * tiles, device)
+        self.max_batch = bucket(rows)
+        self._tiles_each = -(-length // TILE)
+        tokens = max(self.max_batch, min(budget, rows * length))
+        self._upload = Upload(3 * tokens + 2 * self.max_batch + 2 * self.max_tiles(self.max_batch), device)
+
+    def max_tiles(self, batch: int) -> int:
+        """The largest bucket of tiles that so many decodes can need."""
+        return bucket(batch * self._tiles_each)
 
     def build(self, step: Step, pad: bool = True) -> Inputs:
         """A step of decodes alone is padded to buckets. Padding is token 0 at position 0 of its own row."""
@@ -71,13 +75,28 @@ class InputBuilder:
         pad = pad and len(decodes) == len(step.sequences)
         batch = bucket(len(decodes)) if pad else len(decodes)
         entries = [(each.tokens[each.computed], each.computed, each.row) for each in decodes]
-        entries += [(0, 0, self.table.padding_row)] * (batch - len(decodes))
-        columns = np.array(entries, np.int64).reshape(batch, 3).T
+        columns = self._columns(entries, batch)
+        used = int((columns[1] // TILE + 1).sum())
+        prompts = zip(step.sequences[len(decodes) :], step.counts[len(decodes) :], strict=True)
+        return self._send(columns, bucket(used) if pad else used, list(prompts))
 
+    def padding(self, batch: int, tiles: int) -> Inputs:
+        """A decode step of these buckets that is all padding, and so writes to no sequence's blocks."""
+        return self._send(self._columns([], batch), tiles, [])
+
+    def _columns(self, decodes: list[tuple[int, int, int]], batch: int) -> NDArray[np.int64]:
+        """[token, position or row, decode], padded to `batch`."""
+        entries = decodes + [(0, 0, self.table.padding_row)] * (batch - len(decodes))
+        return np.array(entries, np.int64).reshape(batch, 3).T
+
+    def _send(self, columns: NDArray[np.int64], tiles: int, prompts: list[tuple[Sequence, int]]) -> Inputs:
+        batch = columns.shape[1]
         spans = columns[1] // TILE + 1  # each decode's tiles
-        used = int(spans.sum())
-        tiles = bucket(used) if pad else used
-        counts = step.counts[len(decodes) :]
+        if spare := tiles - int(spans.sum()):
+            # Padding tiles lie past a context's end. All take their share, as each one's are summed in turn.
+            spans += spare // batch
+            spans[: spare % batch] += 1
+        counts = [count for _, count in prompts]
         length = batch + sum(counts)
         # One size for each tensor of `Inputs`, in its order.
         sizes = [length, length, length, batch + len(counts), batch, tiles, tiles]
@@ -88,14 +107,12 @@ class InputBuilder:
         tokens[:batch], positions[:batch], rows[:] = columns
         slot_mapping[:batch] = rows  # each token's row, until it is looked up below
         logits_indices[:batch] = np.arange(batch)
-        owners[:used] = np.repeat(logits_indices[:batch], spans)
-        owners[used:] = 0
-        starts[:used] = (np.arange(used) - np.repeat(spans.cumsum() - spans, spans)) * TILE
-        starts[used:] = PADDING_START
+        owners[:] = np.repeat(logits_indices[:batch], spans)
+        starts[:] = (np.arange(tiles) - np.repeat(spans.cumsum() - spans, spans)) * TILE
 
         chunks: list[PromptChunk] = []
         offset = batch
-        for sequence, count in zip(step.sequences[len(decodes) :], counts, strict=True):
+        for sequence, count in prompts:
             start = sequence.computed
             here = slice(offset, offset + count)
             tokens[here] = np.frombuffer(sequence.tokens[start : start + count], np.int64)

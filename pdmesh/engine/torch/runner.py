@@ -7,13 +7,15 @@ import torch
 from torch import Tensor
 
 from pdmesh.config import Config
+from pdmesh.data.device import is_gpu, on_device
 from pdmesh.engine.pool_size import allocate_pool
 from pdmesh.engine.runner import OnLayer
 from pdmesh.engine.scheduler.sequence import Step
 from pdmesh.engine.torch.attention import PagedStep
-from pdmesh.engine.torch.cuda_graphs import DecodeGraphs
+from pdmesh.engine.torch.cuda_graphs import DecodeGraphs, common_buckets
+from pdmesh.engine.torch.decode import allocate_gather_buffer
 from pdmesh.engine.torch.fused import fuse_norms, pack_linears
-from pdmesh.engine.torch.inputs import InputBuilder, Inputs, bucket
+from pdmesh.engine.torch.inputs import InputBuilder, Inputs
 from pdmesh.engine.torch.loader import load_model
 from pdmesh.layout import KVLayout
 
@@ -42,14 +44,30 @@ class TorchRunner:
 
         limits = config.scheduler
         useful = limits.max_running * math.ceil(model.max_length / layout.block_size)
+        # Before the pool, which takes its share of what is left.
+        self.gather_buffer = allocate_gather_buffer(
+            layout, limits.max_running, model.max_length, model.device
+        )
         self.pool = allocate_pool(config, layout, model.device, useful)
         blocks = self.pool.blocks - 1
         rows = min(limits.max_running, blocks)
         self.builder = InputBuilder(layout, blocks, rows, model.max_length, limits.token_budget, model.device)
         self._graphs = None
-        if model.device.type == "cuda":
-            logits = torch.empty(bucket(rows), self.vocab_size, device=model.device)
-            self._graphs = DecodeGraphs(self.compute, logits)
+        if is_gpu(model.device):
+            # cuDNN takes some 0.4 s to plan attention for each new length. The switch is the process's.
+            torch.backends.cuda.enable_cudnn_sdp(False)
+            with on_device(model.device), torch.inference_mode():
+                self._graphs = self._capture_graphs(config.node.role != "prefill", progress)
+
+    def _capture_graphs(self, decodes: bool, progress: Callable[[str], None]) -> DecodeGraphs:
+        """Capture the common steps now, or only the largest on a node that seldom decodes."""
+        logits = torch.empty(self.builder.max_batch, self.vocab_size, device=self.pool.device)
+        graphs = DecodeGraphs(self.compute, logits)
+        buckets = common_buckets(self.builder, len(self.gather_buffer))[: None if decodes else 1]
+        progress(f"Capturing CUDA graphs: {len(buckets)}")
+        for batch, tiles in buckets:
+            graphs.capture(self.builder.padding(batch, tiles))
+        return graphs
 
     def forward(self, step: Step, on_layer: OnLayer) -> Tensor:
         inputs = self.builder.build(step, pad=self._graphs is not None)  # padding only pays for a graph
@@ -67,7 +85,7 @@ class TorchRunner:
             position_ids=inputs.positions[None],
             logits_to_keep=inputs.logits_indices,
             use_cache=False,
-            paged=PagedStep(self.pool, self.builder.table.mirror, inputs, on_layer),
+            paged=PagedStep(self.pool, self.builder.table.mirror, inputs, self.gather_buffer, on_layer),
         )
         logits: Tensor = output.logits[0]
         return logits

@@ -74,20 +74,24 @@ def test_a_decode_step_runs_on_fake_tensors(family, tmp_path):
                 logits.sum().item()
 
 
-def test_a_recorded_step_replays_on_later_inputs(llama):
+@pytest.mark.parametrize("group_tiles", [12, 7])
+def test_a_step_recorded_on_padding_replays_on_later_inputs(llama, group_tiles):
     """As a CUDA graph does: the same operations on the same addresses, with no Python in between."""
     batch = Batch(llama, [3, 15, 70, 130, 200, 9])
-    step, runner = batch.scheduler.schedule(), batch.runner
-    first = runner.builder.build(step)
+    runner = batch.runner
+    runner.gather_buffer = runner.gather_buffer[:group_tiles]
+    before = [layer[:-1].clone() for layer in batch.layers]
+    first = runner.builder.padding(6, 12)
     replay = make_fx(lambda: runner.compute(first))()
-    batch.advance(step)
-    batch.scheduler.abort(step.sequences[1].request)
-    for _ in range(BLOCK):  # another batch in the same buckets, whose sequences gain blocks
+    torch.testing.assert_close([layer[:-1] for layer in batch.layers], before, equal_nan=True, atol=0, rtol=0)
+    for number in range(BLOCK):  # batches in the same buckets, whose sequences gain blocks
         step = batch.scheduler.schedule()
         inputs = runner.builder.build(step)
         assert [each.data_ptr() for each in inputs[:-1]] == [each.data_ptr() for each in first[:-1]]
         torch.testing.assert_close(replay(), runner.compute(inputs))
         batch.advance(step)
+        if not number:
+            batch.scheduler.abort(step.sequences[1].request)
 
 
 def test_only_new_blocks_are_uploaded_and_in_one_copy(llama, monkeypatch):
