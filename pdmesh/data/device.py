@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from pdmesh.errors import InvalidRequest
+from pdmesh.errors import ConfigError, InvalidRequest
 from pdmesh.threads import in_thread
 
 _HOST_REGISTER_PORTABLE = 1  # pinned for every GPU, not only for the current one
@@ -34,6 +34,22 @@ After = DeviceEvent | Literal["stream"] | None  # "stream" is all that the calli
 
 def is_gpu(device: torch.device) -> bool:
     return device.type == "cuda"
+
+
+def choose_device(name: str, setting: str) -> torch.device:
+    """The device that a user has named in `setting`, or ConfigError if it is not there."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, colon, number = name.lower().partition(":")
+    if kind not in ("cpu", "cuda") or (colon and not number.isdecimal()):
+        raise ConfigError(f"{setting} {name!r} is not auto, cpu, cuda or cuda:N")
+    if kind == "cpu":
+        return torch.device("cpu")
+    index = int(number or 0)
+    count = torch.cuda.device_count()
+    if index >= count:
+        raise ConfigError(f"{setting} is {name!r}, but torch {torch.__version__} sees {count} CUDA devices")
+    return torch.device("cuda", index)
 
 
 def use_device(device: torch.device) -> None:

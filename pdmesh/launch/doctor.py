@@ -46,6 +46,14 @@ def examine() -> dict[str, dict[str, Finding]]:
     }
 
 
+def gpudirect(detail: str, fault: str, *, staged: bool) -> Finding:
+    """The verdict on GPUDirect, after RDMA has worked. `fault` is why this end was staged, if it was."""
+    if not staged:
+        return Finding(True, detail)
+    fix = fault or "force_staging is set, or the other end has no GPUDirect, and its log says why"
+    return Finding(False, f"staged through host memory: {detail}", fix)
+
+
 def _ipc() -> Finding:
     """Trying it takes memory on a GPU, which may be full, so only --device does."""
     if torch.cuda.is_available():

@@ -1,7 +1,9 @@
 """`doctor --peer`: each port of a daemon or a bare connector, and a link to it over each transport."""
 
 from contextlib import AsyncExitStack
+from typing import NamedTuple
 
+import torch
 from msgspec.structs import asdict, replace
 
 from pdmesh.address import Address
@@ -9,10 +11,12 @@ from pdmesh.config import Config
 from pdmesh.connector.core import ConnectorCore, endpoint_for
 from pdmesh.connector.transports import TRANSPORTS
 from pdmesh.control.messages import Hello
+from pdmesh.data.device import is_gpu
+from pdmesh.data.memory import HOST
 from pdmesh.data.pool import KVPool
 from pdmesh.errors import Error, Mismatch, ProtocolError, Unauthorized
 from pdmesh.launch.connect import DaemonConnection, connect_to_daemon
-from pdmesh.launch.doctor import Finding
+from pdmesh.launch.doctor import Finding, gpudirect
 from pdmesh.mesh.protocol.discovery import REPLY_SECONDS, DaemonAddress
 from pdmesh.mesh.protocol.kv_transfer import PROBE
 from pdmesh.mesh.protocol.messages import NodeStatus, Nothing
@@ -38,7 +42,17 @@ LINKED = {
 }
 
 
-async def examine_peer(text: str, config: Config) -> dict[str, dict[str, Finding]]:
+class _Trial(NamedTuple):
+    """How a link over one transport went."""
+
+    finding: Finding
+    staged: bool = False  # at either end
+    fault: str = ""  # why it was at this one
+
+
+async def examine_peer(
+    text: str, config: Config, device: torch.device = HOST
+) -> dict[str, dict[str, Finding]]:
     """Its ports, and the transports, best first. A port that fails ends it, and a router has no transport."""
     target = DaemonAddress(text)
     ports: dict[str, Finding] = {}
@@ -68,7 +82,11 @@ async def examine_peer(text: str, config: Config) -> dict[str, dict[str, Finding
             ports["advertised"] = await _advertised(daemon, node.address or "")
         else:
             findings["connector"] = _described(daemon.peer.hello)
-        findings["transports"] = {name: await _try(daemon, node, name, config) for name in TRANSPORTS}
+        tried = {name: await _try(daemon, node, name, config, device) for name in TRANSPORTS}
+        findings["transports"] = {name: trial.finding for name, trial in tried.items()}
+        rdma = tried["rdma"]
+        if rdma.finding.ok and (rdma.staged or is_gpu(device)):
+            findings["gpu"] = {"gpudirect": gpudirect(rdma.finding.detail, rdma.fault, staged=rdma.staged)}
     return findings
 
 
@@ -101,29 +119,35 @@ async def _advertised(daemon: DaemonConnection, address: str) -> Finding:
     return Finding(True, f"peers dial {address}")
 
 
-async def _try(daemon: DaemonConnection, node: NodeStatus | None, transport: str, config: Config) -> Finding:
+async def _try(
+    daemon: DaemonConnection, node: NodeStatus | None, transport: str, config: Config, device: torch.device
+) -> _Trial:
     """Link as a reader would, from a pool like the peer's. From a node, also read a block."""
     hello, address = daemon.peer.hello, daemon.peer.address
     assert hello.layout
     if missing := hello.transports.get(transport, "it does not know this transport"):
-        return Finding(False, "the peer does not have it", f"at the peer, {missing}")
+        return _Trial(Finding(False, "the peer does not have it", f"at the peer, {missing}"))
+    if transport == "ipc" and not is_gpu(device):
+        return _Trial(Finding(False, "not tried", "give --device cuda to try it"))
     transfer = replace(config.transfer, transport=transport, verify=False)
-    pool = KVPool(hello.layout, 1)
+    pool = KVPool(hello.layout, 1, device)
     endpoint = endpoint_for(pool, transfer, secret=daemon.secrets, model_id=hello.model_id)
     async with endpoint, AsyncExitStack() as stack:
         try:
             connector = await stack.enter_async_context(ConnectorCore(pool, endpoint, transfer))
         except Error as error:
-            return Finding(False, "this machine does not have it", error.message)
+            return _Trial(Finding(False, "this machine does not have it", error.message))
         try:
             peer = await endpoint.connect(address)
-            if not node:
-                await connector.owners.links.best(peer)
-                return Finding(True, LINKED[transport])
-            with peer.open(PROBE, Nothing(), 2 * REPLY_SECONDS) as replies:
-                manifest = replace(await replies.one(), address=str(address)).to_manifest()
-                done = await connector.load(manifest, [0], timeout=REPLY_SECONDS)
+            if node:
+                with peer.open(PROBE, Nothing(), 2 * REPLY_SECONDS) as replies:
+                    manifest = replace(await replies.one(), address=str(address)).to_manifest()
+                    done = await connector.load(manifest, [0], timeout=REPLY_SECONDS)
+                detail = f"read {done.nbytes:,} bytes in {done.seconds * 1000:.1f} ms, connecting included"
+                staged = done.staged
+            else:
+                detail, staged = LINKED[transport], (await connector.owners.links.best(peer)).through_host
         except Error as error:
             fix = NO_DATA if transport == "tcp" and not node else NO_READ[transport]
-            return Finding(False, error.message.removeprefix(f"no {transport}: "), fix)
-    return Finding(True, f"read {done.nbytes:,} bytes in {done.seconds * 1000:.1f} ms, connecting included")
+            return _Trial(Finding(False, error.message.removeprefix(f"no {transport}: "), fix))
+        return _Trial(Finding(True, detail), staged, connector.stats().gpu_faults.get(transport, ""))

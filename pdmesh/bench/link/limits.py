@@ -16,6 +16,7 @@ import torch
 
 from pdmesh.address import Address
 from pdmesh.config.schema import TransferConfig
+from pdmesh.data.device import on_device, synchronize
 from pdmesh.data.pool import KVPool, memory_of
 from pdmesh.data.rdma import perftest
 from pdmesh.data.tcp.sockets import choose_congestion_control
@@ -25,6 +26,7 @@ from pdmesh.tasks import uninterruptible
 Tool = Literal["iperf3", "ib_read_bw"]
 PACKAGES = {"iperf3": "iperf3", "ib_read_bw": "perftest"}
 TOOL_SECONDS = 30
+DEVICE_COPIES = 16
 CLIENT_ATTEMPTS = 50  # neither server says, unbuffered, when it has begun to listen
 
 
@@ -72,6 +74,16 @@ def memcpy(source: torch.Tensor, destination: torch.Tensor) -> float:
     began = time.perf_counter()
     ctypes.memmove(destination.data_ptr(), source.data_ptr(), source.nbytes)
     return source.nbytes / (time.perf_counter() - began) / 1e9
+
+
+def device_copy(source: torch.Tensor, destination: torch.Tensor) -> float:
+    """GB/s of a contiguous copy within one GPU. It is repeated, since one takes no longer than the wait."""
+    began = time.perf_counter()
+    with on_device(source.device):
+        for _ in range(DEVICE_COPIES):
+            destination.copy_(source)
+    synchronize(source.device)
+    return DEVICE_COPIES * source.nbytes / (time.perf_counter() - began) / 1e9
 
 
 def free_port(listen: Address) -> Address:

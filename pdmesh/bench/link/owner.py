@@ -8,6 +8,7 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator
 
 import msgspec
+import torch
 from msgspec import Struct
 
 from pdmesh.address import Address
@@ -20,6 +21,7 @@ from pdmesh.control.endpoint import Endpoint
 from pdmesh.control.keys import Secrets
 from pdmesh.control.messages import LayoutMessage, Method
 from pdmesh.control.server import Session
+from pdmesh.data.memory import HOST as CPU
 from pdmesh.data.pool import KVPool
 from pdmesh.errors import InvalidRequest, Overloaded
 
@@ -62,7 +64,10 @@ USAGE: Method[bool, CpuUsage] = Method("bench.usage", bool, CpuUsage)
 class _OwnerEnd:
     """The RPC handlers of the owner's end. They serve one reader at a time."""
 
-    def __init__(self, listen: Address, config: TransferConfig, secret: Secrets) -> None:
+    def __init__(
+        self, listen: Address, config: TransferConfig, secret: Secrets, device: torch.device
+    ) -> None:
+        self._device = device
         self._listen = listen
         self._secret = secret
         self._config = config
@@ -80,7 +85,7 @@ class _OwnerEnd:
         if self._busy.locked():
             raise Overloaded("another benchmark is running against this end")
         async with self._busy:
-            pool = KVPool(layout, spec.blocks)
+            pool = KVPool(layout, spec.blocks, self._device)
             await asyncio.to_thread(fill, pool)
             options = msgspec.structs.asdict(self._config)
             listen = str(self._port(1))
@@ -115,11 +120,16 @@ class _OwnerEnd:
 
 @contextlib.asynccontextmanager
 async def serve_owner(
-    listen: Address, config: TransferConfig, *, secret: Secrets = None, insecure: bool = False
+    listen: Address,
+    config: TransferConfig,
+    *,
+    secret: Secrets = None,
+    insecure: bool = False,
+    device: torch.device = CPU,
 ) -> AsyncIterator[Address]:
-    """Serve readers, and yield the address that is bound."""
+    """Serve readers from pools on `device`, and yield the address that is bound."""
     numeric = await listen.for_listening(insecure=insecure or bool(secret))
-    end = _OwnerEnd(numeric, config, secret)
+    end = _OwnerEnd(numeric, config, secret, device)
     async with Endpoint(secret=secret, silence_seconds=config.silence_seconds) as endpoint:
         endpoint.server.stream(HOST, end.host)
         endpoint.server.stream(OFFER, end.offer)
@@ -132,7 +142,8 @@ async def _as_child() -> None:
     """Serve a local benchmark's parent. Standard input closes when the parent ends, however it does."""
     config = msgspec.json.decode(sys.argv[1], type=TransferConfig)
     secret = msgspec.json.decode(sys.stdin.buffer.readline(), type=list[str])
-    async with serve_owner(Address("127.0.0.1", 0), config, secret=secret) as address:
+    device = torch.device(sys.argv[2])
+    async with serve_owner(Address("127.0.0.1", 0), config, secret=secret, device=device) as address:
         print(address, flush=True)
         await asyncio.to_thread(sys.stdin.buffer.read)
 

@@ -1,12 +1,13 @@
 """A transfer benchmark's workload: blocks scattered at random on both sides, whose bytes can be checked."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from pdmesh.data.device import is_gpu, on_device, synchronize
 from pdmesh.data.plan import Blocks
 from pdmesh.data.pool import KVPool
 from pdmesh.errors import TransferError
@@ -38,16 +39,29 @@ def draw(pool_blocks: int, blocks: int, seed: int, requests: int = 1) -> list[Tr
 
 def fill(pool: KVPool) -> None:
     """Give every word a value of its own, by its layer, block, head and place."""
-    for layer, span in _chunks(pool.layout, pool.blocks):
-        _words(pool, layer)[span] = _pattern(pool.layout, layer, np.arange(pool.blocks)[span])
+    with on_device(pool.device):
+        for layer, span in _chunks(pool.layout, pool.blocks):
+            pattern = _pattern(pool.layout, layer, np.arange(pool.blocks)[span])
+            _words(pool, layer)[span] = _beside(pool, pattern)
+    synchronize(pool.device)
+
+
+def clear(pool: KVPool, blocks: Blocks) -> None:
+    """Zero the blocks, so that bytes left by an earlier round cannot pass for this one's."""
+    with on_device(pool.device):
+        index = _beside(pool, blocks)
+        for layer in range(pool.layout.layers):
+            _words(pool, layer)[index] = 0
+    synchronize(pool.device)
 
 
 def check(pool: KVPool, request: TransferRequest) -> None:
     """Raise unless `into` holds what `fill` put in `blocks`."""
     for layer, span in _chunks(pool.layout, len(request.into)):
-        arrived = _words(pool, layer)[request.into[span]]
-        if not np.array_equal(arrived, _pattern(pool.layout, layer, request.blocks[span])):
-            raise TransferError(f"layer {layer} arrived with wrong bytes")
+        with on_device(pool.device):
+            arrived = _words(pool, layer)[_beside(pool, request.into[span])]
+            if (arrived != _beside(pool, _pattern(pool.layout, layer, request.blocks[span]))).any():
+                raise TransferError(f"layer {layer} arrived with wrong bytes")
 
 
 def _chunks(layout: KVLayout, blocks: int) -> Iterator[tuple[int, slice]]:
@@ -57,8 +71,14 @@ def _chunks(layout: KVLayout, blocks: int) -> Iterator[tuple[int, slice]]:
             yield layer, slice(start, start + step)
 
 
-def _words(pool: KVPool, layer: int) -> NDArray[np.int64]:
-    return pool.layer(layer).flatten(2).view(torch.int64).numpy()
+def _words(pool: KVPool, layer: int) -> Any:
+    """On the host an array, since torch's threads would go on spinning while a transfer is timed."""
+    words = pool.layer(layer).flatten(2).view(torch.int64)
+    return words if is_gpu(pool.device) else words.numpy()
+
+
+def _beside(pool: KVPool, array: NDArray[np.int64]) -> Any:
+    return torch.from_numpy(array).to(pool.device) if is_gpu(pool.device) else array
 
 
 def _pattern(layout: KVLayout, layer: int, blocks: Blocks) -> NDArray[np.int64]:

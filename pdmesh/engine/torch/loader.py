@@ -13,6 +13,7 @@ from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, P
 from transformers.utils.logging import set_tqdm_hook
 
 from pdmesh.config.schema import ModelConfig
+from pdmesh.data.device import choose_device
 from pdmesh.engine.torch.attention import paged_attention
 from pdmesh.errors import ConfigError
 from pdmesh.text.hub import loading
@@ -41,7 +42,7 @@ class LoadedModel:
 
 
 def load_model(settings: ModelConfig, progress: Callable[[str], None]) -> LoadedModel:
-    device = _choose_device(settings.device)
+    device = choose_device(settings.device, "model.device")
     with loading(settings.name, "config") as source:
         saved, _ = PreTrainedConfig.get_config_dict(source)
         if saved.get("model_type") not in FAMILIES:
@@ -88,23 +89,6 @@ def _without_bars() -> Iterator[None]:
         yield
     finally:
         set_tqdm_hook(previous)
-
-
-def _choose_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    kind, colon, number = name.lower().partition(":")
-    if kind not in ("cpu", "cuda") or (colon and not number.isdecimal()):
-        raise ConfigError(f"model.device {name!r} is not auto, cpu, cuda or cuda:N")
-    if kind == "cpu":
-        return torch.device("cpu")
-    index = int(number or 0)
-    count = torch.cuda.device_count()
-    if index >= count:
-        raise ConfigError(
-            f"model.device is {name!r}, but torch {torch.__version__} sees {count} CUDA devices"
-        )
-    return torch.device("cuda", index)
 
 
 def _choose_dtype(name: str, device: torch.device, saved: object) -> torch.dtype:
