@@ -27,6 +27,8 @@ RUN pip install --constraint /src/constraints.txt '/src[redis,opentelemetry]' \
 RUN useradd --uid 10001 --home-dir /cache --create-home pdmesh
 USER 10001
 ENV HF_HOME=/cache HF_HUB_DISABLE_TELEMETRY=1 NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the GPU's driver there. And torch must not compile kernels, since the image has no compiler.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 TORCH_DISABLE_NATIVE_JIT=1
 
 # HTTP, control and data. Without a secret, the daemon refuses this address.
 EXPOSE 8000 8001 8002

@@ -11,6 +11,9 @@ spec:
   template:
     metadata:
       labels: {app.kubernetes.io/name: pdmesh, app.kubernetes.io/component: decode}
+      annotations:
+        # RoCE needs an address on the NIC inside the pod. Name your Multus network; without one, delete this.
+        k8s.v1.cni.cncf.io/networks: rdma
     spec:
       terminationGracePeriodSeconds: 80  # SIGTERM drains
       automountServiceAccountToken: false
@@ -21,6 +24,7 @@ spec:
           args:
             - serve
             - --role=decode
+            - --device=cuda  # `auto` would serve from the CPU if the driver were missing or too old
             - --node-id=$(POD_NAME)
             - --advertise=$(POD_IP)
             - --router=pdmesh-routers:8001

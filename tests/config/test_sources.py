@@ -118,3 +118,26 @@ def test_the_manual_has_every_key_with_its_default():
     for key, default in rows:
         value = default.strip("`") if default.startswith("`") else None if key == "security.api_key" else ""
         assert sources.override(Config(), {key: value}) == Config(), key
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ("mlx5_0:1", "mlx5_0:1"),
+        ("mlx5_0, mlx5_1:2", ("mlx5_0", "mlx5_1:2")),
+        (["mlx5_0", "mlx5_1"], ("mlx5_0", "mlx5_1")),
+        ("none", None),
+    ],
+)
+def test_rdma_device_is_one_name_or_a_list(given, expected):
+    assert sources.as_config({"transfer.rdma_device": given}).transfer.rdma_device == expected
+
+
+def test_a_pkey_may_be_written_in_hexadecimal_as_fabric_tools_show_it():
+    def pkey(text):
+        settings = sources.from_environment({"PDMESH_TRANSFER_RDMA_PKEY": text})
+        return sources.apply(Config(), settings).transfer.rdma_pkey
+
+    assert [pkey(text) for text in ("0x800A", "5", "")] == [0x800A, 5, None]
+    with pytest.raises(ConfigError, match="rdma_pkey cannot be '0x10000'"):
+        pkey("0x10000")

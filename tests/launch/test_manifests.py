@@ -84,6 +84,7 @@ def test_a_deployment_fits_the_daemon_that_it_runs(role, config_of, tmp_path):
         [router] = config.node.routers
         assert str(DaemonAddress(router)) == f"pdmesh-routers:{ports['control']}"
         assert container["securityContext"]["capabilities"]["add"] == ["IPC_LOCK"]
+    assert (config.model.device == "cuda") == ("nvidia.com/gpu" in container["resources"]["limits"])
 
 
 @pytest.mark.system
@@ -104,9 +105,8 @@ def test_the_unit_runs_a_daemon_and_waits_for_its_drain(config_of, tmp_path):
     unit.read(UNIT)
     service = unit["Service"]
     (tmp_path / service["LoadCredential"].partition(":")[0]).write_text("the mesh's secret")
-    line = (
-        service["ExecStart"].replace("/etc/pdmesh/%i", f"{ROOT}/configs/decode").replace("%d", str(tmp_path))
-    )
+    line = service["ExecStart"].replace("/etc/pdmesh/%i", f"{ROOT}/configs/decode")
+    line = line.replace("${CREDENTIALS_DIRECTORY}", str(tmp_path))
     config = config_of(shlex.split(line)[1:], {})
     assert (config.node.role, config.security.secret) == ("decode", "the mesh's secret")
     page = (ROOT / "docs/operate/deploy.md").read_text()
@@ -128,10 +128,17 @@ def test_systemd_accepts_the_unit(tmp_path):
     assert complaints(UNIT.read_text().replace("LimitMEMLOCK", "LimitMEMLOK"))[1]
 
 
-def test_the_dockerfile_names_real_files_extras_flags_and_ports(config_of):
-    copied = {name for line in re.findall(r"^COPY (.*) \S+$", DOCKERFILE, re.M) for name in line.split()}
+@pytest.mark.parametrize("path", ["Dockerfile", "configs/vllm.Dockerfile"])
+def test_a_dockerfile_copies_real_files_that_the_build_context_has(path):
+    lines = re.findall(r"^COPY (.*) \S+$", (ROOT / path).read_text(), re.M)
+    copied = {name for line in lines for name in line.split()}
     assert all((ROOT / name).exists() for name in copied)
-    assert copied == set(re.findall(r"^!(.*)", (ROOT / ".dockerignore").read_text(), re.M))
+    assert copied | {"constraints.txt"} == set(
+        re.findall(r"^!(.*)", (ROOT / ".dockerignore").read_text(), re.M)
+    )
+
+
+def test_the_dockerfile_names_real_extras_flags_and_ports(config_of):
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     assert set(re.search(r"/src\[(.*)\]", DOCKERFILE)[1].split(",")) <= set(extras)
     config = config_of(json.loads(re.search(r"^CMD (.*)", DOCKERFILE, re.M)[1]), {})

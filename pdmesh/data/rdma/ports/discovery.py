@@ -82,6 +82,7 @@ def pkey_index(port: Port, pkey: int) -> int | None:
     """Where the port's P_Key table has this partition, as a full member if it can. None if it does not."""
     table = (DEVICES / port.device / "ports" / str(port.port) / "pkeys").glob("*")
     keys = {int(entry.read_text(), 16): int(entry.name) for entry in table}
+    keys.pop(0, None)  # an empty entry
     return keys.get(pkey | FULL_MEMBER, keys.get(pkey & ~FULL_MEMBER))
 
 
