@@ -15,7 +15,12 @@ from pdmesh.data.transport import SMALL_BYTES, Link, Read, ThreadedLink
 from pdmesh.errors import TransferError
 from pdmesh.tasks import uninterruptible
 
-SLOTS = 16
+SLOTS = 16  # at least
+
+
+def slot_count(streams: int) -> int:
+    """One link's large reads get a quarter of the slots, which must keep all its streams busy."""
+    return max(SLOTS, 4 * streams)
 
 
 class ReceiveStaging:
@@ -25,10 +30,11 @@ class ReceiveStaging:
     uses a spare of its own.
     """
 
-    def __init__(self, pools: Sequence[Memory], slot_bytes: int) -> None:
+    def __init__(self, pools: Sequence[Memory], slot_bytes: int, slots: int = SLOTS) -> None:
+        self._slots = slots
         self.slot_bytes = slot_bytes
         self._pools = {id(pool.geometry): pool for pool in pools}  # a read names its pool by that object
-        memory = allocate_host(SLOTS * slot_bytes, pools[0].device)
+        memory = allocate_host(slots * slot_bytes, pools[0].device)
         self.region = Region(memory.data_ptr(), memory.numel(), HOST)
         self._free: asyncio.LifoQueue[torch.Tensor] = asyncio.LifoQueue()  # the last one used is still cached
         for slot in memory.split(slot_bytes):  # type: ignore[no-untyped-call]
@@ -38,8 +44,8 @@ class ReceiveStaging:
 
     def staged_read(self, link: Link) -> Callable[[Read], Awaitable[None]]:
         """`link.read`, through the slots. Its small reads do not queue behind its large ones."""
-        small = asyncio.Semaphore(SLOTS // 8)
-        large = asyncio.Semaphore(SLOTS // 4)
+        small = asyncio.Semaphore(self._slots // 8)
+        large = asyncio.Semaphore(self._slots // 4)
         one_at_a_time = asyncio.Lock()
         spare = functools.cache(lambda: allocate(self.slot_bytes, HOST))
         any_memory = isinstance(
@@ -48,7 +54,7 @@ class ReceiveStaging:
 
         @contextlib.asynccontextmanager
         async def take_slot() -> AsyncIterator[torch.Tensor]:
-            scarce = self._free.qsize() <= SLOTS // 2
+            scarce = self._free.qsize() <= self._slots // 2
             async with one_at_a_time if scarce else contextlib.nullcontext():
                 if self._free.empty() and any_memory:
                     yield spare()
