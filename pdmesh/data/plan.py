@@ -3,12 +3,15 @@
 Both ends of a read walk the same logical bytes in the same order: layer by layer, block by block, and inside
 a page in the source's `Order`. So pools with unlike strides exchange the right bytes, and pools with like
 strides do so in long runs.
+
+numpy releases the GIL for any call on more than 500 elements, and beside a thread that is busy in Python it
+takes 5 ms to get it back. So a plan is made in batches of that size, unless it is huge.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache, partial, reduce
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -24,6 +27,8 @@ HEAD: Axis = 0
 HALF: Axis = 1
 ROW: Axis = 2
 ADDRESSES = range(2**62)  # sums of two stay inside int64
+BATCH = 499  # pieces: with the one edge more that `_merge` adds, the most for which numpy keeps the GIL
+MAX_BATCHED = 1 << 16  # pieces: a longer plan would keep the GIL from other threads for milliseconds
 
 
 @dataclass(frozen=True)
@@ -102,10 +107,11 @@ class Geometry:
 
 
 class Walk(NamedTuple):
-    """The addresses of some heads of block 0, in pieces of one size and in the order of transfer."""
+    """The pieces of some heads of block 0, in the order of transfer. Ints stand for every piece."""
 
-    piece: int
     addresses: NDArray[np.int64]  # [layer, 1, piece]
+    lengths: NDArray[np.int64] | int
+    block_strides: NDArray[np.int64] | int
 
 
 class UnevenWalk(NamedTuple):
@@ -131,13 +137,10 @@ class Pages(NamedTuple):
 
 
 def runs(pages: Pages, order: Order) -> Runs:
-    """The ranges that hold `pages`, with neighbours merged."""
+    """The ranges that hold `pages`. Neighbouring blocks of a layer are merged, a batch at a time."""
     if pages.geometry.v:
-        return _uneven_runs([pages], order)[0]
-    walk = pages.geometry.walk(pages.heads, order, 0)
-    addresses = _addresses(pages, walk)
-    firsts, lengths = _merge(addresses[1:] - addresses[:-1] == walk.piece, walk.piece)
-    return _pack(addresses[firsts], lengths)
+        return _plan([pages], _uneven_walks([pages], order))[0]
+    return _plan([pages], [pages.geometry.walk(pages.heads, order, 0)])[0]
 
 
 def paired_runs(source: Pages, into: Pages) -> tuple[Runs, Runs]:
@@ -145,12 +148,49 @@ def paired_runs(source: Pages, into: Pages) -> tuple[Runs, Runs]:
     order = source.geometry.order
     sides = (source, into)
     if source.geometry.v:
-        return _uneven_runs(sides, order)
-    piece = min(side.geometry.walk(side.heads, order, 0).piece for side in sides)
-    theirs, ours = (_addresses(side, side.geometry.walk(side.heads, order, piece)) for side in sides)
-    adjacent = (theirs[1:] - theirs[:-1] == piece) & (ours[1:] - ours[:-1] == piece)
-    firsts, lengths = _merge(adjacent, piece)
-    return _pack(theirs[firsts], lengths), _pack(ours[firsts], lengths)
+        walks = _uneven_walks(sides, order)
+    else:
+        piece = min(int(side.geometry.walk(side.heads, order, 0).lengths) for side in sides)
+        walks = [side.geometry.walk(side.heads, order, piece) for side in sides]
+    theirs, ours = _plan(sides, walks)
+    return theirs, ours
+
+
+def total_bytes(runs: Runs) -> int:
+    lengths = runs[:, 1]
+    if len(runs) > MAX_BATCHED:
+        return int(lengths.sum())
+    return sum(int(np.add.reduce(lengths[at : at + BATCH])) for at in range(0, len(runs), BATCH))
+
+
+def _plan(sides: Sequence[Pages], walks: Sequence[Walk]) -> list[Runs]:
+    """The runs of each side. Every layer has the same ones but for its base, so blocks are merged once."""
+    layers, blocks, pieces = len(sides[0].layers), len(sides[0].blocks), walks[0].addresses.shape[-1]
+    total = layers * blocks * pieces
+    limit = BATCH if pieces <= BATCH and total <= MAX_BATCHED else total
+    may_merge = blocks > 1 and pieces == 1 and all(walk.lengths == walk.block_strides for walk in walks)
+    batches = []  # of runs of blocks: the first block of each on every side, and their lengths
+    for at in range(0, blocks, limit // pieces):
+        firsts, lengths = [side.blocks[at : at + limit // pieces] for side in sides], walks[0].lengths
+        if may_merge and np.count_nonzero(follows := _consecutive(firsts)):
+            starts, counts = _merge(follows)
+            firsts, lengths = [each[starts] for each in firsts], counts[:, None] * lengths
+        batches.append((firsts, lengths))
+    plans = []
+    for number, (side, walk) in enumerate(zip(sides, walks, strict=True)):
+        bases = walk.addresses[side.layers.start : side.layers.stop]
+        plan = np.empty((layers, sum(len(firsts[0]) for firsts, _ in batches), pieces, 2), dtype=np.int64)
+        at = 0
+        for firsts, lengths in batches:
+            offsets = firsts[number][:, None] * walk.block_strides
+            columns = plan[:, at : at + len(offsets)]
+            step = limit // (len(offsets) * pieces)
+            for layer in range(0, layers, step):
+                np.add(bases[layer : layer + step], offsets, out=columns[layer : layer + step, ..., 0])
+                columns[layer : layer + step, ..., 1] = lengths
+            at += len(offsets)
+        plans.append(plan.reshape(-1, 2))
+    return plans
 
 
 def _walk(geometry: Geometry, heads: range, order: Order, piece: int) -> Walk:
@@ -168,7 +208,7 @@ def _walk(geometry: Geometry, heads: range, order: Order, piece: int) -> Walk:
     )
     head, half, row = (index[order.index(axis)] for axis in (HEAD, HALF, ROW))
     within = (head + heads.start) * geometry.head_stride + row * geometry.row_stride
-    return Walk(piece, geometry.base_array[:, None, half] + within)
+    return Walk(geometry.base_array[:, None, half] + within, piece, geometry.block_stride)
 
 
 def _uneven_walk(geometry: Geometry, heads: range, order: Order) -> UnevenWalk:
@@ -184,40 +224,24 @@ def _uneven_walk(geometry: Geometry, heads: range, order: Order) -> UnevenWalk:
     return UnevenWalk(addresses, lengths, block_strides, follows)
 
 
-def _uneven_runs(sides: Sequence[Pages], order: Order) -> tuple[Runs, Runs]:
-    """The runs of the first side and of the last. Rows merge first within a page, and then across pages."""
+def _uneven_walks(sides: Sequence[Pages], order: Order) -> list[Walk]:
+    """A walk for each side, whose pieces are the rows that are neighbours on all sides."""
     walks = [side.geometry.uneven_walk(side.heads, order) for side in sides]
-    rows, _ = _merge(np.all([walk.follows for walk in walks], axis=0), 1)
-    lengths = np.tile(np.add.reduceat(walks[0].lengths, rows), len(sides[0].layers) * len(sides[0].blocks))
-    addresses = [
-        (
-            walk.addresses[layers.start : layers.stop, None, rows]
-            + blocks[:, None] * walk.block_strides[rows]
-        ).ravel()
-        for walk, (_, layers, blocks, _) in zip(walks, sides, strict=True)
-    ]
-    firsts, _ = _merge(np.all([np.diff(each) == lengths[:-1] for each in addresses], axis=0), 1)
-    merged = np.add.reduceat(lengths, firsts)
-    return _pack(addresses[0][firsts], merged), _pack(addresses[-1][firsts], merged)
+    rows, _ = _merge(reduce(np.logical_and, [walk.follows for walk in walks]))
+    lengths = np.add.reduceat(walks[0].lengths, rows)
+    return [Walk(walk.addresses[:, None, rows], lengths, walk.block_strides[rows]) for walk in walks]
 
 
-def _addresses(pages: Pages, walk: Walk) -> NDArray[np.int64]:
-    """The address of every piece, in walking order."""
-    offsets = pages.blocks[:, None] * pages.geometry.block_stride
-    return (walk.addresses[pages.layers.start : pages.layers.stop] + offsets).ravel()
+def _consecutive(lists: Sequence[Blocks]) -> NDArray[np.bool_]:
+    """Which blocks follow straight on from the one before, in all of these lists."""
+    follows: list[NDArray[np.bool_]] = [blocks[1:] - blocks[:-1] == 1 for blocks in lists]
+    return reduce(np.logical_and, follows)
 
 
-def _merge(follows: NDArray[np.bool_], piece: int) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-    """Each run's first piece and its length, given which pieces follow straight on from the one before."""
+def _merge(follows: NDArray[np.bool_]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """Each run's first item and its count, given which items follow straight on from the one before."""
     edges = np.empty(len(follows) + 2, dtype=np.bool_)
     edges[0] = edges[-1] = True
     np.logical_not(follows, out=edges[1:-1])
     (bounds,) = edges.nonzero()
-    return bounds[:-1], (bounds[1:] - bounds[:-1]) * piece
-
-
-def _pack(addresses: NDArray[np.int64], lengths: NDArray[np.intp]) -> Runs:
-    packed = np.empty((len(addresses), 2), dtype=np.int64)
-    packed[:, 0] = addresses
-    packed[:, 1] = lengths
-    return packed
+    return bounds[:-1], bounds[1:] - bounds[:-1]

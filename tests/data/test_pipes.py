@@ -39,6 +39,7 @@ async def calls_to_serve(readers):
 
     async with Tcp().ends(filled(LARGE, 16), KVPool(LARGE, 16), range(16)) as ends:
         with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(iovec, "COPY_SECONDS", 0)  # a slow machine is no reason to copy here
             for name in calls:
                 patch.setattr(iovec, name, counted(name, getattr(iovec, name)))
             for _ in range(readers):

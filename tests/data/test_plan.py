@@ -1,13 +1,16 @@
 import ctypes
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pdmesh import KVLayout, KVPool
-from pdmesh.data.plan import Pages, paired_runs, runs
+from pdmesh.data import plan
+from pdmesh.data.plan import Pages, paired_runs, runs, total_bytes
 from pdmesh.data.pool import memory_of
+from tests.gil import handovers
 from tests.pools import LAYOUT, UNEVEN, contents, filled, rearranged, uneven
 
 SMALL = KVLayout(layers=2, kv_heads=3, head_dim=4, block_size=2, dtype="uint8")
@@ -54,10 +57,43 @@ def test_a_plan_moves_what_indexing_would(theirs, ours, blocks, into, count, hea
     assert torch.equal(contents(destination), expected)
 
 
-def test_neighbours_merge_across_blocks_and_layers():
+@pytest.mark.parametrize(("batch", "max_batched"), [(1, 999), (4, 999), (13, 999), (4, 1)])
+@pytest.mark.parametrize("heads", [1, 3])
+@pytest.mark.parametrize("paired", [False, True])
+def test_batches_change_no_byte(monkeypatch, batch, max_batched, heads, paired):
+    monkeypatch.setattr(plan, "BATCH", batch)
+    monkeypatch.setattr(plan, "MAX_BATCHED", max_batched)
+    source, destination = filled(SMALL, 12), KVPool(SMALL, 12)
+    blocks, into = [9, 2, 3, 4, 5, 6, 0, 10, 11], [0, 1, 2, 3, 4, 8, 9, 10, 11]
+    sent = pages(source, blocks, heads=range(heads))
+    move(sent, pages(destination, into, heads=range(heads)), paired)
+    expected = torch.zeros_like(contents(destination))
+    expected[:, into, :heads] = contents(source, blocks)[:, :, :heads]
+    assert torch.equal(contents(destination), expected)
+    assert total_bytes(runs(sent, sent.geometry.order)) == sent.nbytes
+
+
+@pytest.mark.parametrize(("layers", "blocks"), [(32, 256), (1, 16384)])
+def test_a_plan_of_thousands_of_pieces_keeps_the_gil(layers, blocks):
+    pool = KVPool(KVLayout(layers=layers, kv_heads=1, head_dim=4, block_size=2), blocks)
+    scattered = pages(pool, np.random.default_rng(0).permutation(blocks))
+    in_order = pages(pool, range(blocks))
+
+    def make_plans():
+        for _ in range(20):
+            total_bytes(runs(scattered, scattered.geometry.order))
+            paired_runs(scattered, in_order)
+            paired_runs(in_order, in_order)
+
+    make_plans()
+    assert handovers(make_plans) == 0
+
+
+def test_neighbours_merge_within_a_layer():
     pool, page = KVPool(LAYOUT, 8), LAYOUT.page_bytes
     order = memory_of(pool).geometry.order
-    assert runs(pages(pool, range(8)), order).tolist() == [[pool.layer(0).data_ptr(), 8 * LAYOUT.block_bytes]]
+    whole_layers = [[pool.layer(layer).data_ptr(), 8 * page] for layer in range(LAYOUT.layers)]
+    assert runs(pages(pool, range(8)), order).tolist() == whole_layers
     assert runs(pages(pool, [2, 3, 4, 0], range(1)), order)[:, 1].tolist() == [3 * page, page]
     theirs, _ = paired_runs(pages(pool, [2, 3, 4, 0], range(1)), pages(pool, [5, 6, 0, 1], range(1)))
     assert theirs[:, 1].tolist() == [2 * page, page, page]

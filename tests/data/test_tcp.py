@@ -98,20 +98,14 @@ class TestTcp(Conformance):
     @pytest.mark.skipif(not iovec.can_splice(), reason="this system has no vmsplice")
     async def test_stalled_readers_keep_no_pipe_and_then_get_the_right_bytes(self, monkeypatch):
         monkeypatch.setattr(pipes, "MAX_PIPES", 1)
-        source, stalled, poll = filled(LARGE, 256), set(), iovec.select.poll
+        source, stalled, sendmsg = filled(LARGE, 256), set(), iovec._sendmsg
         expected = contents(source).numpy().tobytes()
 
-        class WatchedPoll:
-            def register(self, *arguments):
-                self.real = poll()
-                self.real.register(*arguments)
+        def watched(fd, *arguments):
+            stalled.add(fd)
+            return sendmsg(fd, *arguments)
 
-            def poll(self):
-                stalled.add(self)
-                self.real.poll()
-                stalled.remove(self)
-
-        monkeypatch.setattr(iovec.select, "poll", WatchedPoll)
+        monkeypatch.setattr(iovec, "_sendmsg", watched)
         async with (
             self.ends(source, KVPool(LARGE, 2), range(256)) as ends,
             contextlib.AsyncExitStack() as stack,
@@ -188,7 +182,9 @@ class TestTcpWithoutLinuxCalls(Conformance):
 
     @pytest.fixture(autouse=True)
     def _as_on_a_mac(self, monkeypatch):
-        monkeypatch.setattr(iovec, "_vmsplice", refuse)
+        monkeypatch.setattr(iovec, "MAX_CALL_RUNS", iovec.IOV_MAX)
+        for name in ("_vmsplice", "_sendmmsg", "_recvmmsg"):
+            monkeypatch.setattr(iovec, name, refuse)
         missing = [
             (os, "splice"),
             (pipes.fcntl, "F_SETPIPE_SZ"),

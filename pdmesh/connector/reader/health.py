@@ -60,6 +60,17 @@ class RateMeter:
             if not self._reads or now - self._burst_began > HALF_LIFE_SECONDS:  # a busy link is never idle
                 self._end_burst(now)
 
+    def estimate(self) -> float:
+        """The rate; before there is one, that of the reads that have just arrived; or else zero."""
+        if self.bytes_per_second:
+            return self.bytes_per_second
+        seconds = self._clock() - self._burst_began
+        return (
+            self._burst_bytes / seconds
+            if self._burst_bytes > 0 and seconds and not self._burst_cancelled
+            else 0.0
+        )
+
     def take_trial(self) -> bool:
         """Whether the rate is stale, and the caller is the one load that should measure it again."""
         now = self._clock()

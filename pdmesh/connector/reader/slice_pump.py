@@ -1,6 +1,7 @@
 """The data path of one group of a load: it follows what is ready, and reads it in slices."""
 
 import asyncio
+import math
 from typing import NamedTuple
 
 from pdmesh.connector import protocol
@@ -14,11 +15,13 @@ from pdmesh.connector.reader.slices import Slice, SliceSchedule
 from pdmesh.control.peer import Peer
 from pdmesh.data.plan import Pages
 from pdmesh.data.pool import memory_of
-from pdmesh.data.transport import Read
+from pdmesh.data.transport import SLICE_BYTES, Read
 from pdmesh.errors import InvalidRequest, ProtocolError, TransferError
 from pdmesh.layout import KVLayout, head_bytes
 from pdmesh.tasks import Tasks
 from pdmesh.threads import in_thread
+
+SLICE_SECONDS = 0.25  # a slice above SLICE_BYTES is at most what the link moves in this time
 
 
 class Source(NamedTuple):
@@ -60,6 +63,7 @@ class SlicePump:
         self._our_layers = _shifted(share.layers, pool.layout.first_layer)
         self._our_heads = _shifted(share.heads, pool.layout.heads.start)
         self._page_bytes = len(share.heads) * head_bytes(pool.layout)
+        self._nbytes = len(share.layers) * len(self._into) * self._page_bytes
         self._group_index = 0  # among the owner's groups
         self._ring = range(0)  # the owner's staging blocks, if the link is staged
         self._reported = 0  # to the owner's staging, as consumed
@@ -101,9 +105,25 @@ class SlicePump:
                     self._source.lease, self._source.load_id, consumed, self._source.group
                 )
                 run.tasks.spawn(run.peer.call(protocol.CONSUMED, report))
-        max_pages = max(1, run.link.slice_bytes // self._page_bytes)
-        while len(schedule.in_flight) < run.link.link.window and (taken := schedule.take(max_pages, named)):
+        while (room := run.link.link.window - len(schedule.in_flight)) > 0:
+            taken = schedule.take(self._slice_pages(run, room), named)
+            if not taken:
+                break
             run.tasks.spawn(self._read(run, taken))
+
+    def _slice_pages(self, run: Run, room: int) -> int:
+        """The size of the next slice: what is ready, shared among the `room` reads that may begin.
+
+        A cancelled load waits for its reads, and a link's rate is taken from their ends. So only a link that
+        is known to be fast gets slices above SLICE_BYTES.
+        """
+        nbytes = run.link.slice_bytes
+        if nbytes > SLICE_BYTES and self._nbytes > SLICE_BYTES:
+            share = (
+                math.ceil(self._schedule.backlog(len(self._source.named.blocks)) / room) * self._page_bytes
+            )
+            nbytes = max(SLICE_BYTES, min(nbytes, share, int(run.rate.estimate() * SLICE_SECONDS)))
+        return max(1, nbytes // self._page_bytes)
 
     async def verify(self, peer: Peer) -> None:
         """Compare the two pools themselves, so that staging copies are covered too."""
@@ -147,6 +167,8 @@ class SlicePump:
         with run.rate.reading(nbytes):
             await run.link.read(read)
         self._context.bytes_read[run.link.name] += nbytes
+        if run.link.through_host:
+            self._context.owners.links.bytes_staged[run.link.name] += nbytes
         self._schedule.arrived(taken)
         self.slices_arrived += 1
 

@@ -29,6 +29,12 @@ class SliceSchedule:
     def finished(self) -> bool:
         return not self.in_flight and min(self._posted) == self._stop
 
+    def backlog(self, named: int) -> int:
+        """How many pages among the first `named` positions are ready, and not yet taken."""
+        stop = min(self._stop, named)
+        pairs = zip(self.ready, self._posted, strict=True)
+        return sum(max(0, min(ready, stop) - posted) for ready, posted in pairs)
+
     def take(self, max_pages: int, named: int = sys.maxsize) -> Slice | None:
         """The next slice to read among the first `named` positions, or None until more is ready."""
         posted, ready, stop = self._posted, self.ready, min(self._stop, named)
