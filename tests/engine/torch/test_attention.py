@@ -10,10 +10,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from pdmesh import KVLayout
-from pdmesh.engine.torch import attention, decode
-from pdmesh.engine.torch.cuda_graphs import common_buckets
+from pdmesh.config.sources import override
+from pdmesh.engine.torch import attention, cuda_graphs, decode
+from pdmesh.engine.torch import runner as runner_module
 from pdmesh.engine.torch.inputs import TILE, InputBuilder, bucket
-from tests.engine.harness import answer, greedily, prompt_of, serving
+from pdmesh.engine.torch.runner import TorchRunner
+from tests.engine.harness import answer, greedily, prompt_of, serving, settings
 from tests.engine.torch.test_models import assert_as_reference
 from tests.engine.torch.test_steps import LENGTHS, Batch
 from tests.models import reference_model, tiny_model
@@ -89,9 +91,7 @@ async def test_in_groups_and_without_masks_answers_equal_eager_attention(
 ):
     monkeypatch.setattr(attention, "MAX_QUERIES", 32)
     allocate = decode.allocate_gather_buffer
-    monkeypatch.setattr(
-        "pdmesh.engine.torch.runner.allocate_gather_buffer", lambda *each: allocate(*each)[:2]
-    )
+    monkeypatch.setattr(runner_module, "allocate_gather_buffer", lambda *each: allocate(*each)[:2])
     name, sampling = tiny_model(tmp_path, family), greedily(4, logprobs=0)
     prompts = [prompt_of(length, salt=length) for length in (260, 1, 63, 130)]
     async with serving(name, token_budget=100) as engine:
@@ -129,12 +129,39 @@ def test_large_values_do_not_overflow_float16():
 
 def test_the_steps_captured_at_start_up_come_largest_first_and_cover_common_batches():
     builder = InputBuilder(LLAMA_8B, 2**15, 256, 8192, 2048, META)
-    buckets = common_buckets(builder, group_tiles=2048)
+    buckets = cuda_graphs.common_buckets(builder, group_tiles=2048)
     assert buckets[0] == (256, max(tiles for _, tiles in buckets))
     assert len(buckets) < 150
     for batch in range(1, 257):
         assert {(bucket(batch), bucket(batch * tiles)) for tiles in (6, 17, 64)} <= set(buckets)
     few = InputBuilder(LLAMA_8B, 2**15, 4, 2**17, 2048, META)
-    assert common_buckets(few, group_tiles=2048)[0] == (4, 4096)
+    assert cuda_graphs.common_buckets(few, group_tiles=2048)[0] == (4, 4096)
     short = InputBuilder(LLAMA_8B, 2**15, 2, 100, 2048, META)
-    assert common_buckets(short, group_tiles=4) == [(2, 4), (1, 2)]
+    assert cuda_graphs.common_buckets(short, group_tiles=4) == [(2, 4), (1, 2)]
+
+
+@pytest.mark.parametrize(
+    ("role", "expected"), [("decode", [(2, 12), (2, 8), (1, 6), (1, 4)]), ("prefill", [(2, 12)])]
+)
+def test_start_up_allocates_the_buffer_then_the_pool_and_then_captures(llama, monkeypatch, role, expected):
+    events = []
+
+    def noting(name):
+        function = getattr(runner_module, name)
+        monkeypatch.setattr(runner_module, name, lambda *each: events.append(name) or function(*each))
+
+    noting("allocate_gather_buffer")
+    noting("allocate_pool")
+    monkeypatch.setattr(runner_module, "is_gpu", lambda device: True)
+    monkeypatch.setattr(cuda_graphs, "GraphPool", lambda device: SimpleNamespace(capture=lambda work: work()))
+    monkeypatch.setattr(torch.backends.cuda, "enable_cudnn_sdp", events.append)
+    compute = TorchRunner.compute
+
+    def noted_compute(self, inputs):
+        events.append((len(inputs.rows), len(inputs.tile_owners)))
+        return compute(self, inputs)
+
+    monkeypatch.setattr(TorchRunner, "compute", noted_compute)
+    config = override(settings(llama, max_running=2, max_length=6 * TILE), {"node.role": role})
+    TorchRunner(config, lambda line: None)
+    assert events == ["allocate_gather_buffer", "allocate_pool", False, *expected]
