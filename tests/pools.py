@@ -11,9 +11,9 @@ LAYOUT = KVLayout(layers=3, kv_heads=4, head_dim=32, block_size=8, dtype="float1
 UNEVEN = KVLayout(layers=2, kv_heads=4, head_dim=12, v_head_dim=7, block_size=4, dtype="float16")
 
 
-def filled(layout=LAYOUT, blocks=32, seed=0):
+def filled(layout=LAYOUT, blocks=32, seed=0, device="cpu"):
     """A pool of random bytes, none of them zero."""
-    pool = KVPool(layout, blocks)
+    pool = KVPool(layout, blocks, device)
     refill(pool, seed)
     return pool
 
@@ -21,8 +21,10 @@ def filled(layout=LAYOUT, blocks=32, seed=0):
 def refill(pool, seed):
     generator = np.random.default_rng(seed)
     for layer in range(pool.layout.layers):
-        data = pool.layer(layer).view(torch.uint8).numpy()
-        data[:] = np.frombuffer(generator.bytes(data.size), dtype=np.uint8).reshape(data.shape) | 1
+        data = pool.layer(layer).view(torch.uint8)
+        data.copy_(
+            torch.from_numpy(np.frombuffer(generator.bytes(data.numel()), np.uint8) | 1).view(data.shape)
+        )
 
 
 def contents(pool, blocks=None):

@@ -4,12 +4,11 @@ import ctypes
 import os
 from collections.abc import Sequence
 from numbers import Integral
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from pdmesh.data.memory import has_uneven_halves, page_shape
+from pdmesh.data.memory import bytes_at, has_uneven_halves, page_shape
 from pdmesh.data.plan import ADDRESSES, HALF
 from pdmesh.errors import ConfigError
 from pdmesh.layout import ITEM_BYTES, KVLayout
@@ -38,7 +37,9 @@ def pages_at(
             )
     return [
         [
-            _bytes_at(address, (blocks - 1) * stride + size, device).as_strided((blocks, size), (stride, 1))
+            _checked_bytes_at(address, (blocks - 1) * stride + size, device).as_strided(
+                (blocks, size), (stride, 1)
+            )
             for address, (size, stride) in zip(layer, shapes, strict=True)
         ]
         for layer in layers
@@ -65,17 +66,14 @@ def _half_bytes(layout: KVLayout) -> list[int]:
     return [layout.page_bytes // 2] * 2
 
 
-def _bytes_at(address: int, nbytes: int, device: torch.device) -> torch.Tensor:
+def _checked_bytes_at(address: int, nbytes: int, device: torch.device) -> torch.Tensor:
     where = f"the {nbytes:,} bytes at {address:#x}"
     if device.type not in ("cpu", "cuda"):
         raise ConfigError(f"a pool must be on the CPU or a CUDA device, not on {device}")
     if address + nbytes not in ADDRESSES or (device.type == "cpu" and not _mapped(address, nbytes)):
         raise ConfigError(f"{where} are not this process's memory on {device}: check `blocks` and `device`")
-    if device.type == "cpu":
-        return torch.frombuffer((ctypes.c_char * nbytes).from_address(address), dtype=torch.uint8)
-    interface = {"shape": (nbytes,), "typestr": "|u1", "data": (address, False), "version": 2}
     try:
-        tensor = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=device)
+        tensor = bytes_at(address, nbytes, device)
     except (RuntimeError, AssertionError) as error:  # torch asserts on no CUDA
         raise ConfigError(f"cannot use {where} on {device}: {error}") from None
     if tensor.data_ptr() != address:  # torch has copied them from another device

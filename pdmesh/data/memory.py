@@ -1,12 +1,15 @@
 """A pool's bytes: where they lie, and how to copy them to and from plain host buffers."""
 
 import contextlib
+import ctypes
+import functools
 import itertools
 import math
 import mmap
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -69,6 +72,14 @@ def _allocating(nbytes: int, device: torch.device) -> Iterator[None]:
         raise ConfigError(f"cannot allocate {nbytes / 2**20:,.0f} MiB on {device}: {error}") from None
 
 
+def bytes_at(address: int, nbytes: int, device: torch.device) -> torch.Tensor:
+    """A tensor over these addresses, which it neither owns nor checks."""
+    if device.type == "cpu":
+        return torch.frombuffer((ctypes.c_char * nbytes).from_address(address), dtype=torch.uint8)
+    interface = {"shape": (nbytes,), "typestr": "|u1", "data": (address, False), "version": 2}
+    return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=device)
+
+
 def has_uneven_halves(layout: KVLayout) -> bool:
     return layout.page_format == PLAIN and layout.v_head_dim != layout.head_dim
 
@@ -96,6 +107,40 @@ def page_shape(layout: KVLayout) -> Shape:
     if tokens % 2 == 0 and size % (tokens * ITEM_BYTES[layout.dtype]) == 0:
         return heads, 2, tokens // 2, size // tokens
     return heads, 1, 1, size
+
+
+class _AllLayers:
+    """Like tensors, one a layer, as a single one that has a row for each of their blocks, among others.
+
+    So one call copies pages of any layers. A call for each layer would release the GIL each time, and beside
+    a busy thread would wait some 5 ms to have it back. The other rows may not be memory at all.
+    """
+
+    def __init__(self, layers: Sequence[torch.Tensor]) -> None:
+        lowest = min(layers, key=lambda layer: layer.data_ptr())
+        word = lowest.element_size()
+        offsets = [(layer.data_ptr() - lowest.data_ptr()) // word for layer in layers]
+        block_stride, *page_strides = lowest.stride()
+        row_stride = math.gcd(block_stride, *offsets) or 1
+        self._first_rows = np.array(offsets, dtype=np.int64) // row_stride
+        self._blocks = len(lowest)
+        self._rows_a_block = block_stride // row_stride
+        count = int(self._first_rows.max()) + (len(lowest) - 1) * self._rows_a_block + 1
+        if len({layer.untyped_storage().data_ptr() for layer in layers}) > 1:
+            nbytes = max(offsets) * word + _span(lowest.view(torch.uint8)).length
+            whole = bytes_at(lowest.data_ptr(), nbytes, lowest.device).view(lowest.dtype)
+        else:
+            whole = lowest
+        self.rows = whole.as_strided((count, *lowest.shape[1:]), (row_stride, *page_strides))
+
+    def select(self, layers: range, blocks: Blocks, heads: range) -> tuple[torch.Tensor, torch.Tensor]:
+        """The rows cut to these heads, and on their device an index of [layer, block] into them."""
+        if len(blocks) and not 0 <= blocks.min() <= blocks.max() < self._blocks:
+            raise IndexError(f"a block is outside the pool's {self._blocks}")
+        first_rows = self._first_rows[layers.start : layers.stop, None]
+        index = torch.from_numpy(first_rows + blocks.astype(np.int64, copy=False) * self._rows_a_block)
+        # A copy from pageable memory has read it by the time that it returns.
+        return self.rows[:, heads.start : heads.stop], index.to(self.rows.device, non_blocking=True)
 
 
 class Memory:
@@ -140,34 +185,42 @@ class Memory:
         self._word = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[width]
         self._layers = [[tensor.view(self._word) for tensor in layer] for layer in layers]
 
+    @functools.cached_property
+    def _parts(self) -> list[_AllLayers]:
+        """The whole pages, or else their K and their V."""
+        return [_AllLayers(part) for part in zip(*self._layers, strict=True)]
+
     @torch.inference_mode()
     def gather(self, layers: range, blocks: Blocks, heads: range, out: torch.Tensor) -> None:
-        """Copy pages to `out`, host bytes as [layer, block, head, *geometry.head_shape].
+        """Copy pages to `out`, bytes as [layer, block, head, *geometry.head_shape]. Each layer is dense.
 
-        On CUDA this and `scatter` only queue the copy on the current stream.
+        On a GPU this and `scatter` only queue the copy on the current stream.
         """
-        index = torch.from_numpy(blocks).to(self.device, non_blocking=True)
-        for layer, pages in zip(layers, out.view(self._word), strict=True):
-            tensors = [tensor[:, heads.start : heads.stop] for tensor in self._layers[layer]]
-            if self.device.type == "cpu" and len(tensors) == 1 and tensors[0].is_contiguous():
-                torch.index_select(tensors[0], 0, index, out=pages)
-            elif self.geometry.v:
-                halves = [tensor[index].flatten(2) for tensor in tensors]
-                pages.copy_(torch.cat(halves, dim=2).view(pages.shape), non_blocking=True)
-            else:
-                pages.copy_(torch.cat([tensor[index] for tensor in tensors], dim=2), non_blocking=True)
+        out = out.view(self._word)
+        parts = [part.select(layers, blocks, heads) for part in self._parts]
+        if len(parts) > 1:
+            halves = [rows[index].flatten(3) for rows, index in parts]
+            _copy_layers(out, torch.cat(halves, dim=3).view(out.shape))
+            return
+        ((rows, index),) = parts
+        if is_gpu(self.device):
+            _copy_layers(out, rows[index])
+        elif out.is_contiguous():
+            torch.index_select(rows, 0, index.flatten(), out=out.flatten(0, 1))  # a memcpy for each page
+        else:
+            torch.ops.aten.index.Tensor_out(rows, [index], out=out)
 
     @torch.inference_mode()
     def scatter(self, layers: range, blocks: Blocks, heads: range, source: torch.Tensor) -> None:
-        """The reverse of `gather`."""
-        index = torch.from_numpy(blocks).to(self.device, non_blocking=True)
-        for layer, pages in zip(layers, source.view(self._word), strict=True):
-            tensors = self._layers[layer]
-            near = pages.to(self.device, non_blocking=True)
-            rows, k_width = tensors[0].shape[-2:]
-            halves = split_halves(near, rows, k_width) if self.geometry.v else near.chunk(len(tensors), dim=2)
-            for tensor, half in zip(tensors, halves, strict=True):
-                tensor[:, heads.start : heads.stop].index_copy_(0, index, half)
+        """The reverse of `gather`, from a `source` that is dense as a whole."""
+        pages = source.view(self._word).flatten(0, 1).to(self.device, non_blocking=True)
+        if self.geometry.v:
+            halves = split_halves(pages, *self._parts[0].rows.shape[-2:])
+        else:
+            halves = list(pages.chunk(len(self._parts), dim=2))
+        for part, half in zip(self._parts, halves, strict=True):
+            rows, index = part.select(layers, blocks, heads)
+            rows.index_copy_(0, index.flatten(), half)
 
     def checksum(self, blocks: Blocks, heads: range, layers: range | None = None) -> int:
         """CRC-32 of these pages, by default of every layer, in an order that no stride changes."""
@@ -183,6 +236,14 @@ class Memory:
                 synchronize(self.device)
                 crc = zlib.crc32(buffer[0, : len(batch)].numpy().data, crc)
         return crc
+
+
+def _copy_layers(into: torch.Tensor, source: torch.Tensor) -> None:
+    """With one call. A copy from a GPU to host memory that has gaps would block, so it goes by layer."""
+    if into.is_contiguous():
+        into.copy_(source, non_blocking=True)
+    else:
+        torch._foreach_copy_(into.unbind(), source.unbind(), non_blocking=True)
 
 
 def _overlaps_itself(tensor: torch.Tensor) -> bool:

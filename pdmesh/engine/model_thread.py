@@ -206,7 +206,8 @@ class ModelThread:
                     self.after_step()
             return sample(logits, step.sequences[: step.complete])
         finally:
-            # Blocks and input buffers are reused once the step has ended, sampled or not.
+            # Blocks and input buffers are reused once the step has ended, sampled or not. So loads, the
+            # tiers' copies and offers of cached blocks need follow no event, and wait for no other step.
             synchronize(self._runner.pool.device)
 
     def _prepare_hand_offs(self, step: Step) -> list[tuple[Request, int]]:

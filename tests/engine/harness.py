@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 import msgspec
 
 from pdmesh.config import Config
+from pdmesh.data.device import synchronize
 from pdmesh.engine.engine import Engine
 from pdmesh.request import Sampling
 
@@ -39,6 +40,7 @@ async def serving(model=None, **options):
     engine = Engine.load(settings(model, **options))
     for layer in range(engine.pool.layout.layers):
         engine.pool.layer(layer).fill_(float("nan"))
+    synchronize(engine.pool.device)
     async with engine:
         yield engine
     stats = engine.stats()

@@ -10,6 +10,7 @@ import torch
 from pdmesh.cache.events import POOL, Stored
 from pdmesh.cache.tiers.device import CopyChannel, PoolLoad
 from pdmesh.cache.tiers.disk import DiskTier
+from pdmesh.data.device import synchronize
 from pdmesh.engine.engine import Engine
 from pdmesh.errors import ConfigError, Unavailable
 from pdmesh.request import Sampling
@@ -34,6 +35,7 @@ async def empty_pool(engine):
         await job.reserve()
         for layer in range(engine.pool.layout.layers):
             engine.pool.layer(layer).fill_(float("nan"))
+        synchronize(engine.pool.device)
 
 
 def before_loading(monkeypatch, layer, action):

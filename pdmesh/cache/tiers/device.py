@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from pdmesh.cache.tiers.arena import Arena
-from pdmesh.data.device import record_event, synchronize
+from pdmesh.data.device import synchronize
 from pdmesh.data.memory import allocate, page_shape
 from pdmesh.data.plan import Blocks
 from pdmesh.data.pool import KVPool, memory_of
@@ -47,8 +47,8 @@ class CopyChannel:
         try:
             for batch, batch_slots, buffer in self._batches(layers, blocks, slots):
                 self._memory.gather(layers, batch, self._heads, buffer)
-                for slot, pages in zip(batch_slots, buffer.unbind(1), strict=True):
-                    self._slots[slot].copy_(pages, non_blocking=True)
+                targets = [self._slots[slot] for slot in batch_slots]
+                torch._foreach_copy_(targets, buffer.unbind(1), non_blocking=True)
         finally:
             synchronize(self.copier.device)
 
@@ -57,8 +57,8 @@ class CopyChannel:
         source = self._slots[:, layers.start : layers.stop]
         try:
             for batch, batch_slots, buffer in self._batches(layers, blocks, slots):
-                for slot, pages in zip(batch_slots, buffer.unbind(1), strict=True):
-                    pages.copy_(source[slot], non_blocking=True)
+                sources = [source[slot] for slot in batch_slots]
+                torch._foreach_copy_(buffer.unbind(1), sources, non_blocking=True)
                 self._memory.scatter(layers, batch, self._heads, buffer)
         finally:
             synchronize(self.copier.device)
@@ -91,7 +91,7 @@ class PoolLoad:
         self._progress = threading.Condition()
         arena.hold(slots)
         try:
-            channel.copier.submit(self._copy, after=record_event(channel.copier.device))
+            channel.copier.submit(self._copy)
         except RuntimeError as error:  # the tiers are closed
             self._end(error)
 

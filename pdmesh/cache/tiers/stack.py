@@ -16,7 +16,6 @@ from pdmesh.cache.tiers.prefetch import Prefetch, PrefetchTimer, TierReader
 from pdmesh.cache.tiers.store import StoreTier
 from pdmesh.cache.tiers.tier import BlockMove, OnEvent, Tier, TierStats
 from pdmesh.config.schema import CacheConfig
-from pdmesh.data.device import record_event
 from pdmesh.data.pool import KVPool
 from pdmesh.threads import Executor, shared_future
 
@@ -27,7 +26,8 @@ MAX_QUEUED_JOBS = 4096  # for each tier that can block, in each direction
 class Tiers:
     """The stack of tiers below one pool, which saves blocks to all of them and prefetches from the nearest.
 
-    Every method but `open` and `close` returns at once, on any thread.
+    Every method but `open` and `close` returns at once, on any thread. On a GPU their copies wait for no
+    kernel: those that used the blocks must have ended.
 
     `on_event` and the futures' callbacks run on any thread. `on_event` runs under a lock, which keeps
     events in order: it must not block, nor call back.
@@ -80,8 +80,7 @@ class Tiers:
         chain = dict(zip(hashes, blocks, strict=True))
         released = shared_future()
         try:
-            copier = self._saves.copier
-            copied = copier.submit(partial(self._save, chain), after=record_event(copier.device))
+            copied = self._saves.copier.submit(partial(self._save, chain))
         except RuntimeError:  # closed
             released.set_result(None)
             return released

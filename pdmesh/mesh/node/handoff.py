@@ -139,5 +139,7 @@ class HandOff:
         timeout = max(self._progress.ends_at - self._now(), 1e-3)
         have = self._request.have  # those may be shared with other requests, and are never written
         with self._state.trace.beside("transfer"):
-            done = await self._connector.load(manifest, self._blocks[have:], skip=have, timeout=timeout)
+            done = await self._connector.load(
+                manifest, self._blocks[have:], skip=have, timeout=timeout, after=None
+            )
         self._events.put_nowait(done)

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 @asynccontextmanager
 async def leased(connector: ConnectorCore, blocks: list[int], *, ready: bool) -> AsyncIterator[Lease]:
     """A lease that ends with the `async with`, at the latest. Only after that may its blocks be freed."""
-    lease = await connector.offer(blocks, ready=ready)
+    lease = await connector.offer(blocks, ready=ready, after=None)
     try:
         yield lease
     finally:
@@ -108,5 +108,5 @@ class PrefixFetcher:
                 return request.have
             manifest = offer.to_manifest()
             into = blocks[request.have : len(manifest.blocks)]
-            await self._connector.load(manifest, into, skip=request.have, timeout=self._timeout)
+            await self._connector.load(manifest, into, skip=request.have, timeout=self._timeout, after=None)
             return request.have + len(into)

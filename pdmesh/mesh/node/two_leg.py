@@ -149,7 +149,7 @@ class TwoLeg:
             state.take_detour(detour)
             return
         manifest = replace(claimed.manifest, address=str(owner)).to_manifest()
-        done = await self._connector.load(manifest, into, skip=have)
+        done = await self._connector.load(manifest, into, skip=have, after=None)
         seconds = done.seconds
         if into:
             seconds += await self._injector.transfer(len(state.prompt) - have * size)
