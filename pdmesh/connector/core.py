@@ -236,7 +236,7 @@ class ConnectorCore:
             lambda: transports.always_staged,
             sync_staging=self._config.staging == "sync",
         )
-        return Owner(self._server, context, self.address, self._config.lease_seconds)
+        return Owner(self._server, context, transports.slots, self.address, self._config.lease_seconds)
 
     def _leased(self, lease: str, group: int, layers: range, positions: range, *, staged: bool) -> Blocks:
         """The transports' lease check. They open before the owner exists, so it is looked up late."""

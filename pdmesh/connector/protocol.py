@@ -127,5 +127,5 @@ GROWTH: Method[Growth, Named] = Method("growth", Growth, Named, needs_same_kv=Tr
 CONSUMED: Method[Consumed, None] = Method("consumed", Consumed, None)
 RENEW: Method[Renew, None] = Method("renew", Renew, None)
 CHECKSUM: Method[Checksum, int] = Method("checksum", Checksum, int, needs_same_kv=True)
-# Its reply says whether the lease was intact.
-RELEASE: Method[Release, bool | Attached] = Method("release", Release, bool | Attached)
+# Its reply says whether the lease was intact. A reader that knows that from the data path asks for none.
+RELEASE: Method[Release, bool | Attached] = Method("release", Release, bool | Attached, one_way=True)

@@ -216,6 +216,7 @@ class Transports:
         if link.transport in links:
             links.pop(link.transport)()
         reply, disconnect = transport.accept(request)
+        transport.deliver_releases(reply, session.deliver)
         links[link.transport] = disconnect
         self._survey_readers()
         answer = encode(dataclasses.asdict(reply, dict_factory=_without_none))

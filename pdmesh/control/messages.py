@@ -103,7 +103,7 @@ class Hello(Struct, frozen=True, kw_only=True, dict=True, tag="hello"):
         """The layout of this end's lone pool, or None if it has groups or holds no KV."""
         return self.layouts.get("")
 
-    @property
+    @cached_property
     def ranks(self) -> int:
         """How many tensor-parallel ranks this end's engine has."""
         return max((layout.tp_size for layout in self.layouts.values()), default=1)
@@ -133,6 +133,13 @@ class Call(Struct, tag="call"):
     id: int
     method: str
     budget: Budget | None
+    body: Raw
+
+
+class Notification(Struct, tag="notification"):
+    """A call that gets no answer, not even a failure. Since version 2."""
+
+    method: str
     body: Raw
 
 
@@ -184,7 +191,7 @@ class Goodbye(Struct, tag="goodbye"):
     reason: str
 
 
-Frame = Hello | Call | Reply | End | Failure | Cancel | Ping | Goodbye
+Frame = Hello | Call | Notification | Reply | End | Failure | Cancel | Ping | Goodbye
 
 
 class Method(Generic[Request, Response]):
@@ -192,6 +199,7 @@ class Method(Generic[Request, Response]):
 
     With `needs_same_kv`, both ends refuse the call with Mismatch unless their layouts and models agree.
     `since` is the protocol version that brought it: a call to an older peer is refused by name.
+    A `one_way` method may also be called by a Notification.
     `decode_long` decodes a stream's long request without holding the loop.
     """
 
@@ -203,14 +211,20 @@ class Method(Generic[Request, Response]):
         *,
         needs_same_kv: bool = False,
         since: int = 1,
+        one_way: bool = False,
         decode_long: Callable[[msgspec.msgpack.Decoder[Request], Raw], Awaitable[Request]] | None = None,
     ) -> None:
         self.name = name
         self.decode_long = decode_long
         self.needs_same_kv = needs_same_kv
         self.since = since
+        self.one_way = one_way
         self.request: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(request)
         self.response: msgspec.msgpack.Decoder[Response] = msgspec.msgpack.Decoder(response)
+
+    def notification(self, request: Request) -> bytes:
+        """The encoded frame of a call that wants no answer."""
+        return encode(Notification(self.name, Raw(encode(request))))
 
 
 def encode(message: object) -> bytes:

@@ -242,6 +242,11 @@ class Peer:
         with self.open(method, request, timeout) as replies:
             return await replies.one()
 
+    def notify(self, notification: bytes) -> bool:
+        """Queue a `Method.notification`. Returns False if the connection is known to be lost."""
+        self._send(notification)
+        return not self.failure
+
     def send(self, frame: Frame) -> None:
         self._send(encode(frame))
 

@@ -21,6 +21,7 @@ from pdmesh.control.messages import (
     Goodbye,
     Hello,
     Method,
+    Notification,
     Ping,
     Reply,
     Request,
@@ -61,6 +62,10 @@ class Session:
         if self._route in self._server.sessions and not self._server.send(self._route, frame):
             self.end("its connection closed, or is not read")
 
+    def deliver(self, notification: bytes) -> None:
+        """Handle a Notification of this peer's that came by another way than the control port."""
+        self._server.deliver(self, notification)
+
     def end(self, reason: str) -> None:
         if self._server.sessions.pop(self._route, None):
             self.why_ended = reason
@@ -83,6 +88,8 @@ class Server:
         self._curve = curve
         self._frames: msgspec.msgpack.Decoder[Frame] = msgspec.msgpack.Decoder(Frame)
         self._handlers: dict[str, Callable[[Session, Call], None]] = {}
+        self._notifications = msgspec.msgpack.Decoder(Notification)
+        self._one_way_handlers: dict[str, Callable[[Session, Notification], object]] = {}
         self._tasks = Tasks()
         self._socket: AsyncSocket | None = None
         self._callers: Callers | None = None
@@ -115,11 +122,15 @@ class Server:
     ) -> None:
         """Serve `method` with a function that replies at once."""
 
+        def run(session: Session, call: Call | Notification) -> Response:
+            return handler(session, self._request_of(method, session, call))
+
         def handle(session: Session, call: Call) -> None:
-            response = handler(session, self._request_of(method, session, call))
-            session.send(Reply(call.id, msgspec.Raw(encode(response)), last=True))
+            session.send(Reply(call.id, msgspec.Raw(encode(run(session, call))), last=True))
 
         self._handlers[method.name] = handle
+        if method.one_way:
+            self._one_way_handlers[method.name] = run
 
     def stream(
         self,
@@ -150,7 +161,9 @@ class Server:
 
         self._handlers[method.name] = handle
 
-    def _request_of(self, method: Method[Request, Any], session: Session, call: Call) -> Request:
+    def _request_of(
+        self, method: Method[Request, Any], session: Session, call: Call | Notification
+    ) -> Request:
         self._check_kv(method, session)
         return decode(method.request, call.body)
 
@@ -160,6 +173,16 @@ class Server:
 
     def send(self, route: bytes, frame: Frame) -> bool:
         return self._socket is not None and self._socket.send(route, encode(frame))
+
+    def deliver(self, session: Session, notification: bytes | Notification) -> None:
+        try:
+            if isinstance(notification, bytes):
+                notification = decode(self._notifications, notification)
+            if notification.method not in self._one_way_handlers:
+                raise ProtocolError(f"{notification.method[:64]!r} is no one-way method")
+            self._one_way_handlers[notification.method](session, notification)
+        except Error as error:
+            self._refusals.add(session.host, error.message)
 
     async def close(self) -> None:
         for session in list(self.sessions.values()):
@@ -227,6 +250,8 @@ class Server:
                     self._handlers[frame.method](session, frame)
                 except Exception as error:
                     self._fail(session, frame, error)
+            case Notification():
+                self.deliver(session, frame)
             case Cancel() if frame.id in session.streams:
                 session.streams[frame.id].cancel()
             case Goodbye():

@@ -2,8 +2,8 @@
 
 The first part holds a *token* for each open lease: a hash of its id and of its block lists' digest. A reader
 that finds its token there after it has read the blocks knows that the lease held throughout, since the owner
-removes a token before it frees the blocks, and never publishes it again. The second part holds the manifests
-of ready leases, by key.
+removes a token before it frees the blocks, and never publishes it again. The second part holds an *entry*
+for the key of each ready lease: its id, and then its manifest.
 
 Either part may lack a lease that is open. So only a find means anything, and a reader that finds nothing
 asks the owner's control port.
@@ -20,6 +20,7 @@ import numpy as np
 from pdmesh.data.memory import HOST, Region
 
 HASH_BYTES = 16
+LEASE_BYTES = 32  # of a lease's id, which is text
 BUCKETS = 8192
 BUCKET_BYTES = 4 * HASH_BYTES
 ENTRIES = 512

@@ -116,7 +116,7 @@ class Link(ABC):
     slice_bytes: int = SLICE_BYTES  # the most that one read carries, unless a single page is larger
     window: int = 4  # how many reads one group of a load keeps in flight
     confirms: bool = False  # it reaches the owner's slots, which an owner of protocol 1 does not have
-    inline_bytes: int = 0  # the most that `read_inline` may be given now
+    reads_by_key: bool = False  # it has `read_by_key`
 
     @property
     def broken(self) -> bool:
@@ -147,14 +147,17 @@ class Link(ABC):
         await self.read(read)
         return await self.confirm(confirmation)
 
-    def read_inline(self, read: Read, confirmation: Confirmation) -> Verdict:
-        """`read_and_confirm` on the event loop, for a link whose small reads wait for nobody."""
-        raise NotImplementedError
-
     async def find(self, key: bytes) -> bytes | None:
         """The entry with this key's hash in the owner's slots, if this link can read them and it is there."""
         entry = await self.read_slots(entry_offset(key), ENTRY_BYTES)
         return entry_contents(key, entry) if entry else None
+
+    async def read_by_key(self, read: Read, key: bytes) -> bytes | None:
+        """`find`, and if there is an entry, `read` from its lease in the same exchange.
+
+        It is for a link whose owner picks the blocks, so `read` need name no lease and no blocks.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def abort(self) -> None:

@@ -72,6 +72,7 @@ class Offer:
         self.attachment = attachment
         self.loop = asyncio.get_running_loop()
         self.timer: asyncio.TimerHandle | None = None
+        self.on_complete: Callable[[], None] | None = None  # called by a mark, on any thread
         self.freed: Future[Outcome] = shared_future()
         self.groups: dict[str, OfferedGroup] = {}
         for index, (name, pool) in enumerate(context.pools.items()):
@@ -125,6 +126,8 @@ class Offer:
             for name, (layers, blocks) in marks.items():
                 self.groups[name].mark(layers, blocks)
             self._notify()
+            if self.on_complete and self.complete:
+                self.on_complete()
             for name in marks:
                 self.groups[name].stage()
 

@@ -2,33 +2,40 @@
 
 import asyncio
 import contextlib
+import functools
 import secrets
 from collections.abc import AsyncGenerator, Mapping
 
 from pdmesh.connector import protocol
+from pdmesh.connector.future import on_loop
 from pdmesh.connector.manifest import Manifest, ManifestMessage
 from pdmesh.connector.owner.departures import Departure, version_1_reason
 from pdmesh.connector.owner.lease import Lease, manifest_fields
 from pdmesh.connector.owner.lease_table import LeaseRecord, LeaseTable, Outcome
+from pdmesh.connector.owner.listing import Listing
 from pdmesh.connector.owner.offer import Offer, OwnerContext
 from pdmesh.control.server import Server, Session
 from pdmesh.data.plan import Blocks
 from pdmesh.data.pool import memory_of
-from pdmesh.errors import LeaseLost, ProtocolError
+from pdmesh.data.slots import LeaseSlots
+from pdmesh.errors import InvalidRequest, LeaseLost, ProtocolError
 from pdmesh.threads import in_thread
 
 
 class Owner:
     """The offers of one connector, and the handlers of the calls that readers make on them."""
 
-    def __init__(self, server: Server, context: OwnerContext, address: str, seconds: float) -> None:
+    def __init__(
+        self, server: Server, context: OwnerContext, slots: LeaseSlots, address: str, seconds: float
+    ) -> None:
         self.table = LeaseTable(seconds, server.hello.layouts)
         self._hello = server.hello
         self._names = list(context.pools)  # a transport names a group by its index
         self._context = context
+        self._slots = slots
         self._address = address
         self._loop = asyncio.get_running_loop()
-        self._offers: dict[str, tuple[Offer, Lease]] = {}
+        self._offers: dict[str, tuple[Offer, Lease, Listing]] = {}
         self._awaiting_key: dict[str, set[asyncio.Event]] = {}  # loads that wait for the offer of a key
         server.stream(protocol.FIND, self._find)
         server.stream(protocol.FOLLOW, self._follow)
@@ -68,9 +75,14 @@ class Owner:
             **manifest_fields(offer),
         )
         lease = Lease(offer, manifest)
-        self._offers[record.id] = (offer, lease)
+        listing = Listing(self._slots, record.id)
+        self._offers[record.id] = (offer, lease, listing)
+        # An attachment comes with the answer to a release, and a growing lease may yet be given one.
+        if not growing and attachment is None:
+            listing.publish_token(offer.digest())
         self._expire_when_due(offer)
         if key is not None:
+            offer.on_complete = functools.partial(self._list_key, record.id)
             for offered in self._awaiting_key.get(key, ()):
                 offered.set()
         return offer, lease
@@ -89,8 +101,7 @@ class Owner:
 
     def _open_offer(self, lease: str) -> Offer:
         if entry := self._offers.get(lease):  # one look-up, since the loop may remove it meanwhile
-            offer, _ = entry
-            return offer
+            return entry[0]
         raise self.table.why_not_open(lease)
 
     def _visit(self, session: Session, lease: str) -> Offer:
@@ -100,6 +111,16 @@ class Owner:
         offer.announce_arrival()
         return offer
 
+    def _list_key(self, lease_id: str) -> None:
+        """Let readers find a ready lease by its key in the slots. Any thread may call it."""
+        if not on_loop(self._loop):
+            with contextlib.suppress(RuntimeError):  # the loop is closed, and the lease ended before it
+                self._loop.call_soon_threadsafe(self._list_key, lease_id)
+        elif lease_id in self._offers:
+            offer, lease, listing = self._offers[lease_id]
+            with contextlib.suppress(InvalidRequest):  # no manifest can carry this key, as `find` will say
+                listing.publish_key(offer.record.key or "", lease.manifest)
+
     def _expire_when_due(self, offer: Offer) -> None:
         self.table.expire(offer.record, self._loop.time())
         if not self._close_if_ended(offer.record):
@@ -108,7 +129,8 @@ class Owner:
     def _close_if_ended(self, record: LeaseRecord) -> bool:
         """Close the offer if its lease has ended, and say whether it has."""
         if record.outcome and record.id in self._offers:
-            offer, _ = self._offers.pop(record.id)
+            offer, _, listing = self._offers.pop(record.id)
+            listing.withdraw()  # first, since closing lets the blocks and their staging be written again
             offer.close(record.outcome)
         return record.outcome is not None
 
@@ -124,7 +146,7 @@ class Owner:
             if not self._awaiting_key[key]:
                 del self._awaiting_key[key]
         self._visit(session, record.id)
-        _, lease = self._offers[record.id]
+        _, lease, _ = self._offers[record.id]
         yield ManifestMessage.of(lease.manifest, session.version)
 
     async def _follow(

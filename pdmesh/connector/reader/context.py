@@ -1,7 +1,8 @@
 """The inputs of a load: what all loads into a connector share, and what one caller has asked for."""
 
+from collections import OrderedDict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pdmesh.config.schema import TransferConfig
 from pdmesh.connector.ranks import Layouts
@@ -21,6 +22,8 @@ class ReaderContext:
     owners: RemoteOwners
     config: TransferConfig
     bytes_read: dict[str, int]  # by transport
+    # The latest leases that were released one way. Their owners may have yet to hear of it.
+    released: OrderedDict[str, None] = field(default_factory=OrderedDict)
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,10 @@ FIRST_RENEWAL_SECONDS = 0.25  # a manifest may be old, so renew early; but most 
 MAX_BUDGET_SECONDS = 1e9  # a hold has no deadline
 
 
+def first_renewal_seconds(manifest: Manifest) -> float:
+    return min(FIRST_RENEWAL_SECONDS, manifest.seconds / 16 or FIRST_RENEWAL_SECONDS)  # a key gives none
+
+
 async def keep_alive(peer: Peer, manifest: Manifest, deadline: float) -> None:
     """Renew the manifest's lease until cancelled, but never past `deadline`."""
     while True:
@@ -67,7 +71,7 @@ class LeasePump:
         tasks = Tasks(fail_fast=True, on_done=changed.set)
         run = Run(peer, link, tasks, changed, self._context.owners.health(peer.address).rate)
         first_renewal = asyncio.get_running_loop().call_later(
-            min(FIRST_RENEWAL_SECONDS, self._manifest.seconds / 16),
+            first_renewal_seconds(self._manifest),
             lambda: tasks.spawn(keep_alive(peer, self._manifest, self._deadline)),
         )
         try:

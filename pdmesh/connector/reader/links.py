@@ -46,6 +46,7 @@ class PooledLink:
         self.staged = staged  # at the owner's end
         self.through_host = staged or staging is not None  # at either end
         self.read = staging.staged_read(link) if staging else link.read
+        self.reader_staged = staging is not None
         self._staging = staging
 
     @property
@@ -133,6 +134,17 @@ class LinkPool:
             self._record_choice(peer, pooled, "; ".join(reasons))
             return pooled
         raise Unavailable("; ".join(reasons))
+
+    def settled(self, peer: Peer) -> PooledLink | None:
+        """What `best` returned last, if it would do so again and has no better transport to try."""
+        last = self._last[peer][0] if peer in self._last else ""
+        for name, state in self._states[peer].items() if last else ():
+            if name == last:
+                return state.pooled if state.pooled and not state.pooled.link.breakage else None
+            possible = not self._why_missing(peer, name) or self._may_come_up(peer, name)
+            if possible and state.may_connect(time.monotonic()):
+                break
+        return None
 
     def _record_choice(self, peer: Peer, pooled: PooledLink, reason: str) -> None:
         """Log a change of transport. The advice that comes with a cause is given once for all peers."""

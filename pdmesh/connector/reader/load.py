@@ -16,6 +16,7 @@ from pdmesh.connector.reader.hold import hold
 from pdmesh.connector.reader.rank_load import RankLoad
 from pdmesh.connector.reader.roster import Manifests, Roster
 from pdmesh.connector.reader.shares import assign_shares
+from pdmesh.connector.reader.short_load import ShortLoad
 from pdmesh.data.device import DeviceEvent, await_event
 from pdmesh.data.transport import GRACE_SECONDS
 from pdmesh.errors import Error, InvalidRequest, Mismatch, Timeout, TransferError, Unavailable
@@ -137,6 +138,16 @@ class Reader:
             raise roster.ranks[0].named(error) from None
         needed = {index: roster.ranks[index] for index in sorted(shares)}
         ranks = list(needed.values())
+        if len(ranks) == 1 and (
+            short := ShortLoad.plan(self._context, ranks[0], next(iter(shares.values())), spec)
+        ):
+            try:
+                done = await short.run(spec.deadline)
+            except Error as error:
+                raise ranks[0].named(error) from error.__cause__
+            if done:
+                self._release_later(roster.excuse(needed), "unneeded")
+                return ranks
         if any(rank.keyed for rank in ranks):
             await _find_all(ranks, spec)
         # Only now, since an owner remembers a release that comes before its offer for just a lease's time.

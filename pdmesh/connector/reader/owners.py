@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 from pdmesh.address import Address
 from pdmesh.config.schema import TransferConfig
 from pdmesh.connector.reader.health import FIRST_PROBE_SECONDS, LinkHealth
-from pdmesh.connector.reader.links import LinkPool, was_silence
+from pdmesh.connector.reader.links import LinkPool, PooledLink, was_silence
 from pdmesh.connector.transports import Transports
 from pdmesh.control.endpoint import Endpoint
 from pdmesh.control.messages import Method, Request, Response
@@ -86,6 +86,20 @@ class RemoteOwners:
         health = self.health(address)
         if health.why_down and not (epoch and health.epoch and epoch != health.epoch):
             raise Unavailable(f"the link is down: {health.why_down}", peer=str(address), stage="link")
+
+    def open_route(self, address: Address) -> tuple[Peer, PooledLink] | None:
+        """The control connection and the best link, if both are open and a load may use them."""
+        remote = self._remotes.get(address)
+        if not (remote and remote.peer) or remote.peer.failure or remote.health.why_down:
+            return None
+        link = self.links.settled(remote.peer)
+        return (remote.peer, link) if link else None
+
+    def raise_if_silent(self, peer: Peer) -> None:
+        """For a call outside `with_peer` that has failed: another try would only wait as long again."""
+        if isinstance(peer.failure, Timeout):
+            self._mark_down(peer.address, f"the control port does not answer: {peer.failure.message}")
+            raise peer.failure from None
 
     async def with_peer(
         self, address: Address, attempt: Callable[[Peer], Awaitable[T]], progress: Callable[[], int] = int

@@ -14,9 +14,12 @@ from pdmesh.connector.manifest import Manifest, groups_of
 from pdmesh.connector.ranks import Layouts
 from pdmesh.connector.reader.context import LoadSpec, ReaderContext
 from pdmesh.connector.reader.lease_pump import LeasePump, keep_alive
+from pdmesh.connector.reader.links import PooledLink
 from pdmesh.connector.reader.owners import MAX_ATTEMPTS
 from pdmesh.connector.reader.shares import OwnerShare
 from pdmesh.control.peer import Peer
+from pdmesh.data.slots import LEASE_BYTES, key_hash, lease_token
+from pdmesh.data.transport import Confirmation, Verdict
 from pdmesh.errors import (
     Error,
     InvalidRequest,
@@ -32,15 +35,17 @@ from pdmesh.layout import check_groups
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+REMEMBERED_RELEASES = 4096
 
 
 class RankLoad:
     """One manifest's share of a load: the conversation with the rank that owns it.
 
-    Every call to that rank is made inside `_with_retries`, so a lost connection is made anew at any stage.
+    Its calls are made inside `_with_retries`, so a lost connection is made anew at any stage.
     """
 
     def __init__(self, context: ReaderContext, manifest: Manifest, listed: int) -> None:
+        self.manifest = manifest  # for a key, replaced by the whole one once that is found
         self.address = manifest.address
         self.stage = ""  # for errors to name; empty while nothing is asked of this owner
         self.transport = "none"
@@ -50,7 +55,6 @@ class RankLoad:
         self.layouts: Layouts = _layouts_in(manifest)  # for a key, empty until the owner's hello
         self.neighbours_suffice = True  # see Roster
         self._context = context
-        self._manifest = manifest
         self._parsed: Address | None = None
         self._listed = listed  # how many manifests the call was given
         self._pump: LeasePump | None = None
@@ -59,15 +63,32 @@ class RankLoad:
     @property
     def keyed(self) -> bool:
         """Whether the manifest has only a key, so that its offer has yet to be found."""
-        return not self._manifest.lease
+        return not self.manifest.lease
 
     @property
     def by_rank(self) -> bool:
-        return self._manifest.by_rank
+        return self.manifest.by_rank
 
     def named(self, error: Error) -> Error:
         """A copy of `error` that names this rank's address and stage."""
         return with_context(error, self.address, self.stage or "hello")
+
+    def open_route(self) -> tuple[Peer, PooledLink] | None:
+        """The open connection and link to an owner that has these layouts. A link proves that KV agrees."""
+        route = self._context.owners.open_route(self._parsed_address())
+        return route if route and route[0].hello.layouts == self.layouts else None
+
+    def adopt(self, entry: bytes | None) -> bool:
+        """Take the whole manifest from the key's entry in the owner's slots. Says whether there was one."""
+        if not entry:
+            return False
+        found = Manifest.from_bytes(entry[LEASE_BYTES:])
+        if found.key != self.manifest.key or self.manifest.epoch not in ("", found.epoch):
+            return False
+        if _layouts_in(found) != self.layouts:
+            raise ProtocolError("the manifest's layout is not its owner's")
+        self.manifest = msgspec.structs.replace(found, address=self.address)
+        return True
 
     async def greet(self, *, check_link: bool) -> Layouts:
         """Return the owner's layouts: a whole manifest's, or else those of the owner's hello."""
@@ -77,7 +98,7 @@ class RankLoad:
             return peer.hello.layouts
 
         if self.keyed:
-            if self._manifest.key is None:
+            if self.manifest.key is None:
                 raise InvalidRequest("a manifest needs a lease or a key")
             if check_link:
                 self._check_link()
@@ -92,7 +113,9 @@ class RankLoad:
     async def find(self, timeout: float | None) -> None:
         """If the manifest has only a key, wait for its offer."""
         if self.keyed:
-            self._manifest = await self._find(self._manifest.key or "", timeout)
+            key = self.manifest.key or ""
+            if not await self._look_up(key):
+                self.manifest = await self._find(key, timeout)
             self.stage = ""
 
     async def renew(self, deadline: float) -> None:
@@ -100,13 +123,13 @@ class RankLoad:
 
         async def attempt(peer: Peer) -> None:
             await self._check_epoch(peer)
-            await keep_alive(peer, self._manifest, deadline)
+            await keep_alive(peer, self.manifest, deadline)
 
         await self._context.owners.with_peer(self._parsed_address(), attempt)
 
     async def read(self, shares: Mapping[str, OwnerShare], spec: LoadSpec) -> None:
         """Read these shares, and return only if the owner confirms that the lease held throughout."""
-        manifest = self._manifest
+        manifest = self.manifest
         if manifest.key is not None and _layouts_in(manifest) != self.layouts:
             raise LeaseLost("the owner has restarted with another layout")
         pump = self._pump = LeasePump(self._context, manifest, shares, spec)
@@ -120,16 +143,61 @@ class RankLoad:
             if peer.hello.layouts != self.layouts:
                 raise ProtocolError("the manifest's layout is not its owner's")
             try:
-                await self._run_pump(peer, pump)
-                self.stage = "release"
-                if not await self._release(peer, "read", pump.digest()) and needs_confirmation:
+                link = await self._run_pump(peer, pump)
+                digest = pump.digest()
+                confirmation = self.confirmation(peer, link, digest) if link else None
+                verdict = Verdict.UNKNOWN
+                if link and confirmation:
+                    self.stage = "release"
+                    with contextlib.suppress(TransferError):  # the control port can still confirm
+                        verdict = await link.link.confirm(confirmation)
+                if not await self.conclude(peer, confirmation, verdict, digest) and needs_confirmation:
                     raise LeaseLost("the owner did not confirm the read")
             except LeaseLost as error:
-                raise error if error.peer else await self._ask_why(peer, error) from None
+                raise error if error.peer else await self.ask_why(peer, error) from None
 
         if not pump.done:
             self._check_link()
         await self._with_retries("hello", attempt)
+
+    def confirmation(self, peer: Peer, link: PooledLink, digest: int) -> Confirmation | None:
+        """The question for the data path, unless only the `release` call can confirm this lease.
+
+        A second load of a lease makes that call too, so that it comes after the first one's release.
+        """
+        manifest = self.manifest
+        if not link.link.confirms or manifest.growing or manifest.attached:
+            return None
+        if manifest.lease in self._context.released:
+            return None
+        release = protocol.RELEASE.notification(self._release_message(peer, "read", digest))
+        return Confirmation(lease_token(manifest.lease, digest), release)
+
+    async def conclude(
+        self, peer: Peer, confirmation: Confirmation | None, verdict: Verdict, digest: int
+    ) -> bool:
+        """Release a lease that has been read, one way if the data path confirmed it. Says whether it held."""
+        self.stage = "release"
+        if verdict is Verdict.RELEASED or (
+            verdict is Verdict.INTACT and confirmation and peer.notify(confirmation.release)
+        ):
+            released = self._context.released
+            released[self.manifest.lease] = None
+            if len(released) > REMEMBERED_RELEASES:
+                released.popitem(last=False)
+            self.released = True
+            return True
+        return await self._release(peer, "read", digest)
+
+    def note_failed_read(self, peer: Peer, link: PooledLink, error: Error) -> bool:
+        """Turn to TCP, if this load can. Returns False if the link was only closed by this end."""
+        if link.link.breakage and link.link.breakage.kind == "closed":
+            return False  # it was given up to end another load's read, which is no fault of this one
+        log.warning("a read from %s over %s failed: %s", self.address, link.name, error.message)
+        self._fallback_reason = (
+            self._context.owners.links.fall_back(peer, link, error) or self._fallback_reason
+        )
+        return True
 
     async def release(self, reason: protocol.Reason) -> None:
         """Release the lease, and ask for no confirmation."""
@@ -147,8 +215,12 @@ class RankLoad:
             self._parsed_address(), from_stage, lambda: self._pump.slices_arrived if self._pump else 0
         )
 
-    async def _run_pump(self, peer: Peer, pump: LeasePump) -> None:
-        """Read what is left, over a new link whenever one breaks, until the owner's link is down."""
+    async def _run_pump(self, peer: Peer, pump: LeasePump) -> PooledLink | None:
+        """Read what is left, over a new link whenever one breaks, until the owner's link is down.
+
+        Returns the last link, if anything was left.
+        """
+        link = None
         owners = self._context.owners
         failures = 0
         while not pump.done:
@@ -166,14 +238,12 @@ class RankLoad:
             except (Unavailable, TransferError) as error:
                 if peer.failure or error.stage == "verify":
                     raise
-                if link and link.link.breakage and link.link.breakage.kind == "closed":
-                    continue  # it was given up to end another load's read, which is no fault of this one
-                if link:
-                    log.warning("a read from %s over %s failed: %s", self.address, link.name, error.message)
-                    self._fallback_reason = owners.links.fall_back(peer, link, error) or self._fallback_reason
+                if link and not self.note_failed_read(peer, link, error):
+                    continue
                 failures = 1 if pump.slices_arrived > arrived_before else failures + 1
                 if failures == MAX_ATTEMPTS:
                     raise
+        return link
 
     def _parsed_address(self) -> Address:
         """It is parsed late, so that one bad address does not keep the other manifests from their release."""
@@ -181,17 +251,28 @@ class RankLoad:
         return self._parsed
 
     def _check_link(self) -> None:
-        self._context.owners.check(self._parsed_address(), self._manifest.epoch)
+        self._context.owners.check(self._parsed_address(), self.manifest.epoch)
 
-    async def _ask_why(self, peer: Peer, error: LeaseLost) -> LeaseLost:
+    async def ask_why(self, peer: Peer, error: LeaseLost) -> LeaseLost:
         """A transport and a release say only that the lease has ended. A renewal is told why."""
         try:
-            await peer.call(protocol.RENEW, protocol.Renew(self._manifest.lease, 0))
+            await peer.call(protocol.RENEW, protocol.Renew(self.manifest.lease, 0))
         except LeaseLost as why:
             return LeaseLost(why.message)
         except Error as failure:
             log.debug("cannot ask why a lease ended: %s", failure)
         return error
+
+    async def _look_up(self, key: str) -> bool:
+        """Look for the whole manifest in the owner's slots, if a link that reads them is open."""
+        route = self.open_route()
+        if not route:
+            return False
+        self.stage = "find"
+        try:
+            return self.adopt(await route[1].link.find(key_hash(key)))
+        except TransferError:
+            return False
 
     async def _find(self, key: str, timeout: float | None) -> Manifest:
         """Ask the owner for the whole manifest. `timeout` counts only the wait for the offer."""
@@ -214,14 +295,17 @@ class RankLoad:
 
         return await self._with_retries("find", attempt)
 
-    async def _release(self, peer: Peer, reason: protocol.Reason, digest: int = 0) -> bool:
+    def _release_message(self, peer: Peer, reason: protocol.Reason, digest: int) -> protocol.Release:
         load_id = self._pump.load_id if self._pump else ""
         # A release may come before the roster has met any owner. A list that is too short still shows.
         neighbours = self.neighbours_suffice and self._listed >= peer.hello.ranks
-        release = protocol.Release(
-            self._manifest.lease, self._manifest.key, load_id, digest, reason, neighbours
+        lease = self.manifest.lease
+        return protocol.Release(
+            lease, None if lease else self.manifest.key, load_id, digest, reason, neighbours
         )
-        reply = await peer.call(protocol.RELEASE, release)
+
+    async def _release(self, peer: Peer, reason: protocol.Reason, digest: int = 0) -> bool:
+        reply = await peer.call(protocol.RELEASE, self._release_message(peer, reason, digest))
         self.released = True
         if isinstance(reply, protocol.Attached):
             self.attachment = reply.attachment
@@ -229,7 +313,7 @@ class RankLoad:
         return reply
 
     async def _check_epoch(self, peer: Peer) -> None:
-        if self._manifest.epoch in ("", peer.hello.epoch):
+        if self.manifest.epoch in ("", peer.hello.epoch):
             return
         # Either the manifest or the pooled connection is from before a restart. If it is the connection,
         # any call raises Unavailable, and the next attempt makes a new one.

@@ -40,6 +40,11 @@ def assign_shares(ours: Layouts, owners: Mapping[int, Layouts]) -> dict[int, dic
     return shares
 
 
+def shifted(numbers: range, first: int) -> range:
+    """A share's layers or heads, as a pool that begins at `first` numbers them."""
+    return range(numbers.start - first, numbers.stop - first)
+
+
 def stage_of(layouts: Layouts) -> frozenset[tuple[str, range]]:
     """The layers of each group, which the ranks of one pipeline stage have in common."""
     return frozenset((name, layout.stage) for name, layout in layouts.items())

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import socket
 from collections.abc import Iterator
 
@@ -11,14 +12,17 @@ from pdmesh.data import iovec
 from pdmesh.data.plan import runs
 from pdmesh.data.tcp.sockets import configure, interrupt
 from pdmesh.data.tcp.wire import (
+    BY_KEY,
     CHALLENGE_BYTES,
+    CONFIRM,
+    ENTRY_HEADER,
     GROUP_BYTES,
     LOST,
     OK,
     REQUEST,
     TcpHandshakeReply,
 )
-from pdmesh.data.transport import Cutoff, Read, ThreadedLink
+from pdmesh.data.transport import Confirmation, Cutoff, Read, ThreadedLink, Verdict
 from pdmesh.errors import LeaseLost, ProtocolError, Unavailable
 
 
@@ -29,6 +33,7 @@ class TcpLink(ThreadedLink):
 
     def __init__(self, address: Address, reply: TcpHandshakeReply, config: TransferConfig) -> None:
         super().__init__("tcp", config.streams)
+        self.confirms = self.reads_by_key = reply.slots
         self._address = address
         self._reply = reply
         self._orders = reply.orders
@@ -55,32 +60,67 @@ class TcpLink(ThreadedLink):
             if self.broken or cutoff.fired:  # that came too early to interrupt this socket
                 raise ConnectionAbortedError("the link was closed")
             configure(sock, self._silence_seconds / iovec.PATIENCE)
-            challenge = b"".join(_receive_byte(sock) for _ in range(CHALLENGE_BYTES))
+            challenge = _receive(sock, CHALLENGE_BYTES)
             sock.sendall(self._reply.admission(challenge))
-            _receive_byte(sock)
+            _receive(sock, 1)
         return sock
 
+    async def confirm(self, confirmation: Confirmation) -> Verdict:
+        return await self._on_thread(lambda cutoff: self._confirm(confirmation, cutoff), 0)
+
+    async def read_and_confirm(self, read: Read, confirmation: Confirmation) -> Verdict:
+        def job(cutoff: Cutoff) -> Verdict:
+            self._read(read, cutoff)
+            return self._confirm(confirmation, cutoff)
+
+        return await self._on_thread(job, read.into.nbytes)
+
+    async def read_by_key(self, read: Read, key: bytes) -> bytes | None:
+        return await self._on_thread(lambda cutoff: self._fetch(BY_KEY + key, read, cutoff), read.into.nbytes)
+
     def _read(self, read: Read, cutoff: Cutoff) -> None:
+        if self._fetch(read.lease.encode(), read, cutoff) is None:
+            raise LeaseLost("the lease is no longer open")
+
+    def _fetch(self, name: bytes, read: Read, cutoff: Cutoff) -> bytes | None:
+        """Read from the lease with this name. Returns the entry of a key, and None if there is no lease."""
         layers, positions, heads = read.layers, read.positions, read.heads
         bounds = (layers.start, layers.stop, positions.start, positions.stop, heads.start, heads.stop)
         if read.group >= len(self._orders):
             raise ProtocolError("the owner has no such group")
-        group = read.group.to_bytes(GROUP_BYTES) if len(self._orders) > 1 else b""
-        try:
-            sock = self._idle.pop()
-        except IndexError:
-            sock = self._connect(cutoff)
+        entry = b""
+        sock = self._take_connection(cutoff)
         with self._using(sock, cutoff):
-            sock.sendall(REQUEST.pack(read.lease.encode(), *bounds) + group)
+            sock.sendall(self._request(name, bounds, read.group))
             into = runs(read.into, self._orders[read.group])  # while the owner plans its side
-            status = _receive_byte(sock)
+            status = _receive(sock, 1)
             if status == OK:
+                if name.startswith(BY_KEY):
+                    entry = _receive(sock, *ENTRY_HEADER.unpack(_receive(sock, ENTRY_HEADER.size)))
                 iovec.receive(sock, into)
         self._idle.append(sock)
-        if status == LOST:
-            raise LeaseLost("the lease is no longer open")
-        if status != OK:
+        if status not in (OK, LOST):
             raise ProtocolError("the owner refused the read: those pages are not ready, or not in the lease")
+        return entry if status == OK else None
+
+    def _confirm(self, confirmation: Confirmation, cutoff: Cutoff) -> Verdict:
+        """Ask once the bytes are here. Until then, the kernel may yet take spliced ones from the pool."""
+        token, release = confirmation
+        sock = self._take_connection(cutoff)
+        with self._using(sock, cutoff):
+            sock.sendall(self._request(CONFIRM + token, (len(release), 0, 0, 0, 0, 0), 0) + release)
+            status = _receive(sock, 1)
+        self._idle.append(sock)
+        return Verdict.RELEASED if status == OK else Verdict.UNKNOWN
+
+    def _request(self, name: bytes, integers: tuple[int, ...], group: int) -> bytes:
+        return REQUEST.pack(name, *integers) + (group.to_bytes(GROUP_BYTES) if len(self._orders) > 1 else b"")
+
+    def _take_connection(self, cutoff: Cutoff) -> socket.socket:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return self._connect(cutoff)
 
     @contextlib.contextmanager
     def _using(self, sock: socket.socket, cutoff: Cutoff) -> Iterator[None]:
@@ -119,7 +159,11 @@ class TcpLink(ThreadedLink):
                 sock.close()
 
 
-def _receive_byte(sock: socket.socket) -> bytes:
-    if byte := iovec.patiently(lambda: sock.recv(1)):
-        return byte
-    raise ConnectionError("the peer closed the connection")
+def _receive(sock: socket.socket, nbytes: int) -> bytes:
+    received = b""
+    while len(received) < nbytes:
+        more = iovec.patiently(functools.partial(sock.recv, nbytes - len(received)))
+        if not more:
+            raise ConnectionError("the peer closed the connection")
+        received += more
+    return received

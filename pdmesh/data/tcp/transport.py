@@ -3,25 +3,32 @@
 import asyncio
 import contextlib
 import hmac
+import io
 import logging
 import secrets
 import socket
 import threading
 from collections import Counter
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 from typing import Self
 
 from pdmesh.address import Address
 from pdmesh.data import iovec
 from pdmesh.data.pipes import PipePool
 from pdmesh.data.plan import Pages, runs
+from pdmesh.data.slots import HASH_BYTES, LEASE_BYTES
 from pdmesh.data.tcp.link import TcpLink
 from pdmesh.data.tcp.sockets import configure, interrupt
 from pdmesh.data.tcp.wire import (
     ADMISSION,
+    BY_KEY,
     CHALLENGE_BYTES,
+    CONFIRM,
+    ENTRY_HEADER,
     GROUP_BYTES,
     LOST,
+    MAX_RELEASE_BYTES,
     OK,
     REFUSED,
     REQUEST,
@@ -38,7 +45,18 @@ log = logging.getLogger(__name__)
 
 ACCEPT_RETRY_SECONDS = 0.25
 MAX_CONNECTIONS = 4096
+MAX_UNDELIVERED = 4096  # of one reader's releases; beyond it, the reader must use the control port
 MAX_UNAUTHENTICATED = 256  # beyond it the oldest is dropped, so idle ones cannot keep a reader out
+
+
+@dataclass
+class _Reader:
+    """The owner's end of one link."""
+
+    reply: TcpHandshakeReply
+    sockets: set[socket.socket] = field(default_factory=set)
+    deliver: Callable[[bytes], None] = lambda release: None
+    undelivered: int = 0  # releases that wait for the event loop
 
 
 class TcpTransport(Transport[TcpHandshakeRequest, TcpHandshakeReply]):
@@ -54,9 +72,10 @@ class TcpTransport(Transport[TcpHandshakeRequest, TcpHandshakeReply]):
         self._pipes = pipes
         self._complaints: Counter[str] = Counter()
         self._lock = threading.Lock()  # over both tables, and so that a socket is never shut down once closed
-        self._readers: dict[bytes, tuple[TcpHandshakeReply, set[socket.socket]]] = {}  # by link
+        self._readers: dict[bytes, _Reader] = {}  # by link
         self._threads: dict[socket.socket, threading.Thread] = {}
         self._unauthenticated: dict[socket.socket, None] = {}  # oldest first
+        self._loop = asyncio.get_running_loop()
         self._tasks = Tasks()
         self._tasks.spawn(self._accept_connections())
 
@@ -75,16 +94,18 @@ class TcpTransport(Transport[TcpHandshakeRequest, TcpHandshakeReply]):
         link = secrets.token_bytes(16)
         key = secrets.token_bytes(32)
         first, *more = (source.order for source in self._context.sources)
-        reply = TcpHandshakeReply(port, link, key, first, tuple(more) or None)
-        self._readers[link] = reply, set()
+        reply = TcpHandshakeReply(port, link, key, first, tuple(more) or None, slots=True)
+        self._readers[link] = _Reader(reply)
 
         def disconnect() -> None:
             with self._lock:
-                _, link_sockets = self._readers.pop(link)
-                for sock in link_sockets:
+                for sock in self._readers.pop(link).sockets:
                     interrupt(sock)
 
         return reply, disconnect
+
+    def deliver_releases(self, reply: TcpHandshakeReply, deliver: Callable[[bytes], None]) -> None:
+        self._readers[reply.link].deliver = deliver
 
     async def connect(
         self, host: str, handshake: Callable[[TcpHandshakeRequest], Awaitable[TcpHandshakeReply]]
@@ -132,45 +153,45 @@ class TcpTransport(Transport[TcpHandshakeRequest, TcpHandshakeReply]):
 
     async def _admit(self, sock: socket.socket) -> None:
         """Authenticate a connection and start its thread. Until then it costs no thread."""
-        link_sockets = None
+        reader = None
         try:
             with contextlib.suppress(OSError):
                 async with asyncio.timeout(self._context.config.silence_seconds):
-                    link_sockets = await self._challenge(sock)
+                    reader = await self._challenge(sock)
         finally:
             self._unauthenticated.pop(sock, None)
-            if link_sockets is None:
+            if reader is None:
                 sock.close()
-        if link_sockets is None:
+        if reader is None:
             self._reject("it did not prove that the control plane admitted it")
         elif len(self._threads) >= MAX_CONNECTIONS:
             sock.close()
             self._reject(f"{MAX_CONNECTIONS} connections are already open")
         else:
-            self._start_serving(sock, link_sockets)
+            self._start_serving(sock, reader)
 
-    def _start_serving(self, sock: socket.socket, link_sockets: set[socket.socket]) -> None:
+    def _start_serving(self, sock: socket.socket, reader: _Reader) -> None:
         # Not an executor's job: the thread must end with its connection, and never queue behind another.
         thread = threading.Thread(
-            target=self._serve, name="pdmesh-tcp-send", args=(sock, link_sockets), daemon=True
+            target=self._serve, name="pdmesh-tcp-send", args=(sock, reader), daemon=True
         )
         with self._lock:
-            link_sockets.add(sock)
+            reader.sockets.add(sock)
             self._threads[sock] = thread
         try:
             thread.start()
         except RuntimeError as error:
-            self._forget(sock, link_sockets)
+            self._forget(sock, reader)
             self._complain("cannot serve a data connection", f"{error} (see {THREAD_LIMITS})")
 
-    def _forget(self, sock: socket.socket, link_sockets: set[socket.socket]) -> None:
+    def _forget(self, sock: socket.socket, reader: _Reader) -> None:
         with self._lock:
-            link_sockets.discard(sock)
+            reader.sockets.discard(sock)
             del self._threads[sock]
             sock.close()
 
-    async def _challenge(self, sock: socket.socket) -> set[socket.socket] | None:
-        """The connections of the link that this one belongs to, if it proves that it does."""
+    async def _challenge(self, sock: socket.socket) -> _Reader | None:
+        """The reader that this connection belongs to, if it proves that it does."""
         loop = asyncio.get_running_loop()
         challenge = secrets.token_bytes(CHALLENGE_BYTES)
         await loop.sock_sendall(sock, challenge)
@@ -183,8 +204,8 @@ class TcpTransport(Transport[TcpHandshakeRequest, TcpHandshakeReply]):
         link, _ = ADMISSION.unpack(received)
         if link not in self._readers:
             return None
-        reply, link_sockets = self._readers[link]
-        return link_sockets if hmac.compare_digest(received, reply.admission(challenge)) else None
+        reader = self._readers[link]
+        return reader if hmac.compare_digest(received, reader.reply.admission(challenge)) else None
 
     def _reject(self, reason: str) -> None:
         with self._lock:
@@ -199,7 +220,7 @@ class TcpTransport(Transport[TcpHandshakeRequest, TcpHandshakeReply]):
         level = logging.WARNING if count.bit_count() == 1 else logging.DEBUG
         log.log(level, "%s (%d so far): %s", what, count, reason)
 
-    def _serve(self, sock: socket.socket, link_sockets: set[socket.socket]) -> None:
+    def _serve(self, sock: socket.socket, reader: _Reader) -> None:
         """Answer one connection's requests until it ends. Runs on that connection's thread."""
         try:
             # From here on, the control plane says when the reader is gone.
@@ -207,12 +228,38 @@ class TcpTransport(Transport[TcpHandshakeRequest, TcpHandshakeReply]):
             sock.sendall(OK)
             sender = iovec.Sender(sock, self._pipes)
             size = REQUEST.size + (GROUP_BYTES if len(self._context.sources) > 1 else 0)
-            while len(request := sock.recv(size, socket.MSG_WAITALL)) == size:
-                self._send_pages(request, sock, sender)
+            # Buffered, so that a CONFIRM and its release take one system call.
+            with open(sock.fileno(), "rb", closefd=False) as requests:
+                while len(request := requests.read(size)) == size:
+                    if request.startswith(CONFIRM):
+                        sock.sendall(self._confirm(request, requests, reader))
+                    else:
+                        self._send_pages(request, sock, sender)
         except OSError as error:
             log.debug("a data connection ended: %s", error)
         finally:
-            self._forget(sock, link_sockets)
+            self._forget(sock, reader)
+
+    def _confirm(self, request: bytes, requests: io.BufferedReader, reader: _Reader) -> bytes:
+        """The status of a lease whose bytes the reader already has. If it holds, pass the release on."""
+        name, length, *_ = REQUEST.unpack_from(request)
+        if length > MAX_RELEASE_BYTES:
+            self._reject("a release is too long")
+            raise ConnectionAbortedError("the rest of its request cannot be skipped")
+        release = requests.read(length)
+        if not self._context.slots.holds(name[1 : 1 + HASH_BYTES]):
+            return LOST
+        with self._lock:
+            if reader.undelivered >= MAX_UNDELIVERED:
+                return LOST
+            reader.undelivered += 1
+        self._loop.call_soon_threadsafe(self._deliver, reader, release)
+        return OK
+
+    def _deliver(self, reader: _Reader, release: bytes) -> None:
+        with self._lock:
+            reader.undelivered -= 1
+        reader.deliver(release)
 
     def _send_pages(self, request: bytes, sock: socket.socket, sender: iovec.Sender) -> None:
         lease, *bounds = REQUEST.unpack_from(request)
@@ -220,7 +267,13 @@ class TcpTransport(Transport[TcpHandshakeRequest, TcpHandshakeReply]):
         layers = range(*bounds[0:2])
         positions = range(*bounds[2:4])
         heads = range(*bounds[4:6])
+        header = OK
         try:
+            if lease.startswith(BY_KEY):
+                entry = self._context.slots.entry(lease[1 : 1 + HASH_BYTES])
+                if not entry:
+                    raise LeaseLost("no such key")
+                lease, header = entry[:LEASE_BYTES], OK + ENTRY_HEADER.pack(len(entry)) + entry
             if group >= len(self._context.sources):
                 raise ProtocolError("no such group")
             source = self._context.sources[group]
@@ -234,5 +287,5 @@ class TcpTransport(Transport[TcpHandshakeRequest, TcpHandshakeReply]):
             self._reject(error.message)
             sock.sendall(REFUSED)
             return
-        sock.sendall(OK, getattr(socket, "MSG_MORE", 0))
+        sock.sendall(header, getattr(socket, "MSG_MORE", 0))
         sender.send(runs(Pages(source, layers, blocks, heads), source.order))

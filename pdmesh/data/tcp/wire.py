@@ -3,6 +3,9 @@
 A connection opens with a challenge, which the reader signs with the key from the handshake. So nothing that
 is seen on this port opens another. After that each request gets one status byte and, if that is OK, the
 pages. A request names a lease and positions in it, never an address.
+
+Two kinds of request have a marker and a hash in place of the lease. BY_KEY names the lease by its key's
+entry, which comes before the pages. CONFIRM asks for a token, and its release follows it.
 """
 
 import hmac
@@ -15,6 +18,9 @@ CHALLENGE_BYTES = 16
 ADMISSION = struct.Struct("!16s32s")  # the link's id, and the signed challenge
 REQUEST = struct.Struct("!32s6I")  # the lease, then start and stop of the layers, positions and heads
 GROUP_BYTES = 4  # the index of a group, which follows a REQUEST if the owner has several
+BY_KEY, CONFIRM = b"\xfe", b"\xff"
+MAX_RELEASE_BYTES = 1024  # its length is a CONFIRM's first integer
+ENTRY_HEADER = struct.Struct("!H")  # the length of an entry
 OK, LOST, REFUSED = b"\0", b"\1", b"\2"  # the status byte
 
 
@@ -32,6 +38,7 @@ class TcpHandshakeReply:
     key: bytes = field(repr=False)
     order: Order  # of the first group
     more_orders: tuple[Order, ...] | None = None
+    slots: bool = False  # it answers BY_KEY and CONFIRM
 
     @property
     def orders(self) -> tuple[Order, ...]:
