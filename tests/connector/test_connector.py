@@ -114,7 +114,7 @@ async def test_a_manifest_may_be_written_and_loaded_before_its_offer():
         assert not loading.done()
         lease = await prefill.offer([7, 3], key="request 1")
         await loading
-        assert lease.outcome == (await prefill.offer([1], key="declined early")).outcome == "released"
+        assert await lease.wait() == (await prefill.offer([1], key="declined early")).outcome == "released"
         with pytest.raises(LeaseLost):
             await decode.load(manifest, [4, 5])
     assert same(prefill.pool, [7, 3], decode.pool, [4, 5])

@@ -36,7 +36,7 @@ class TestStagedShm(StagedConformance):
 
 
 @linux
-async def test_a_lone_pools_handshakes_have_only_the_first_releases_fields():
+async def test_a_lone_pools_handshakes_add_only_the_slots_to_the_first_releases_fields():
     async with Connector(filled()) as owner, Endpoint(layout=LAYOUT) as reader:
         peer = await reader.connect(Address.parse(owner.address))
 
@@ -45,8 +45,8 @@ async def test_a_lone_pools_handshakes_have_only_the_first_releases_fields():
             return msgspec.msgpack.decode(reply.answer)
 
         over_tcp, over_shm = await answer("tcp", {}), await answer("shm", {"boot_id": probe()})
-    assert over_tcp.keys() == {"port", "link", "key", "order"}
-    assert over_shm.keys() == {"pid", "proof", "proof_address", "geometry"}
+    assert over_tcp.keys() == {"port", "link", "key", "order", "slots"}
+    assert over_shm.keys() == {"pid", "proof", "proof_address", "geometry", "slots_address", "mailbox"}
     assert over_shm["geometry"].keys() == {"bases", "shape", "block_stride", "head_stride", "row_stride"}
 
 

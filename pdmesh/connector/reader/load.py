@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -15,7 +15,7 @@ from pdmesh.connector.reader.context import LoadSpec, ReaderContext
 from pdmesh.connector.reader.hold import hold
 from pdmesh.connector.reader.rank_load import RankLoad
 from pdmesh.connector.reader.roster import Manifests, Roster
-from pdmesh.connector.reader.shares import assign_shares
+from pdmesh.connector.reader.shares import OwnerShare, assign_shares
 from pdmesh.connector.reader.short_load import ShortLoad
 from pdmesh.data.device import DeviceEvent, await_event
 from pdmesh.data.transport import GRACE_SECONDS
@@ -138,20 +138,14 @@ class Reader:
             raise roster.ranks[0].named(error) from None
         needed = {index: roster.ranks[index] for index in sorted(shares)}
         ranks = list(needed.values())
-        if len(ranks) == 1 and (
-            short := ShortLoad.plan(self._context, ranks[0], next(iter(shares.values())), spec)
-        ):
-            try:
-                done = await short.run(spec.deadline)
-            except Error as error:
-                raise ranks[0].named(error) from error.__cause__
-            if done:
-                self._release_later(roster.excuse(needed), "unneeded")
-                return ranks
+        done = await self._read_short(ranks, shares, spec)
         if any(rank.keyed for rank in ranks):
             await _find_all(ranks, spec)
+            done = await self._read_short(ranks, shares, spec)
         # Only now, since an owner remembers a release that comes before its offer for just a lease's time.
         self._release_later(roster.excuse(needed), "unneeded")
+        if done:
+            return ranks
 
         async def read(index: int) -> None:
             try:
@@ -161,6 +155,19 @@ class Reader:
 
         await run_all([read(index) for index in needed])
         return ranks
+
+    async def _read_short(
+        self, ranks: list[RankLoad], shares: Mapping[int, Mapping[str, OwnerShare]], spec: LoadSpec
+    ) -> bool:
+        """Take the short way, if the load is one slice from one owner. Says whether that finished it."""
+        if len(ranks) > 1:
+            return False
+        (rank,), (share,) = ranks, shares.values()
+        try:
+            short = ShortLoad.plan(self._context, rank, share, spec)
+            return await short.run(spec.deadline) if short else False
+        except Error as error:
+            raise rank.named(error) from error.__cause__
 
     def _cut_short(self, ranks: list[RankLoad], timeout: float) -> Error:
         """The error of a load whose timer fired. It names the rank that most likely held the load up."""

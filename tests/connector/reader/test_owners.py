@@ -141,7 +141,7 @@ async def test_an_owner_that_stays_silent_is_forgotten_and_so_is_the_oldest_of_t
     monkeypatch.setattr(owners, "MAX_OWNERS", 2)
     async with relayed(silence_seconds=SILENCE) as (prefill, decode, control, _):
         control.hold()
-        lease = await prefill.offer([7])
+        lease = await prefill.offer([7], ready=False)
         with pytest.raises(Timeout, match="silent"):
             await decode.load(lease.manifest, [0])
         await until(lambda: down(decode))

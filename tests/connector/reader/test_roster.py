@@ -44,14 +44,15 @@ async def load_all(readers, manifests, leases):
     assert {await lease.wait() for lease in leases} == {"released"}
 
 
-async def test_eight_ranks_to_eight_take_24_calls_over_8_connections(calls):
+async def test_eight_ranks_to_eight_take_16_calls_over_8_connections_and_then_none(calls):
     async with engine(FULL, 8, computed=True, **LONG) as owners, engine(FULL, 8) as readers:
         await load_all(readers, keys_of(owners), await offer_all(owners, BLOCKS, key="request"))
-        assert calls == {"find": 8, "link": 8, "release": 8}
+        assert calls == {"find": 8, "link": 8}
         calls.clear()
         leases = await offer_all(owners, BLOCKS)
         await load_all(readers, manifests_of(leases), leases)
-        assert calls == {"release": 8}
+        await load_all(readers, keys_of(owners, "next"), await offer_all(owners, BLOCKS, key="next"))
+        assert not calls
         leases = await offer_all(owners, BLOCKS, key="held")
         async with readers[3].hold(keys_of(owners, "held")):
             assert await leases[3].wait_for_reader()
@@ -77,9 +78,9 @@ async def test_by_key_a_reader_dials_only_its_neighbours(theirs, ours, expected)
 async def test_a_list_out_of_rank_order_and_a_count_of_readers_are_served_by_calling_every_owner(calls):
     async with engine(FULL, 2, computed=True, **LONG) as owners, engine(FULL, 2) as readers:
         await load_all(readers, keys_of(owners, "a")[::-1], await offer_all(owners, BLOCKS, key="a"))
-        assert (calls["find"], calls["release"]) == (2, 2)
+        assert (calls["find"], calls["release"]) == (2, 0)
         await load_all(readers, keys_of(owners, "b"), await offer_all(owners, BLOCKS, key="b", readers=2))
-        assert (calls["find"], calls["release"]) == (4, 6)
+        assert (calls["find"], calls["release"]) == (2, 2)  # only to the owners that were not read
 
 
 async def test_a_replica_that_is_offered_alone_awaits_every_rank():
@@ -123,7 +124,7 @@ async def test_a_stage_that_declines_does_not_end_the_lease_of_another():
         await readers[0].release(keys_of(owners))
         assert [lease.outcome for lease in leases] == ["released", None]
         await readers[1].load(keys_of(owners), {"state": [0]})
-        assert leases[1].outcome == "released"
+        assert await leases[1].wait() == "released"
 
 
 @pytest.mark.parametrize("by_key", [False, True])
