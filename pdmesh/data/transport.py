@@ -244,6 +244,8 @@ class ThreadedLink(Link):
     at once, without a turn of the event loop.
     """
 
+    slice_bytes = 64 << 20  # each read waits a few times for the GIL
+
     def __init__(self, name: str, streams: int) -> None:
         self.window = 2 * streams  # so that each stream has its next slice waiting
         self._small = Executor(name, streams)

@@ -18,11 +18,11 @@ from pdmesh.connector.owner.lease import Lease
 from pdmesh.connector.reader.links import LinkPool, PooledLink
 from pdmesh.connector.sync import SyncConnector
 from pdmesh.control.peer import Peer
-from pdmesh.data.transport import Read
 from pdmesh.errors import InvalidRequest, Timeout
 from pdmesh.threads import shared_future
 
 C = TypeVar("C", Connector, SyncConnector)
+T = TypeVar("T")
 POLL_SECONDS = 0.01
 
 
@@ -98,15 +98,17 @@ class _Ends(Generic[C]):
             link = await best(peer, fallback_reason)
             if link not in wrapped:
                 wrapped.add(link)
-                link.read = functools.partial(self._read_unless_stalled, link.read)
+                for way in ("read", "read_and_confirm", "read_by_key"):
+                    if read := getattr(link, way):
+                        setattr(link, way, functools.partial(self._read_unless_stalled, read))
             return link
 
         links.best = best_wrapped  # type: ignore[method-assign]
 
-    async def _read_unless_stalled(self, read: Callable[[Read], Awaitable[None]], request: Read) -> None:
+    async def _read_unless_stalled(self, read: Callable[..., Awaitable[T]], *arguments: object) -> T:
         if stall := self._stall:  # read once, since the test's thread may clear it
             await stall._hold()
-        await read(request)
+        return await read(*arguments)
 
     def _check_is_end(self, end: C) -> None:
         if end is not self.prefill and end is not self.decode:

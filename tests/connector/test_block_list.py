@@ -134,6 +134,6 @@ async def test_a_hand_off_makes_no_call_and_no_object_for_each_block(hand_off):
     pools = [KVPool.wrap(TINY, [tensor], dims="block kv token head dim") for tensor in (theirs, ours)]
     async with Connector(pools[0], transport="tcp") as owner, Connector(pools[1]) as reader:
         await cost(1024, 0)  # this one connects
-        (few_calls, _), (calls, objects) = await cost(1024, 2), await cost(MANY, 4)
+        (few_calls, _), (calls, objects) = await cost(4096, 2), await cost(MANY, 4)
     assert calls - few_calls < MANY // 64
     assert objects < MANY // 16

@@ -21,7 +21,7 @@ from pdmesh.connector.transports import Transports
 from pdmesh.control.messages import Hello, decode, encode
 from pdmesh.control.peer import Peer
 from pdmesh.data.staging.receive import ReceiveStaging
-from pdmesh.data.transport import Link
+from pdmesh.data.transport import Confirmation, Link, Read, Verdict
 from pdmesh.errors import Error, Unavailable, with_context
 from pdmesh.tasks import Tasks
 
@@ -46,12 +46,17 @@ class PooledLink:
         self.staged = staged  # at the owner's end
         self.through_host = staged or staging is not None  # at either end
         self.read = staging.staged_read(link) if staging else link.read
-        self.reader_staged = staging is not None
+        self.read_and_confirm = self._read_then_confirm if staging else link.read_and_confirm
+        self.read_by_key = link.read_by_key if link.reads_by_key and not staging else None
         self._staging = staging
 
     @property
     def slice_bytes(self) -> int:
         return self._staging.slot_bytes if self._staging else self.link.slice_bytes
+
+    async def _read_then_confirm(self, read: Read, confirmation: Confirmation) -> Verdict:
+        await self.read(read)
+        return await self.link.confirm(confirmation)
 
 
 @dataclass

@@ -115,8 +115,8 @@ class ShortLoad:
         verdict = None
         if not arrived:
             with health.rate.reading(nbytes):
-                if confirmation and not link.reader_staged:
-                    verdict = await link.link.read_and_confirm(read, confirmation)
+                if confirmation:
+                    verdict = await link.read_and_confirm(read, confirmation)
                 else:
                     await link.read(read)
         self._context.bytes_read[link.name] += nbytes
@@ -132,14 +132,13 @@ class ShortLoad:
 
     async def _find(self) -> bool:
         """Look the key up in the owner's slots. Returns whether the pages came with the answer."""
-        rank, link = self._rank, self._link.link
+        rank, link = self._rank, self._link
         key = key_hash(rank.manifest.key or "")
-        with_pages = link.reads_by_key and not self._link.reader_staged
         try:
-            entry = await (link.read_by_key(self._read, key) if with_pages else link.find(key))
+            entry = await (link.read_by_key(self._read, key) if link.read_by_key else link.link.find(key))
         except ProtocolError:  # the lease is too short, which a LeasePump says better
             return False
-        return rank.adopt(entry) and with_pages
+        return rank.adopt(entry) and link.read_by_key is not None
 
     def _start_renewing(self, deadline: float) -> None:
         async def renew() -> None:

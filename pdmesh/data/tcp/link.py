@@ -91,7 +91,7 @@ class TcpLink(ThreadedLink):
         entry = b""
         sock = self._take_connection(cutoff)
         with self._using(sock, cutoff):
-            sock.sendall(self._request(name, bounds, read.group))
+            iovec.send_brief(sock, self._request(name, bounds, read.group))
             into = runs(read.into, self._orders[read.group])  # while the owner plans its side
             status = _receive(sock, 1)
             if status == OK:
@@ -108,7 +108,7 @@ class TcpLink(ThreadedLink):
         token, release = confirmation
         sock = self._take_connection(cutoff)
         with self._using(sock, cutoff):
-            sock.sendall(self._request(CONFIRM + token, (len(release), 0, 0, 0, 0, 0), 0) + release)
+            iovec.send_brief(sock, self._request(CONFIRM + token, (len(release), 0, 0, 0, 0, 0), 0) + release)
             status = _receive(sock, 1)
         self._idle.append(sock)
         return Verdict.RELEASED if status == OK else Verdict.UNKNOWN

@@ -232,7 +232,7 @@ class TcpTransport(Transport[TcpHandshakeRequest, TcpHandshakeReply]):
             with open(sock.fileno(), "rb", closefd=False) as requests:
                 while len(request := requests.read(size)) == size:
                     if request.startswith(CONFIRM):
-                        sock.sendall(self._confirm(request, requests, reader))
+                        iovec.send_brief(sock, self._confirm(request, requests, reader))
                     else:
                         self._send_pages(request, sock, sender)
         except OSError as error:
@@ -287,5 +287,5 @@ class TcpTransport(Transport[TcpHandshakeRequest, TcpHandshakeReply]):
             self._reject(error.message)
             sock.sendall(REFUSED)
             return
-        sock.sendall(header, getattr(socket, "MSG_MORE", 0))
+        iovec.send_brief(sock, header, getattr(socket, "MSG_MORE", 0))
         sender.send(runs(Pages(source, layers, blocks, heads), source.order))
