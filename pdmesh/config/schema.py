@@ -83,6 +83,7 @@ class TransferConfig(Section, frozen=True):
     staging: StagingMode = "async"
     staging_mib: Annotated[float, Meta(gt=0, le=2**24)] = 1024.0
     force_staging: bool = False
+    gather_mib: Annotated[float, Meta(ge=0, le=2**24)] = 256.0
     rdma_device: str | tuple[str, ...] | None = None
     rdma_subnet: str | None = None
     rdma_gid_index: Annotated[int, Meta(ge=0, le=255)] | None = None

@@ -233,6 +233,7 @@ class ConnectorCore:
             self.pools,
             transports.copier,
             transports.send_staging,
+            transports.gathering,
             lambda: transports.always_staged,
             sync_staging=self._config.staging == "sync",
         )

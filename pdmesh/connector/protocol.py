@@ -28,6 +28,7 @@ class LinkRequest(Struct):
 
     transport: str
     ask: Raw  # the transport's `request_type`
+    gathered: bool = False  # to the owner's staging for small pieces; since protocol 2
 
 
 class LinkReply(Struct):
@@ -45,6 +46,7 @@ class Follow(Struct):
     staged: bool
     start: Position  # the first position that this load still needs
     group: GroupName = ""
+    gather: tuple[Position, Position] | None = None  # on a gathered link: the start and stop of its heads
 
 
 class Growth(Struct):
@@ -118,6 +120,11 @@ def digest(groups: Mapping[str, Blocks]) -> int:
 def ring_blocks(ring: range, positions: range) -> Blocks:
     """The staging blocks that hold these positions of a lease."""
     return ring.start + np.arange(positions.start, positions.stop) % len(ring)
+
+
+def gathered_blocks(ring: range, positions: range, *, heads: int, of: int) -> Blocks:
+    """The same on a gathered link, which numbers staging by head. A page has `heads` `of` a block's."""
+    return ring.start * of + np.arange(positions.start, positions.stop) % len(ring) * heads
 
 
 LINK: Method[LinkRequest, LinkReply] = Method("link", LinkRequest, LinkReply, needs_same_kv=True)

@@ -14,6 +14,7 @@ from pdmesh.address import Address
 from pdmesh.backoff import Backoff
 from pdmesh.config.schema import TransferConfig
 from pdmesh.connector import protocol
+from pdmesh.connector.gathering import Gathering, GatherPath
 from pdmesh.control.messages import decode, encode
 from pdmesh.control.server import Server, Session
 from pdmesh.data import rdma
@@ -30,7 +31,7 @@ from pdmesh.data.staging.receive import SLOTS, ReceiveStaging
 from pdmesh.data.staging.send import SendStaging, staging_blocks
 from pdmesh.data.tcp import TcpTransport
 from pdmesh.data.transport import SLICE_BYTES, Disconnect, Transport, TransportContext
-from pdmesh.errors import ConfigError, Unavailable
+from pdmesh.errors import ConfigError, ProtocolError, Unavailable
 from pdmesh.layout import KVLayout
 from pdmesh.tasks import Tasks
 from pdmesh.threads import in_thread
@@ -44,6 +45,7 @@ TRANSPORTS: dict[str, type[Transport[Any, Any]]] = {
 # While RDMA is missing, its ports are looked at again after a backoff.
 FIRST_PORT_CHECK_SECONDS = 2.0
 MAX_PORT_CHECK_SECONDS = 60.0
+ANY_PORT = Address("127.0.0.1", 0)
 
 
 class Transports:
@@ -60,6 +62,7 @@ class Transports:
         self.staged: set[str] = set()  # those that go through host memory
         self.receive_staging: ReceiveStaging | None = None
         self.send_staging: list[SendStaging] = []  # by group
+        self.gathering = Gathering(pools, config.gather_mib)
         self.slots = LeaseSlots()
         self.copier = Copier(device) if config.force_staging or device.type == "cuda" else None
         self._memories = [memory_of(pool) for pool in pools.values()]
@@ -186,6 +189,19 @@ class Transports:
             except ConfigError as error:
                 raise Unavailable(f"it has no staging memory: {error.message}") from None
 
+    async def gather_path(self, name: str) -> GatherPath:
+        """This end of a gathered link over an open transport, or raise Unavailable."""
+        transport = type(self.opened[name])
+        if not transport.min_piece_bytes:
+            raise Unavailable(f"{name} does not gather")
+
+        def unasked(*_: object) -> Blocks:
+            raise ProtocolError("a transport that gathers is one-sided")
+
+        return await self.gathering.open(
+            lambda sources, regions: transport.open(self._context(sources, regions, ANY_PORT, unasked))
+        )
+
     async def _allocate_staging(self) -> None:
         def allocate() -> None:
             sending = [staging.allocate() for staging in self.send_staging]
@@ -202,25 +218,29 @@ class Transports:
     async def _admit(
         self, session: Session, link: protocol.LinkRequest
     ) -> AsyncGenerator[protocol.LinkReply, None]:
-        """Accept a reader's link. A peer has one for each transport, so a new one ends the old."""
+        """Accept a reader's link. A peer has one of each kind, so a new one ends the old."""
         transport = self.opened.get(link.transport)
         if not transport:
             why_not = self._hello.transports.get(link.transport, "it does not know this transport")
             raise Unavailable(f"at the peer, {why_not}")
         request = decode(Decoder(transport.request_type), link.ask)
-        await self.prepare(link.transport)
+        if link.gathered:
+            kind, transport = "gathered", (await self.gather_path(link.transport)).transport
+        else:
+            kind = link.transport
+            await self.prepare(link.transport)
         if session not in self._admitted:
             self._admitted[session] = {}
             session.on_end.callback(self._disconnect, session)
         links = self._admitted[session]
-        if link.transport in links:
-            links.pop(link.transport)()
+        if kind in links:
+            links.pop(kind)()
         reply, disconnect = transport.accept(request)
         transport.deliver_releases(reply, session.deliver)
-        links[link.transport] = disconnect
+        links[kind] = disconnect
         self._survey_readers()
         answer = encode(dataclasses.asdict(reply, dict_factory=_without_none))
-        yield protocol.LinkReply(Raw(answer), staged=link.transport in self.staged)
+        yield protocol.LinkReply(Raw(answer), staged=link.gathered or kind in self.staged)
 
     def _disconnect(self, session: Session) -> None:
         for disconnect in self._admitted.pop(session).values():
@@ -236,6 +256,7 @@ class Transports:
         await self._tasks.close()
         for transport in self.opened.values():
             await transport.close()
+        await self.gathering.close()
         for worker in (self.receive_staging, self.copier):
             if worker:
                 await in_thread(worker.close)

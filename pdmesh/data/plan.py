@@ -168,11 +168,11 @@ def _plan(sides: Sequence[Pages], walks: Sequence[Walk]) -> list[Runs]:
     layers, blocks, pieces = len(sides[0].layers), len(sides[0].blocks), walks[0].addresses.shape[-1]
     total = layers * blocks * pieces
     limit = BATCH if pieces <= BATCH and total <= MAX_BATCHED else total
-    may_merge = blocks > 1 and pieces == 1 and all(walk.lengths == walk.block_strides for walk in walks)
+    steps = [_step(walk) for walk in walks] if blocks > 1 and pieces == 1 else [0]
     batches = []  # of runs of blocks: the first block of each on every side, and their lengths
     for at in range(0, blocks, limit // pieces):
         firsts, lengths = [side.blocks[at : at + limit // pieces] for side in sides], walks[0].lengths
-        if may_merge and np.count_nonzero(follows := _consecutive(firsts)):
+        if all(steps) and np.count_nonzero(follows := consecutive(firsts, steps)):
             starts, counts = _merge(follows)
             firsts, lengths = [each[starts] for each in firsts], counts[:, None] * lengths
         batches.append((firsts, lengths))
@@ -232,9 +232,20 @@ def _uneven_walks(sides: Sequence[Pages], order: Order) -> list[Walk]:
     return [Walk(walk.addresses[:, None, rows], lengths, walk.block_strides[rows]) for walk in walks]
 
 
-def _consecutive(lists: Sequence[Blocks]) -> NDArray[np.bool_]:
+def _step(walk: Walk) -> int:
+    """For pages of one piece, how many blocks on the next piece may follow straight on; 0 if it cannot.
+
+    That is 1 in a dense pool. It is more where a block begins at every head, as gathered pages do.
+    """
+    length, stride = (n if isinstance(n, int) else n.item() for n in (walk.lengths, walk.block_strides))
+    return length // stride if stride and length % stride == 0 else 0
+
+
+def consecutive(lists: Sequence[Blocks], steps: Sequence[int]) -> NDArray[np.bool_]:
     """Which blocks follow straight on from the one before, in all of these lists."""
-    follows: list[NDArray[np.bool_]] = [blocks[1:] - blocks[:-1] == 1 for blocks in lists]
+    follows: list[NDArray[np.bool_]] = [
+        blocks[1:] - blocks[:-1] == step for blocks, step in zip(lists, steps, strict=True)
+    ]
     return reduce(np.logical_and, follows)
 
 

@@ -115,6 +115,7 @@ class Link(ABC):
     # A load looks at these two before each read, so a link may change them as it goes.
     slice_bytes: int = SLICE_BYTES  # the most that one read carries, unless a single page is larger
     window: int = 4  # how many reads one group of a load keeps in flight
+    geometries: Sequence[Geometry] = ()  # of the owner's groups; needed if there is a `min_piece_bytes`
     confirms: bool = False  # it reaches the owner's slots, which an owner of protocol 1 does not have
     reads_by_key: bool = False  # it has `read_by_key`
 
@@ -182,6 +183,7 @@ class Transport(ABC, Generic[RequestT, ReplyT]):
 
     name: ClassVar[str]
     reaches_gpu: ClassVar[bool] = False
+    min_piece_bytes: ClassVar[int] = 0  # of a one-sided transport: smaller pieces are gathered at the owner
     request_type: ClassVar[type[Any]]
     reply_type: ClassVar[type[Any]]
     rejected = 0  # unauthenticated connections and invalid requests so far

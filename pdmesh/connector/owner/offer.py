@@ -10,6 +10,8 @@ from dataclasses import dataclass
 
 from pdmesh.connector import protocol
 from pdmesh.connector.block_list import pack
+from pdmesh.connector.gathering import Gathering
+from pdmesh.connector.owner.gathered_load import GatheredLoad, ready_in
 from pdmesh.connector.owner.lease_table import LeaseRecord, Outcome
 from pdmesh.connector.owner.offered_group import OfferedGroup
 from pdmesh.connector.protocol import Ready
@@ -38,6 +40,7 @@ class OwnerContext:
     pools: Mapping[str, KVPool]
     copier: Copier | None  # if the pools are staged, or on a GPU, where a mark must wait for its kernels
     send_staging: Sequence[SendStaging]  # one for each pool, or none
+    gathering: Gathering
     always_staged: Callable[[], bool]  # whether readers need staging, so that copying need not wait for one
     sync_staging: bool
 
@@ -202,16 +205,48 @@ class Offer:
         group.staged.readers = self.record.readers or len(neighbours)
         self._tell_staging(group, lambda table: table.follow(group.staged, key, start))
         try:
-            async with contextlib.aclosing(self._coalesced(group, lambda: group.staged_for(key))) as notices:
+            async with contextlib.aclosing(
+                self._coalesced(group, lambda: ready_in(group.staged, key))
+            ) as notices:
                 async for notice in notices:
                     yield notice
         finally:
             self._tell_staging(group, lambda table: table.unfollow(group.staged, key))
 
+    async def gathered_notices(
+        self, group: OfferedGroup, reader: Hello, follow: protocol.Follow, heads: range
+    ) -> AsyncGenerator[Ready, None]:
+        """The same for a load that has these heads gathered for it alone."""
+        path = self.context.gathering.path
+        if not path or not heads or heads.stop > len(group.layout.heads):
+            raise ProtocolError("there is no gathered link, or there are no such heads")
+        self._check_open("gathered")
+        if self.sealed and follow.start >= len(group.blocks):
+            return
+        key = LoadKey(reader.epoch, follow.load)
+        if key not in group.gathered:
+            staging = path.send[follow.group]
+            group.gathered[key] = GatheredLoad(
+                key, heads, group.blocks, group.layout.layers, staging, path.copier, self._notify
+            )
+        load = group.gathered[key]
+        if load.heads != heads:
+            raise ProtocolError("this load has asked for other heads before")
+        load.follow(follow.start)
+        try:
+            notices = self._coalesced(group, lambda: load.progress(group.ready, group.blocks))
+            async with contextlib.aclosing(notices):
+                async for notice in notices:
+                    yield notice
+        finally:
+            load.unfollow()
+
     def consume(self, group: OfferedGroup, reader: Hello, load: str, position: int) -> None:
         """Tell staging that a load needs nothing of the group below `position`."""
         key = LoadKey(reader.epoch, load)
         self._tell_staging(group, lambda table: table.consume(group.staged, key, position))
+        if key in group.gathered:
+            group.gathered[key].consume(position)
 
     def close(self, outcome: Outcome) -> None:
         """End the offer with its lease. The blocks are free once the copies that read them have ended."""
@@ -220,6 +255,8 @@ class Offer:
         self._wake()
         for group in self.groups.values():
             self._tell_staging(group, group.leave)
+            for load in group.gathered.values():
+                load.close()
         with self._lock:
             self._closed = True
         self.announce_arrival()

@@ -1,7 +1,8 @@
 """One group's part of an offer."""
 
 from pdmesh.connector.block_list import BlockList
-from pdmesh.connector.protocol import Ready, ring_blocks
+from pdmesh.connector.owner.gathered_load import GatheredLoad
+from pdmesh.connector.protocol import ring_blocks
 from pdmesh.data.plan import Blocks
 from pdmesh.data.staging.send import SendStaging
 from pdmesh.data.staging.windows import LoadKey, StagedLease, WindowTable
@@ -20,6 +21,7 @@ class OfferedGroup:
         self.staged = staged
         self.staging = staging
         self.ready = staged.written  # for each layer, how many leading blocks are written
+        self.gathered: dict[LoadKey, GatheredLoad] = {}
         self._named = BlockList(staged.blocks)
 
     @property
@@ -54,13 +56,3 @@ class OfferedGroup:
         return (
             ring_blocks(window.ring, positions) if window else self.blocks[positions.start : positions.stop]
         )
-
-    def staged_for(self, key: LoadKey) -> Ready:
-        """What one load can read in staging now.
-
-        A load reports its progress whenever there may be another window. And it gets that one only then, with
-        no read of the last in flight.
-        """
-        load = self.staged.loads.get(key)
-        window = load.window if load else None
-        return Ready(window.copied, (window.ring.start, window.ring.stop)) if window else Ready([])

@@ -154,11 +154,12 @@ class Owner:
     ) -> AsyncGenerator[protocol.Ready, None]:
         offer = self._visit(session, follow.lease)
         group = offer.group(follow.group)
-        notices = (
-            offer.staged_notices(group, session.hello, follow.load, follow.start)
-            if follow.staged
-            else offer.notices(group)
-        )
+        if follow.gather:
+            notices = offer.gathered_notices(group, session.hello, follow, range(*follow.gather))
+        elif follow.staged:
+            notices = offer.staged_notices(group, session.hello, follow.load, follow.start)
+        else:
+            notices = offer.notices(group)
         async with contextlib.aclosing(notices):
             async for notice in notices:
                 yield notice

@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from pdmesh.connector import protocol
 from pdmesh.connector.block_list import BlockList, as_array, unpack
@@ -12,6 +12,7 @@ from pdmesh.connector.reader.links import PooledLink
 from pdmesh.connector.reader.shares import OwnerShare
 from pdmesh.connector.reader.slice_pump import Run, SlicePump, Source
 from pdmesh.control.peer import Peer
+from pdmesh.data.transport import Read
 from pdmesh.errors import ProtocolError
 from pdmesh.tasks import Tasks, run_all
 
@@ -60,6 +61,10 @@ class LeasePump:
     @property
     def slices_arrived(self) -> int:
         return sum(pump.slices_arrived for pump in self._pumps)
+
+    def whole_reads(self, peer: Peer) -> Iterator[Read]:
+        """Each unfinished group's share as one direct read. It names the owner's blocks that are known."""
+        return (pump.whole_read(peer) for pump in self._pumps if not pump.finished)
 
     def digest(self) -> int:
         """Of the block lists as this load knows them, for the owner to confirm."""

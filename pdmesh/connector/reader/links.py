@@ -5,7 +5,7 @@ import logging
 import math
 import time
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +17,7 @@ from pdmesh.backoff import Backoff
 from pdmesh.config.schema import TransferConfig
 from pdmesh.connector import protocol
 from pdmesh.connector.causes import briefly, path_name
+from pdmesh.connector.reader.pieces import count_pieces, worth_gathering
 from pdmesh.connector.transports import Transports
 from pdmesh.control.messages import Hello, decode, encode
 from pdmesh.control.peer import Peer
@@ -40,10 +41,14 @@ def was_silence(seconds: float, config: TransferConfig) -> bool:
 class PooledLink:
     """A link, and the staging at either end of it."""
 
-    def __init__(self, name: str, link: Link, *, staged: bool, staging: ReceiveStaging | None) -> None:
+    def __init__(
+        self, name: str, link: Link, *, staged: bool, staging: ReceiveStaging | None, gathered: bool = False
+    ) -> None:
         self.name = name
         self.link = link
         self.staged = staged  # at the owner's end
+        self.gathered = gathered  # that staging is the one for small pieces
+        self.min_piece_bytes = 0  # for loads with smaller pieces, there may be a gathered link
         self.through_host = staged or staging is not None  # at either end
         self.read = staging.staged_read(link) if staging else link.read
         self.read_and_confirm = self._read_then_confirm if staging else link.read_and_confirm
@@ -53,6 +58,16 @@ class PooledLink:
     @property
     def slice_bytes(self) -> int:
         return self._staging.slot_bytes if self._staging else self.link.slice_bytes
+
+    def should_gather(self, reads: Iterable[Read]) -> bool:
+        """Whether these reads, which make up a load, have pieces too small for this link."""
+        at_least = self.min_piece_bytes
+        if not at_least:
+            return False
+        geometries, dense = self.link.geometries, (self.staged, self._staging is not None)
+        return worth_gathering(
+            [count_pieces(read.source(geometries), read.into, at_least, dense) for read in reads], at_least
+        )
 
     async def _read_then_confirm(self, read: Read, confirmation: Confirmation) -> Verdict:
         await self.read(read)
@@ -107,6 +122,7 @@ class LinkPool:
         self._config = config
         self._on_down = on_down
         self._states: dict[Peer, dict[str, _LinkState]] = {}
+        self._gathered: dict[Peer, _LinkState] = {}
         self._last: dict[Peer, tuple[str, bool, str]] = {}  # see `in_use`
         self._advised: deque[str] = deque(maxlen=64)  # the latest causes
         self._connects = Tasks()
@@ -139,6 +155,38 @@ class LinkPool:
             self._record_choice(peer, pooled, "; ".join(reasons))
             return pooled
         raise Unavailable("; ".join(reasons))
+
+    async def gathered(self, peer: Peer, name: str) -> PooledLink | None:
+        """A second link over this transport, to the owner's staging for small pieces, if there can be one."""
+        if peer.failure:
+            return None
+        state = self._gathered.setdefault(peer, _LinkState())
+        self._retire_gathered(peer)
+        if not state.pooled:
+            if not state.connecting or (state.connecting.done() and state.may_connect(time.monotonic())):
+                state.connecting = self._connects.spawn(self._try_connect_gathered(peer, name, state))
+            if not state.why_not:
+                await asyncio.wait([state.connecting])
+        return state.pooled
+
+    async def _try_connect_gathered(self, peer: Peer, name: str, state: _LinkState) -> PooledLink | Error:
+        try:
+            state.pooled = await self._connect(peer, name, gathered=True)
+        except Error as error:
+            if not state.why_not:
+                log.info("small pieces from %s are read one by one: %s", peer.address, error.message)
+            state.back_off(error.message, time.monotonic())
+            return error
+        state.why_not = ""
+        return state.pooled
+
+    def _retire_gathered(self, peer: Peer) -> None:
+        state = self._gathered.get(peer)
+        if state and state.pooled and (breakage := state.pooled.link.breakage):
+            self._closing.spawn(state.pooled.link.close())
+            state.pooled = None
+            if breakage.kind != "closed":
+                state.back_off(breakage.reason, time.monotonic())
 
     def settled(self, peer: Peer) -> PooledLink | None:
         """What `best` returned last, if it would do so again and has no better transport to try."""
@@ -231,14 +279,19 @@ class LinkPool:
         state.failures = 0
         return state.pooled
 
-    async def _connect(self, peer: Peer, name: str) -> PooledLink:
-        transport = self._transports.opened[name]
-        await self._transports.prepare(name)
+    async def _connect(self, peer: Peer, name: str, *, gathered: bool = False) -> PooledLink:
+        staging: ReceiveStaging | None
+        if gathered:
+            transport, _, _, staging = await self._transports.gather_path(name)
+        else:
+            transport = self._transports.opened[name]
+            await self._transports.prepare(name)
+            staging = self._transports.receive_staging if name in self._transports.staged else None
         staged = False
 
         async def handshake(request: Any) -> Any:
             nonlocal staged
-            reply = await peer.call(protocol.LINK, protocol.LinkRequest(name, Raw(encode(request))))
+            reply = await peer.call(protocol.LINK, protocol.LinkRequest(name, Raw(encode(request)), gathered))
             staged = reply.staged
             return decode(Decoder(transport.reply_type), reply.answer)
 
@@ -246,9 +299,14 @@ class LinkPool:
         if peer.failure:
             self._closing.spawn(link.close())
             raise with_context(peer.failure, peer.address, "link")
-        link.on_break = lambda: self._retire_if_broken(peer, name)
-        staging = self._transports.receive_staging if name in self._transports.staged else None
-        return PooledLink(name, link, staged=staged, staging=staging)
+        pooled = PooledLink(name, link, staged=staged, staging=staging, gathered=gathered)
+        if gathered:
+            link.on_break = lambda: self._retire_gathered(peer)
+        else:
+            link.on_break = lambda: self._retire_if_broken(peer, name)
+            if peer.version >= 2 and self._config.gather_mib and link.geometries:
+                pooled.min_piece_bytes = transport.min_piece_bytes
+        return pooled
 
     def _retire_if_broken(self, peer: Peer, name: str) -> None:
         """Close a link that has broken, and count that once, however many loads have failed with it."""
@@ -267,8 +325,8 @@ class LinkPool:
 
     def _drop(self, peer: Peer) -> None:
         self._last.pop(peer, None)
-        for state in self._states.pop(peer, {}).values():
-            if state.pooled:
+        for state in (*self._states.pop(peer, {}).values(), self._gathered.pop(peer, None)):
+            if state and state.pooled:
                 self._closing.spawn(state.pooled.link.close())
 
     async def close(self) -> None:

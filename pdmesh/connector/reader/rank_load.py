@@ -58,6 +58,7 @@ class RankLoad:
         self._parsed: Address | None = None
         self._listed = listed  # how many manifests the call was given
         self._pump: LeasePump | None = None
+        self._may_gather = True
         self._fallback_reason = ""  # once it is set, this load keeps to TCP
 
     @property
@@ -230,6 +231,8 @@ class RankLoad:
             owners.check(peer.address)
             try:
                 link = await owners.links.best(peer, self._fallback_reason)
+                if self._may_gather and link.should_gather(pump.whole_reads(peer)):
+                    link = await owners.links.gathered(peer, link.name) or link
                 self.stage = "read"
                 self.transport = link.name if pump.takes_blocks else "none"
                 self.staged = link.through_host and pump.takes_blocks
@@ -238,6 +241,10 @@ class RankLoad:
             except (Unavailable, TransferError) as error:
                 if peer.failure or error.stage == "verify":
                     raise
+                if link and link.gathered:
+                    log.info("a load from %s goes on without gathering: %s", self.address, error.message)
+                    self._may_gather = False
+                    continue
                 if link and not self.note_failed_read(peer, link, error):
                     continue
                 failures = 1 if pump.slices_arrived > arrived_before else failures + 1

@@ -109,6 +109,8 @@ class ShortLoad:
         if len(blocks) < len(positions):
             return False
         read = Read(manifest.lease, self._read.layers, positions, blocks, *self._read[4:])
+        if link.should_gather([read]):
+            return False
         digest = protocol.digest(named)
         confirmation = rank.confirmation(peer, link, digest)
         health, nbytes = self._context.owners.health(peer.address), read.into.nbytes

@@ -10,7 +10,7 @@ from pdmesh.connector.ranks import in_group
 from pdmesh.connector.reader.context import LoadSpec, ReaderContext
 from pdmesh.connector.reader.health import RateMeter
 from pdmesh.connector.reader.links import PooledLink
-from pdmesh.connector.reader.shares import OwnerShare
+from pdmesh.connector.reader.shares import OwnerShare, shifted
 from pdmesh.connector.reader.slices import Slice, SliceSchedule
 from pdmesh.control.peer import Peer
 from pdmesh.data.plan import Pages
@@ -58,10 +58,10 @@ class SlicePump:
         self._positions = range(skip, skip + len(self._into))
         self._schedule = SliceSchedule(len(share.layers), self._positions)
         # A share counts from the model's first layer and head; these count from each pool's.
-        self._their_layers = _shifted(share.layers, source.layout.first_layer)
-        self._their_heads = _shifted(share.heads, source.layout.heads.start)
-        self._our_layers = _shifted(share.layers, pool.layout.first_layer)
-        self._our_heads = _shifted(share.heads, pool.layout.heads.start)
+        self._their_layers = shifted(share.layers, source.layout.first_layer)
+        self._their_heads = shifted(share.heads, source.layout.heads.start)
+        self._our_layers = shifted(share.layers, pool.layout.first_layer)
+        self._our_heads = shifted(share.heads, pool.layout.heads.start)
         self._page_bytes = len(share.heads) * head_bytes(pool.layout)
         self._nbytes = len(share.layers) * len(self._into) * self._page_bytes
         self._group_index = 0  # among the owner's groups
@@ -79,6 +79,13 @@ class SlicePump:
                 f"{in_group(self._source.group)}{what} has {length} blocks: too few to skip "
                 f"{self._positions.start} and fill the {len(self._into)} of `into`"
             )
+
+    def whole_read(self, peer: Peer) -> Read:
+        source, positions = self._source, self._positions
+        theirs = source.named.blocks[positions.start : positions.stop]
+        into = Pages(self._memory.geometry, self._our_layers, self._into, self._our_heads)
+        group = list(peer.hello.layouts).index(source.group)
+        return Read(source.lease, self._their_layers, positions, theirs, self._their_heads, into, group)
 
     def start(self, run: Run, *, ready: bool) -> None:
         """Begin on another link. With `ready`, the whole lease is known to be written."""
@@ -150,7 +157,11 @@ class SlicePump:
 
     async def _read(self, run: Run, taken: Slice) -> None:
         layers, positions = taken
-        if run.link.staged:
+        heads = self._their_heads
+        if run.link.gathered:
+            heads, of = range(len(heads)), len(self._source.layout.heads)
+            theirs = protocol.gathered_blocks(self._ring, positions, heads=len(heads), of=of)
+        elif run.link.staged:
             theirs = protocol.ring_blocks(self._ring, positions)
         else:
             theirs = self._source.named.blocks[positions.start : positions.stop]
@@ -160,9 +171,7 @@ class SlicePump:
             self._memory.geometry, self._our_layers[layers.start : layers.stop], ours, self._our_heads
         )
         their_layers = self._their_layers[layers.start : layers.stop]
-        read = Read(
-            self._source.lease, their_layers, positions, theirs, self._their_heads, into, self._group_index
-        )
+        read = Read(self._source.lease, their_layers, positions, theirs, heads, into, self._group_index)
         nbytes = into.nbytes
         with run.rate.reading(nbytes):
             await run.link.read(read)
@@ -175,6 +184,8 @@ class SlicePump:
     async def _follow(self, run: Run) -> None:
         source, staged = self._source, run.link.staged
         follow = protocol.Follow(source.lease, source.load_id, staged, self._schedule.consumed, source.group)
+        if run.link.gathered:
+            follow.gather = (self._their_heads.start, self._their_heads.stop)
         with run.peer.open(protocol.FOLLOW, follow) as notices:
             async for notice in notices:
                 self._ring = range(*notice.ring) if notice.ring else range(0)
@@ -182,7 +193,3 @@ class SlicePump:
                     raise ProtocolError("the owner's notice makes no sense")
                 self._schedule.ready = notice.blocks[self._their_layers.start : self._their_layers.stop]
                 run.changed.set()
-
-
-def _shifted(numbers: range, first: int) -> range:
-    return range(numbers.start - first, numbers.stop - first)

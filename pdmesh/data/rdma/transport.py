@@ -35,6 +35,7 @@ class RdmaTransport(Transport[RdmaHandshakeRequest, RdmaHandshakeReply]):
 
     name = "rdma"
     reaches_gpu = True
+    min_piece_bytes = 16 << 10  # one core cannot post smaller ones as fast as a NIC reads them
     request_type = RdmaHandshakeRequest
     reply_type = RdmaHandshakeReply
 

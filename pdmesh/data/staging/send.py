@@ -71,11 +71,12 @@ class SendStaging:
         if self._pages is None:
             raise RuntimeError("a reader follows it, though none has made a staged link")
         window, layers, positions = copy
-        heads = range(self._pages.shape[2])
+        heads = window.lease.heads or range(self._pages.shape[2])
+        room = self._pages[layers.start : layers.stop, window.ring.start : window.ring.stop].flatten(1, 2)
+        ring = torch.unflatten(room[:, : len(window.ring) * len(heads)], 1, (-1, len(heads)))
         while positions:  # twice, if they wrap around the ring
-            slots = window.ring[positions.start % len(window.ring) :][: len(positions)]
-            blocks = window.lease.blocks[positions.start : positions.start + len(slots)]
-            out = self._pages[layers.start : layers.stop, slots.start : slots.stop]
+            out = ring[:, positions.start % len(window.ring) :][:, : len(positions)]
+            blocks = window.lease.blocks[positions.start : positions.start + out.shape[1]]
             self._pool.gather(layers, blocks, heads, out)
-            positions = positions[len(slots) :]
+            positions = positions[len(blocks) :]
         synchronize(self._copier.device)

@@ -39,6 +39,7 @@ class StagedLease:
     on_error: Callable[[Error], None]
     prefetch: bool  # stage what is written before a reader comes, if there is room
     readers: int = 1  # how many are expected
+    heads: range | None = None  # stage only these, page after page from the start of each ring
     windows: tuple["Window", ...] = ()  # they never overlap, so a TCP read's positions name its blocks
     loads: dict[LoadKey, "StagedLoad"] = field(default_factory=dict)
     frontier: int = 0  # from here on, no position has had a window or been skipped
@@ -152,6 +153,10 @@ class WindowTable:
         for window in lease.windows:
             self._close(window)
         self._serve_waiting()
+
+    def is_waiting(self, load: StagedLoad) -> bool:
+        """Whether a load has something to read, and no room for it."""
+        return load in self._waiting.get(load.key.reader, ())
 
     def next_copy(self, max_pages: int) -> WindowCopy | None:
         """The next copy, of as many layers as fit in `max_pages`. Its window has no more until `filled`."""
