@@ -31,6 +31,14 @@ def test_links_that_are_down_are_told_by_owner():
     assert problems(nodes, [], has_model=True) == ["decode-0, decode-1 with a link down"]
 
 
+def test_a_failed_path_to_the_gpu_is_told_once_for_its_nodes():
+    nodes = [node(f"decode-{n}", gpu_faults={"rdma": "no peermem"}) for n in range(2)]
+    assert notes([*nodes, node("prefill-0", gpu_faults={"ipc": "no peer access"})], []) == [
+        "On decode-0, decode-1, rdma is staged through host memory: no peermem",
+        "On prefill-0, ipc has failed: no peer access",
+    ]
+
+
 def test_a_drain_is_no_problem_while_another_node_can_answer():
     drained = [node("prefill-0"), node("decode-0", "drained")]
     assert problems([*drained, node("decode-1")], [], has_model=True) == []

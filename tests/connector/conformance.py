@@ -92,11 +92,12 @@ class Conformance:
 
     async def test_wrapped_pools_with_unlike_strides_exchange_the_right_bytes(self):
         source = rearranged(filled(), ["kv", "block", "token", "head", "dim"])
-        pairs = [tuple(torch.zeros(8, 4, 8, 32, dtype=torch.float16) for _ in "kv") for _ in range(3)]
+        half = torch.zeros(8, 4, 8, 32, dtype=torch.float16, device=source.device)
+        pairs = [(half.clone(), half.clone()) for _ in range(3)]
         async with self.pair(source, KVPool.wrap(LAYOUT, pairs), verify=True) as (prefill, decode):
             await decode.load((await prefill.offer([9, 4])).manifest, [6, 1])
         arrived = torch.stack([torch.stack(pair, dim=2)[[6, 1]].view(torch.uint8) for pair in pairs])
-        assert torch.equal(arrived, contents(source, [9, 4]))
+        assert torch.equal(arrived.cpu(), contents(source, [9, 4]))
 
     async def test_blocks_that_were_reused_after_the_lease_lapsed_are_never_trusted(self):
         async with self.pair(lease_seconds=0.05) as (prefill, decode):
@@ -194,7 +195,7 @@ class Conformance:
             async with self.pair(source, destination, verify=True) as (prefill, decode):
                 done = await decode.load((await prefill.offer(blocks)).manifest, into)
             assert done.nbytes == 2 * destination.layout.block_bytes
-        assert torch.equal(read()[:, 1:3], contents(whole, [5, 2])[:, :, 2:])
+        assert torch.equal(read()[:, 1:3].cpu(), contents(whole, [5, 2])[:, :, 2:])
         assert read().count_nonzero() == 2 * rank.layout.block_bytes
         assert torch.equal(contents(back, [7, 0]), contents(whole, [5, 2])[:, :, 3:])
         assert untouched(back, apart_from=[7, 0])

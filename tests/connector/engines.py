@@ -54,15 +54,19 @@ def truth(name, layout):
 
 
 def pages(pool):
-    """A view of each layer's bytes, as [block, head, byte]."""
+    """Each layer's bytes, as [block, head, byte]: a view, unless the pool is on a GPU."""
+    return [layer.cpu().numpy() for layer in _layer_bytes(pool)]
+
+
+def _layer_bytes(pool):
     shape = (pool.blocks, len(pool.layout.heads), -1)
-    return [pool.layer(layer).view(torch.uint8).view(shape).numpy() for layer in range(pool.layout.layers)]
+    return [pool.layer(layer).view(torch.uint8).view(shape) for layer in range(pool.layout.layers)]
 
 
 def compute(connector, name, blocks=slice(None), layers=None):
     pool = connector.pools[name]
-    for page, computed in zip(pages(pool)[:layers], truth(name, pool.layout), strict=False):
-        page[blocks] = computed[blocks]
+    for page, computed in zip(_layer_bytes(pool)[:layers], truth(name, pool.layout), strict=False):
+        page[blocks] = torch.from_numpy(computed[blocks]).to(pool.device)
 
 
 def pools_for(layouts):

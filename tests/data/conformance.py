@@ -40,6 +40,7 @@ class Ends:
             Address("127.0.0.1", 0),
             TransferConfig(**config),
             self.leased,
+            device=memories[0].device,
         )
 
     def leased(self, lease, group, layers, positions):

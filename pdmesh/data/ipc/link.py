@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 import torch
 
-from pdmesh.data.device import synchronize
 from pdmesh.data.ipc import sharing
 from pdmesh.data.ipc.copies import PageCopier, blocks_within
 from pdmesh.data.ipc.sharing import SharedAllocation
@@ -22,6 +21,7 @@ from pdmesh.tasks import uninterruptible
 class MappedPools:
     """Another process's pools, as this one's GPU addresses them. Only the copy thread may use it.
 
+    That thread waits for each job's kernels, so none is running when a later job unmaps the memory.
     A kernel that strays from mapped memory ruins the whole process's CUDA context, so every block number is
     checked before it is used.
     """
@@ -64,11 +64,8 @@ class MappedPools:
 
     def unmap(self) -> None:
         """While it is mapped, the memory of an owner that has died is not given back to its GPU."""
-        try:
-            synchronize(self._device)
-        finally:
-            self._copiers.clear()
-            self._storages.clear()
+        self._copiers.clear()
+        self._storages.clear()
 
 
 class IpcLink(Link):

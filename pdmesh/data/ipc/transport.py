@@ -1,15 +1,14 @@
 """Both ends of ipc: the owner shares its pools once, and a reader maps them after a trial."""
 
 import asyncio
-import contextlib
 import hashlib
 import logging
 import os
 import secrets
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
 import numpy as np
 import torch
@@ -20,13 +19,14 @@ from pdmesh.data.ipc.sharing import SharedAllocation
 from pdmesh.data.memory import Region, allocate
 from pdmesh.data.plan import ADDRESSES, Geometry, Pages
 from pdmesh.data.staging.copier import Copier
-from pdmesh.data.transport import Disconnect, Link, Transport, TransportContext
-from pdmesh.errors import ConfigError, ProtocolError, Unavailable
+from pdmesh.data.transport import Disconnect, Link, Read, Transport, TransportContext
+from pdmesh.errors import ConfigError, ProtocolError, TransferError, Unavailable
 from pdmesh.tasks import uninterruptible
 from pdmesh.threads import in_thread
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 PROOF_BLOCKS = 64
 PROOF_BLOCK_BYTES = 4096
 PROOF_BYTES = PROOF_BLOCKS * PROOF_BLOCK_BYTES
@@ -123,42 +123,50 @@ class IpcTransport(Transport[IpcHandshakeRequest, IpcHandshakeReply]):
     ) -> Link:
         reply = await handshake(self._here)
         _validate(reply)
-        pools = MappedPools(self._context.regions)
-        link = IpcLink(self._copier, pools)
-        async with contextlib.AsyncExitStack() as on_failure:
-            on_failure.push_async_callback(link.close)
-            try:
-                await self._on_copy_thread(lambda: self._trial_read(reply))
-                await self._on_copy_thread(lambda: pools.map(reply.allocations, reply.geometries))
-            except Unavailable as error:
-                reason = f"{error.message}; {HOW_TO_MAP}"
-                if self._why_unread.get(reply.gpu) != reason:  # it is tried again every minute
-                    log.warning("%s cannot read %s over ipc: %s", self._gpu, reply.gpu, reason)
-                self._why_unread[reply.gpu] = reason
-                raise Unavailable(reason) from None
-            on_failure.pop_all()
+        try:
+            await self._trial_read(reply)
+            link = await self._link(self._context.regions, reply.allocations, reply.geometries)
+        except (Unavailable, TransferError) as error:
+            reason = f"{error.message}; {HOW_TO_MAP}"
+            if self._why_unread.get(reply.gpu) != reason:  # it is tried again every minute
+                log.warning("%s cannot read %s over ipc: %s", self._gpu, reply.gpu, reason)
+            self._why_unread[reply.gpu] = reason
+            raise Unavailable(reason) from None
         self._why_unread.pop(reply.gpu, None)
         return link
 
-    def _trial_read(self, reply: IpcHandshakeReply) -> None:
-        """Read the pattern as KV is read. Where an IOMMU breaks peer access, the driver may not say so."""
-        landing = allocate(PROOF_BYTES, self._device)
-        proof = MappedPools([Region(landing.data_ptr(), PROOF_BYTES, self._device)])
-        layers, blocks, heads = range(1), np.arange(PROOF_BLOCKS), range(1)
+    async def _link(
+        self, ours: Sequence[Region], allocations: Sequence[SharedAllocation], geometries: Sequence[Geometry]
+    ) -> IpcLink:
+        pools = MappedPools(ours)
+        link = IpcLink(self._copier, pools)
         try:
-            proof.map([reply.proof], [_proof_geometry(reply.proof.address)])
-            into = Pages(_proof_geometry(landing.data_ptr()), layers, blocks, heads)
-            proof.copy(0, Pages(proof.geometries[0], layers, blocks, heads), into)
+            await self._on_copy_thread(lambda: pools.map(allocations, geometries))
+        except BaseException:
+            await link.close()
+            raise
+        return link
+
+    async def _trial_read(self, reply: IpcHandshakeReply) -> None:
+        """Read the pattern as KV is read. Where an IOMMU breaks peer access, the driver may not say so."""
+        landing = await self._on_copy_thread(lambda: allocate(PROOF_BYTES, self._device))
+        region = Region(landing.data_ptr(), PROOF_BYTES, self._device)
+        into = Pages(_proof_geometry(region.address), range(1), np.arange(PROOF_BLOCKS), range(1))
+        link = await self._link([region], [reply.proof], [_proof_geometry(reply.proof.address)])
+        try:
+            await link.read(Read("", into.layers, range(PROOF_BLOCKS), into.blocks, into.heads, into))
         finally:
-            proof.unmap()
-        if not torch.equal(landing.cpu(), _pattern(reply.seed)):
+            await link.close()
+        if not torch.equal(await self._on_copy_thread(landing.cpu), _pattern(reply.seed)):
             raise Unavailable("a trial read of the peer's GPU memory gave the wrong bytes")
 
-    async def _on_copy_thread(self, job: Callable[[], None]) -> None:
+    async def _on_copy_thread(self, job: Callable[[], T]) -> T:
+        results: list[T] = []
         try:
-            await uninterruptible(asyncio.wrap_future(self._copier.submit(job)))
+            await uninterruptible(asyncio.wrap_future(self._copier.submit(lambda: results.append(job()))))
         except (RuntimeError, ConfigError) as error:  # no thread or no memory is to be had, or the GPU failed
             raise Unavailable(sharing.first_line(error)) from None
+        return results[0]
 
     async def close(self) -> None:
         await in_thread(self._copier.close)
