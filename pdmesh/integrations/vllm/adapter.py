@@ -75,7 +75,13 @@ class PdmeshConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         # A drafter's KV for the last few tokens depends on what is sampled after them.
         recomputed = max(1, vllm_config.num_reprefillable_tokens)
         self._prefill = PrefillScheduler(keys, self._rules, self._observations, recomputed=recomputed)
-        self._decode = DecodeScheduler(keys, self._rules, self._observations, recomputed=recomputed)
+        self._decode = DecodeScheduler(
+            keys,
+            self._rules,
+            self._observations,
+            recomputed=recomputed,
+            steps_in_flight=vllm_config.max_concurrent_batches,
+        )
         if role == KVConnectorRole.SCHEDULER:
             for warning in supported.warnings(vllm_config, vllm.__version__):
                 log.warning("%s", warning)
@@ -140,7 +146,9 @@ class PdmeshConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def build_connector_meta(self, scheduler_output: Any) -> StepMetadata:
         scheduled = scheduler_output.num_scheduled_tokens
         self._prefill.on_scheduled(scheduled, self._kv_cache_manager.get_block_ids)
-        return StepMetadata(self._prefill.take_plan(), self._decode.take_plan(), idle=not scheduled)
+        copied = [copy.dst_block_id for copy in scheduler_output.kv_cache_block_copies or ()]
+        decode = self._decode.take_plan([*(scheduler_output.new_block_ids_to_zero or ()), *copied])
+        return StepMetadata(self._prefill.take_plan(), decode, idle=not scheduled)
 
     def update_connector_output(self, connector_output: Any) -> None:
         self._decode.on_received(connector_output.finished_recving or ())
@@ -220,6 +228,10 @@ class PdmeshConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self, layer_name: str, kv_layer: torch.Tensor, attn_metadata: Any, **kwargs: Any
     ) -> None:
         """Decode reads vLLM's own tensors, so nothing is saved."""
+
+    def finish_forward(self) -> None:
+        if not self._get_connector_metadata().idle:
+            self._registered().forward_queued()
 
     def wait_for_save(self) -> None:
         """vLLM calls it behind the step's last kernel, a drafter's included."""

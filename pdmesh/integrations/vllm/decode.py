@@ -4,6 +4,7 @@ It reads vLLM's requests by their attributes, and does not import vLLM.
 """
 
 import logging
+from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -33,7 +34,13 @@ class DecodeScheduler:
     """Decode's state in vLLM's scheduler. Its decisions gather in a plan for the workers' next step."""
 
     def __init__(
-        self, keys: Keys, rules: Sequence[TableRule], observations: Observations, *, recomputed: int = 1
+        self,
+        keys: Keys,
+        rules: Sequence[TableRule],
+        observations: Observations,
+        *,
+        recomputed: int = 1,
+        steps_in_flight: int = 1,
     ) -> None:
         """Decode computes the last `recomputed` tokens of a prompt itself, for it needs their logits."""
         self._keys = keys
@@ -41,14 +48,26 @@ class DecodeScheduler:
         self._observations = observations
         self._recomputed = recomputed
         self._plan = DecodePlan()
+        self._overwritten: deque[Sequence[int]] = deque(maxlen=steps_in_flight)  # by step
         self._warned: set[str] = set()
         self._arrived: list[PendingTicket] = []  # since the last plan
         self._pending: dict[SealedTicket, PendingTicket] = {}
         self._pending_by_request: dict[str, PendingTicket] = {}
         self._loading: dict[str, PendingTicket] = {}
 
-    def take_plan(self) -> DecodePlan:
+    def take_plan(self, overwritten: Sequence[int] = ()) -> DecodePlan:
+        """The plan of a step that begins by zeroing, or copying to, the blocks `overwritten`.
+
+        A load can have such a block: the copy of a partial cache hit, or one that a preemption has freed.
+        """
         plan, self._plan = self._plan, DecodePlan()
+        self._overwritten.append(overwritten)
+        if plan.loads and (pending_writes := set().union(*self._overwritten)):
+            plan.overwritten = {
+                load.request
+                for load in plan.loads
+                if not all(pending_writes.isdisjoint(each.blocks) for each in load.slices)
+            }
         plan.holds = [pending.ticket for pending in self._arrived if not pending.used]
         self._arrived = []
         return plan

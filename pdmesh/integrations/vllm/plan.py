@@ -35,6 +35,8 @@ class DecodePlan:
     loads: list[RequestBlocks] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)  # requests that wait for a load that cannot be made
     cancels: list[str] = field(default_factory=list)  # requests that were aborted in mid-load
+    # The loads into blocks that vLLM has yet to zero or copy to. They follow all that it has queued.
+    overwritten: set[str] = field(default_factory=set)
 
 
 class Observations:

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 
 from pdmesh import Error, InvalidRequest, Lease, SyncConnector
 from pdmesh.address import Address
+from pdmesh.data.device import After
 from pdmesh.integrations.vllm.plan import DecodePlan, Observations, PrefillPlan, RequestBlocks
 from pdmesh.integrations.vllm.pools import GroupPool
+from pdmesh.integrations.vllm.steps import StepEvents
 from pdmesh.integrations.vllm.ticket import SealedTicket
 
 log = logging.getLogger(__name__)
@@ -57,6 +59,7 @@ class AdapterWorker:
         )
         self._connector = SyncConnector(pools, **{**self._keywords, "listen": str(listen)})
         self.address = self._connector.address
+        self._steps = StepEvents(next(iter(self._pools.values())).pool.device)
 
     def close(self) -> None:
         if self._connector:
@@ -66,10 +69,11 @@ class AdapterWorker:
 
     def before_forward(self, prefill: PrefillPlan, decode: DecodePlan) -> None:
         """Do all that touches no block of this step, so that none of it waits for the step's kernels."""
+        reported = self._steps.last_reported()
         for request in prefill.withdrawals:
             if lease := self._leases.pop(request, None):
                 lease.cancel()
-        self._offer(prefill.offers)
+        self._offer(prefill.offers, reported)
         self._held.update(prefill.held)
         for ticket in decode.holds:
             if self._connector and ticket not in self._holds:
@@ -81,15 +85,21 @@ class AdapterWorker:
                 self._connector.release(ticket.manifests)  # if that fails, the lease lapses
         for load in decode.loads:
             self._end_hold(load.ticket)
-            self._loads[load.request] = self._load(load)
+            after: After = "stream" if load.request in decode.overwritten else reported
+            self._loads[load.request] = self._load(load, after)
         for request in decode.failures:
             self._loads[request] = _failed(InvalidRequest("vLLM asked for other blocks than prefill offers"))
         for request in decode.cancels:
             if running := self._loads.get(request):
                 running.cancel()
 
+    def forward_queued(self) -> None:
+        """Call it straight behind a forward pass, before any sampling."""
+        self._steps.forward_queued()
+
     def after_forward(self, prefill: PrefillPlan) -> None:
-        self._offer(prefill.early_offers)
+        """Call it behind every step's last kernel, a drafter's included."""
+        self._offer(prefill.early_offers, self._steps.step_queued())
 
     def wait_for_loads(self) -> None:
         """Wait briefly for a load, in a step with nothing to compute. vLLM would poll, and hog the GIL."""
@@ -112,21 +122,25 @@ class AdapterWorker:
                 ended.failed.add(request)
         return ended
 
-    def _offer(self, offers: Sequence[RequestBlocks]) -> None:
+    def _offer(self, offers: Sequence[RequestBlocks], after: After) -> None:
         for offer in offers:
             try:
                 blocks, _ = self._addressed(offer)
-                self._leases[offer.request] = self._opened().offer(blocks, readers=None, key=offer.ticket.key)
+                self._leases[offer.request] = self._opened().offer(
+                    blocks, readers=None, key=offer.ticket.key, after=after
+                )
             except Error as error:
                 log.warning("could not offer a prompt's KV: %s", error)
         if offers and self._connector:
             self._connector.flush()
 
-    def _load(self, load: RequestBlocks) -> Future[Any]:
+    def _load(self, load: RequestBlocks, after: After) -> Future[Any]:
         into, skip = self._addressed(load)
         wait = None if load.ticket.pending else OFFER_SECONDS
         try:
-            return self._opened().load(load.ticket.manifests, into, skip=skip, offer_timeout=wait)
+            return self._opened().load(
+                load.ticket.manifests, into, skip=skip, offer_timeout=wait, after=after
+            )
         except Error as error:
             return _failed(error)
 

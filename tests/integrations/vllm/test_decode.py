@@ -36,6 +36,18 @@ def test_a_request_loads_what_it_lacks_and_only_once(scheduler, ticket):
     assert scheduler.take_plan() == DecodePlan()
 
 
+@pytest.mark.parametrize(
+    ("written", "overwritten"), [([[3], [], [9]], set()), ([[], [3], []], {"a"}), ([[], [], [2]], {"a"})]
+)
+def test_a_load_is_marked_if_a_step_in_flight_zeroes_or_copies_to_its_blocks(ticket, written, overwritten):
+    scheduler = DecodeScheduler(KEYS, [FULL], Observations(), steps_in_flight=2)
+    for blocks in written[:-1]:
+        scheduler.take_plan(blocks)
+    scheduler.on_new_request(decode_request := request(ticket=ticket))
+    scheduler.on_allocated(decode_request, [[1, 2, 3]], 9)
+    assert scheduler.take_plan(written[-1]).overwritten == overwritten
+
+
 def test_a_load_that_vllm_shortens_starts_after_the_cached_tokens(scheduler, ticket):
     scheduler.on_new_request(decode_request := request(ticket=ticket))
     assert scheduler.loadable_tokens(decode_request, 4) == 5

@@ -15,12 +15,14 @@ from tests.integrations.vllm.fakes import AttentionSpec, MLAAttentionSpec, group
 ORDERS = ["LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC"]
 
 
-def wrapped(order="LBHNC", size=1, rank=0, tokens=4, spec=None, kv_heads=4):
+def wrapped(order="LBHNC", size=1, rank=0, tokens=4, spec=None, kv_heads=4, device="cpu"):
     """Two layers of 32 slots as vLLM makes them: views of one allocation, in any physical order."""
     spec = spec or AttentionSpec()
     heads = 1 if isinstance(spec, MLAAttentionSpec) else spec.num_head_slots or max(1, kv_heads // size)
     sizes = {"L": 2, "B": 32 // tokens, "H": heads, "N": tokens, "C": 8}
-    whole = torch.zeros([sizes[axis] for axis in order]).permute([order.index(axis) for axis in "LBHNC"])
+    whole = torch.zeros([sizes[axis] for axis in order], device=device).permute(
+        [order.index(axis) for axis in "LBHNC"]
+    )
     tensors = dict(zip("ab", whole, strict=True))
     cache = rank_cache(tensors, group({"a": spec, "b": spec}), kv_heads=kv_heads, tp_size=size, tp_rank=rank)
     return cache.pools([cache.layers]), whole
