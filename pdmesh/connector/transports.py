@@ -27,7 +27,7 @@ from pdmesh.data.rdma import RdmaTransport
 from pdmesh.data.shm import ShmTransport
 from pdmesh.data.slots import LeaseSlots
 from pdmesh.data.staging.copier import Copier
-from pdmesh.data.staging.receive import SLOTS, ReceiveStaging
+from pdmesh.data.staging.receive import ReceiveStaging, slot_count
 from pdmesh.data.staging.send import SendStaging, staging_blocks
 from pdmesh.data.tcp import TcpTransport
 from pdmesh.data.transport import SLICE_BYTES, Disconnect, Transport, TransportContext
@@ -78,10 +78,11 @@ class Transports:
         self._tasks = Tasks()
         layouts = [pool.layout for pool in pools.values()]
         nbytes = int(config.staging_mib * 2**20)
-        self._slot_bytes = _slot_bytes(layouts, nbytes)
+        self._slot_count = slot_count(config.streams)
+        self._slot_bytes = _slot_bytes(layouts, nbytes, self._slot_count)
         if self.copier:
             pool_blocks = [pool.blocks for pool in pools.values()]
-            capacities = staging_blocks(layouts, pool_blocks, nbytes - SLOTS * self._slot_bytes)
+            capacities = staging_blocks(layouts, pool_blocks, nbytes - self._slot_count * self._slot_bytes)
             for memory, layout, capacity in zip(self._memories, layouts, capacities, strict=True):
                 self.send_staging.append(SendStaging(memory, layout, capacity, self.copier))
         server.stream(protocol.LINK, self._admit)
@@ -205,7 +206,8 @@ class Transports:
     async def _allocate_staging(self) -> None:
         def allocate() -> None:
             sending = [staging.allocate() for staging in self.send_staging]
-            receiving = ReceiveStaging(self._memories, self._slot_bytes)  # last, since it starts a thread
+            # Last, since it starts a thread.
+            receiving = ReceiveStaging(self._memories, self._slot_bytes, self._slot_count)
             self._staging_sources += [memory.geometry for memory in sending]
             self._staging_regions += [region for memory in sending for region in memory.regions]
             self._staging_regions.append(receiving.region)
@@ -266,8 +268,8 @@ def _without_none(fields: list[tuple[str, object]]) -> dict[str, object]:
     return {name: value for name, value in fields if value is not None}
 
 
-def _slot_bytes(layouts: Sequence[KVLayout], staging_bytes: int) -> int:
+def _slot_bytes(layouts: Sequence[KVLayout], staging_bytes: int, slots: int) -> int:
     """The size of a receiving slot. Together they get an eighth of staging, since pages only pass through."""
     page_bytes = max(layout.page_bytes for layout in layouts)
-    slot_bytes = max(1, min(SLICE_BYTES, staging_bytes // 8 // SLOTS) // page_bytes) * page_bytes
+    slot_bytes = max(1, min(SLICE_BYTES, staging_bytes // 8 // slots) // page_bytes) * page_bytes
     return slot_bytes + -slot_bytes % 8  # so that each is aligned for any group's copies

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from pdmesh import ConfigError, Connector, KVPool, LeaseLost, TransferError
+from pdmesh import ConfigError, Connector, KVLayout, KVPool, LeaseLost, TransferError
 from pdmesh.connector.reader.slices import SliceSchedule
 from pdmesh.data.memory import Memory
 from pdmesh.data.staging.receive import SLOTS
@@ -215,6 +215,21 @@ async def test_a_stalled_readers_many_loads_stop_no_other_reader_and_then_get_th
     assert same(prefill.pool, range(63, -1, -1), decode.pool, range(64))
     for lease, into in zip(leases, intos, strict=True):
         assert same(prefill.pool, lease.manifest.blocks, stalled.pool, into)
+
+
+async def test_a_staged_link_keeps_sixteen_streams_busy(stall):
+    layout = KVLayout(layers=1, kv_heads=4, head_dim=128, block_size=16, dtype="float16")
+    reader = {**STAGED, "transport": "tcp", "streams": 16, "staging_mib": 16}  # a slot holds one page
+    async with connected(filled(layout), KVPool(layout, 32), {}, reader) as (prefill, decode):
+        lease = await prefill.offer(range(32))
+        stall.leases = {lease.manifest.lease}
+        load = asyncio.ensure_future(decode.load(lease.manifest, range(32)))
+        try:
+            await until(lambda: len(stall.reads) == 16)
+        finally:
+            stall.over.set()
+        await load
+    assert same(prefill.pool, range(32), decode.pool, range(32))
 
 
 async def test_more_stalled_links_than_slots_stop_no_other_load(stall):
