@@ -12,7 +12,7 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check --constraint con
 export HF_HUB_DISABLE_TELEMETRY := 1
 export PROMPT
 
-.PHONY: run test test-system test-interop test-vllm test-rdma chaos lint bench bench-transfer bench-vllm clean
+.PHONY: run test test-system test-interop test-vllm test-sglang test-rdma chaos lint bench bench-transfer bench-vllm clean
 
 run: $(VENV)/.run
 	@[ "$(ENGINE)" = sim ] || echo "The first run downloads SmolLM2-135M-Instruct (270 MB) from Hugging Face."
@@ -34,6 +34,11 @@ test-interop: $(VENV)/.dev
 test-vllm: .venv-vllm/.ready
 	.venv-vllm/bin/python -m pytest -q -m vllm tests/vllm/test_install.py
 	benchmarks/isolated .venv-vllm/bin/python -m pytest -q -m vllm tests/vllm --ignore tests/vllm/test_install.py
+
+# The same needs, and SGLang too runs with no route out.
+test-sglang: .venv-sglang/.ready
+	.venv-sglang/bin/python -m pytest -q -m sglang tests/sglang/test_install.py
+	benchmarks/isolated .venv-sglang/bin/python -m pytest -q -m sglang tests/sglang --ignore tests/sglang/test_install.py
 
 # At least 10,000 requests, under 200 faults. Needs root and iproute2.
 chaos: $(VENV)/.dev
@@ -72,7 +77,7 @@ bench-vllm: .venv-vllm/.ready
 	benchmarks/isolated .venv-vllm/bin/python -m benchmarks.vllm_transfer
 
 clean:
-	rm -rf $(VENV) .venv-interop .venv-vllm dist
+	rm -rf $(VENV) .venv-interop .venv-vllm .venv-sglang dist
 
 # Each step leaves its mark only once it is whole, so an interrupted set-up resumes where it stopped.
 $(VENV)/.python:
@@ -109,4 +114,8 @@ $(VENV)/.peers: benchmarks/requirements.txt $(VENV)/.run
 
 .venv-vllm/.ready: constraints.txt tests/vllm/requirements.txt
 	PYTHON=$(PYTHON) TORCH_INDEX=$(TORCH_INDEX) tests/vllm/setup .venv-vllm
+	@touch $@
+
+.venv-sglang/.ready: constraints.txt pyproject.toml tests/sglang/requirements.txt
+	PYTHON=$(PYTHON) TORCH_INDEX=$(TORCH_INDEX) tests/sglang/setup .venv-sglang
 	@touch $@

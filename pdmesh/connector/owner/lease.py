@@ -96,6 +96,16 @@ class Lease:
         """
         self._await_copy(self._offer.seal(after))
 
+    def renew(self) -> None:
+        """Keep it open for `lease_seconds` from now, as a reader would. An ended lease stays ended."""
+        record, loop = self._offer.record, self._offer.loop
+
+        def renew() -> None:
+            record.deadline = max(record.deadline, loop.time() + self._manifest.seconds)
+
+        with contextlib.suppress(RuntimeError):  # the loop is closed, and the lease ended before it
+            loop.call_soon_threadsafe(renew)
+
     def cancel(self) -> None:
         """Revoke the lease: every load that is not yet confirmed fails."""
         if on_loop(self._offer.loop):

@@ -23,17 +23,19 @@ from vllm.v1.request import Request, RequestStatus
 
 from pdmesh.address import Address
 from pdmesh.control.keys import Keys
+from pdmesh.integrations.identity import release_of
+from pdmesh.integrations.metrics import Observations
+from pdmesh.integrations.options import AdapterOptions
 from pdmesh.integrations.vllm import supported
 from pdmesh.integrations.vllm.decode import DecodeScheduler
 from pdmesh.integrations.vllm.identity import drafter_id, model_id
 from pdmesh.integrations.vllm.metrics import AdapterMetrics, AdapterStats
-from pdmesh.integrations.vllm.options import AdapterOptions
-from pdmesh.integrations.vllm.plan import DecodePlan, Observations, PrefillPlan
+from pdmesh.integrations.vllm.options import EXTRA_CONFIG
+from pdmesh.integrations.vllm.plan import DecodePlan, PrefillPlan
 from pdmesh.integrations.vllm.pools import CacheLayer, RankCache
 from pdmesh.integrations.vllm.prefill import PrefillScheduler, cut_prompt
 from pdmesh.integrations.vllm.tables import NULL_BLOCK, TableRule
 from pdmesh.integrations.vllm.ticket import FIELD, has_flag
-from pdmesh.integrations.vllm.version import release_of
 from pdmesh.integrations.vllm.worker import AdapterWorker
 
 log = logging.getLogger(__name__)
@@ -66,7 +68,7 @@ class PdmeshConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         super().__init__(vllm_config, role, kv_cache_config)
         _log_with_vllm()
         transfer = self._kv_transfer_config
-        self._options = AdapterOptions.read(transfer.kv_connector_extra_config, os.environ)
+        self._options = AdapterOptions.read(EXTRA_CONFIG, transfer.kv_connector_extra_config, os.environ)
         supported.check_supported(vllm_config.parallel_config, kv_cache_config.kv_cache_groups)
         self._rules = [TableRule.of(group) for group in kv_cache_config.kv_cache_groups]
         self._worker: AdapterWorker | None = None

@@ -11,7 +11,8 @@ from typing import Any
 
 from pdmesh.control.keys import Keys
 from pdmesh.errors import ProtocolError, Unauthorized
-from pdmesh.integrations.vllm.plan import DecodePlan, Observations, RequestBlocks
+from pdmesh.integrations.metrics import Observations
+from pdmesh.integrations.vllm.plan import DecodePlan, RequestBlocks
 from pdmesh.integrations.vllm.tables import TableRule, Tables, can_rewind, missing_slices
 from pdmesh.integrations.vllm.ticket import FIELD, SealedTicket, has_flag, prompt_hash
 

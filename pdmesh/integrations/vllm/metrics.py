@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
 
-SECONDS = [0.001 * 2**power for power in range(16)]
+from pdmesh.integrations.metrics import TransferMetrics
 
 
 class AdapterStats(KVConnectorStats):  # type: ignore[misc]
@@ -41,30 +41,16 @@ class AdapterMetrics(KVConnectorPromMetrics):  # type: ignore[misc]
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-
-        def metric(kind: Any, name: str, meaning: str, *labels: str, **options: Any) -> Any:
-            names = [*self._labelnames, *labels]
-            return kind(name=f"vllm:pdmesh_{name}", documentation=meaning, labelnames=names, **options)
-
-        counter, gauge, histogram = self._counter_cls, self._gauge_cls, self._histogram_cls
-        self._seconds = metric(histogram, "load_seconds", "A rank's loads.", "transport", buckets=SECONDS)
-        self._bytes = metric(counter, "loaded_bytes", "Bytes of KV that arrived.", "transport")
-        self._leases = metric(gauge, "leases", "Prompts held for decode.", multiprocess_mode="mostrecent")
-        self._counters = {
-            "failed": metric(counter, "failed_loads", "A rank's loads that failed.", "error"),
-            "refused": metric(counter, "refused_tickets", "Tickets that were not used.", "reason"),
-            "ended": metric(counter, "leases_ended", "A rank's leases that ended.", "outcome"),
-        }
+        self._metrics = TransferMetrics(
+            "vllm",
+            self._labelnames,
+            counter=self._counter_cls,
+            gauge=self._gauge_cls,
+            histogram=self._histogram_cls,
+        )
+        self._metrics.count("refused", "refused_tickets", "Tickets that were not used.", "reason")
         for labels in self.per_engine_labelvalues.values():
-            self._leases.labels(*labels).set(0)
+            self._metrics.observe({"leases": [0]}, labels)
 
     def observe(self, transfer_stats_data: dict[str, list[Any]], engine_idx: int = 0) -> None:
-        seen, labels = transfer_stats_data, self.per_engine_labelvalues[engine_idx]
-        for transport, nbytes, seconds in seen.get("loaded", ()):
-            self._seconds.labels(*labels, transport).observe(seconds)
-            self._bytes.labels(*labels, transport).inc(nbytes)
-        for kind, counter in self._counters.items():
-            for label in seen.get(kind, ()):
-                counter.labels(*labels, label).inc()
-        if leases := seen.get("leases"):
-            self._leases.labels(*labels).set(leases[-1])
+        self._metrics.observe(transfer_stats_data, self.per_engine_labelvalues[engine_idx])

@@ -1,7 +1,7 @@
-"""The plans that the adapter's scheduler sends its workers for a step, and the figures that both gather."""
+"""The plans that the adapter's scheduler sends its workers for a step."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pdmesh.integrations.vllm.tables import TableSlice
 from pdmesh.integrations.vllm.ticket import SealedTicket
@@ -37,17 +37,3 @@ class DecodePlan:
     cancels: list[str] = field(default_factory=list)  # requests that were aborted in mid-load
     # The loads into blocks that vLLM has yet to zero or copy to. They follow all that it has queued.
     overwritten: set[str] = field(default_factory=set)
-
-
-class Observations:
-    """Observations since the last report, by kind. They cross processes, so they are plain values."""
-
-    def __init__(self) -> None:
-        self._seen: dict[str, list[Any]] = {}
-
-    def add(self, kind: str, value: object) -> None:
-        self._seen.setdefault(kind, []).append(value)
-
-    def take(self) -> dict[str, list[Any]]:
-        seen, self._seen = self._seen, {}
-        return seen

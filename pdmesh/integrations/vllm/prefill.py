@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from pdmesh.control.keys import Keys
-from pdmesh.integrations.vllm.plan import Observations, PrefillPlan, RequestBlocks
+from pdmesh.integrations.metrics import Observations
+from pdmesh.integrations.vllm.plan import PrefillPlan, RequestBlocks
 from pdmesh.integrations.vllm.tables import TableRule, Tables, TableSlice, can_rewind, offered_slices
 from pdmesh.integrations.vllm.ticket import SealedTicket, has_flag, prompt_hash
 

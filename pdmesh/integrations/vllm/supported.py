@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pdmesh.errors import ConfigError
+from pdmesh.integrations.identity import release_of
 from pdmesh.integrations.vllm.tables import MANAGERS
-from pdmesh.integrations.vllm.version import TESTED, release_of
+from pdmesh.integrations.vllm.version import TESTED
 
 # By name, because a subclass may mean something else by the same fields.
 SPECS = ("AttentionSpec", "MLAAttentionSpec", "MambaSpec")

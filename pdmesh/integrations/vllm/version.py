@@ -2,10 +2,10 @@
 
 import inspect
 import pkgutil
-import re
 from collections.abc import Iterator
 
 from pdmesh.errors import ConfigError
+from pdmesh.integrations.identity import release_of
 
 TESTED = (0, 35)
 ADAPTER = "pdmesh.integrations.vllm.adapter:PdmeshConnector"
@@ -34,12 +34,6 @@ USED_ATTRIBUTES = {
     "max_tokens mm_features num_computed_tokens num_prompt_tokens prompt_embeds prompt_is_token_ids "
     "prompt_token_ids request_id resumable skip_reading_external_kv status truncate_block_hashes",
 }
-
-
-def release_of(version: str) -> tuple[int, int]:
-    """The major and minor numbers of one of vLLM's versions, or zeros if it has none."""
-    numbers = re.match(r"(\d+)\.(\d+)", version)
-    return (int(numbers[1]), int(numbers[2])) if numbers else (0, 0)
 
 
 def load_adapter() -> type:

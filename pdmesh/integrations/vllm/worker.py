@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any, NamedTuple
 
-from pdmesh import Error, InvalidRequest, Lease, SyncConnector
-from pdmesh.address import Address
+from pdmesh import Error, InvalidRequest, Lease
 from pdmesh.data.device import After
-from pdmesh.integrations.vllm.plan import DecodePlan, Observations, PrefillPlan, RequestBlocks
+from pdmesh.integrations.metrics import Observations
+from pdmesh.integrations.rank import RankConnector, failed_future
+from pdmesh.integrations.vllm.plan import DecodePlan, PrefillPlan, RequestBlocks
 from pdmesh.integrations.vllm.pools import GroupPool
 from pdmesh.integrations.vllm.steps import StepEvents
 from pdmesh.integrations.vllm.ticket import SealedTicket
@@ -38,34 +39,24 @@ class AdapterWorker:
         self._pools = pools
         self._uniform = pools.get("")
         self._observations = observations
-        self._keywords = keywords
         self._leases: dict[str, Lease] = {}
         self._held: set[str] = set()  # the requests whose leases vLLM waits for
         self._holds: dict[SealedTicket, contextlib.ExitStack] = {}
         self._loads: dict[str, Future[Any]] = {}
-        self._connector: SyncConnector | None = None
-        self.address = ""
-        self.open()
+        groups = {name: each.pool for name, each in pools.items()}
+        self._rank = RankConnector(groups.get("", groups), observations, **keywords)
+        self.address = self._rank.address
+        self._device = next(iter(groups.values())).device
+        self._steps = StepEvents(self._device)
 
     def open(self) -> None:
-        """Open the connector. After `close` it takes the same port, which the scheduler goes on naming."""
-        if self._connector:
-            return
-        listen = Address.parse(self._keywords.get("listen", "127.0.0.1"), default_port=0)
-        if self.address and not listen.port:
-            listen = listen._replace(port=Address.parse(self.address).port)
-        pools = (
-            self._uniform.pool if self._uniform else {name: each.pool for name, each in self._pools.items()}
-        )
-        self._connector = SyncConnector(pools, **{**self._keywords, "listen": str(listen)})
-        self.address = self._connector.address
-        self._steps = StepEvents(next(iter(self._pools.values())).pool.device)
+        if not self._rank.connector:
+            self._rank.open()
+            self._steps = StepEvents(self._device)
 
     def close(self) -> None:
-        if self._connector:
-            self._connector.close()
-            self._connector = None
-            self._holds.clear()
+        self._rank.close()
+        self._holds.clear()
 
     def before_forward(self, prefill: PrefillPlan, decode: DecodePlan) -> None:
         """Do all that touches no block of this step, so that none of it waits for the step's kernels."""
@@ -76,19 +67,20 @@ class AdapterWorker:
         self._offer(prefill.offers, reported)
         self._held.update(prefill.held)
         for ticket in decode.holds:
-            if self._connector and ticket not in self._holds:
+            if self._rank.connector and ticket not in self._holds:
                 self._holds[ticket] = contextlib.ExitStack()
-                self._holds[ticket].enter_context(self._connector.hold(ticket.manifests))
+                self._holds[ticket].enter_context(self._rank.connector.hold(ticket.manifests))
         for ticket in decode.releases:
             self._end_hold(ticket)
-            if self._connector:
-                self._connector.release(ticket.manifests)  # if that fails, the lease lapses
+            self._rank.release(ticket.manifests)
         for load in decode.loads:
             self._end_hold(load.ticket)
             after: After = "stream" if load.request in decode.overwritten else reported
             self._loads[load.request] = self._load(load, after)
         for request in decode.failures:
-            self._loads[request] = _failed(InvalidRequest("vLLM asked for other blocks than prefill offers"))
+            self._loads[request] = failed_future(
+                InvalidRequest("vLLM asked for other blocks than prefill offers")
+            )
         for request in decode.cancels:
             if running := self._loads.get(request):
                 running.cancel()
@@ -118,7 +110,7 @@ class AdapterWorker:
         self._held -= ended.sent
         for request in [request for request, load in self._loads.items() if load.done()]:
             ended.received.add(request)
-            if not self._succeeded(self._loads.pop(request)):
+            if not self._rank.succeeded(self._loads.pop(request)):
                 ended.failed.add(request)
         return ended
 
@@ -126,43 +118,22 @@ class AdapterWorker:
         for offer in offers:
             try:
                 blocks, _ = self._addressed(offer)
-                self._leases[offer.request] = self._opened().offer(
+                self._leases[offer.request] = self._rank.opened().offer(
                     blocks, readers=None, key=offer.ticket.key, after=after
                 )
             except Error as error:
                 log.warning("could not offer a prompt's KV: %s", error)
-        if offers and self._connector:
-            self._connector.flush()
+        if offers and self._rank.connector:
+            self._rank.connector.flush()
 
     def _load(self, load: RequestBlocks, after: After) -> Future[Any]:
         into, skip = self._addressed(load)
         wait = None if load.ticket.pending else OFFER_SECONDS
-        try:
-            return self._opened().load(
-                load.ticket.manifests, into, skip=skip, offer_timeout=wait, after=after
-            )
-        except Error as error:
-            return _failed(error)
+        return self._rank.load(load.ticket.manifests, into, skip=skip, offer_timeout=wait, after=after)
 
     def _end_hold(self, ticket: SealedTicket) -> None:
         if hold := self._holds.pop(ticket, None):
             hold.close()
-
-    def _succeeded(self, load: Future[Any]) -> bool:
-        if load.cancelled():
-            return False
-        if error := load.exception():
-            log.warning("could not load a prompt's KV: %s: %s", type(error).__name__, error)
-            self._observations.add("failed", type(error).__name__)
-            return False
-        done = load.result()
-        self._observations.add("loaded", (done.transport, done.nbytes, done.seconds))
-        return True
-
-    def _opened(self) -> SyncConnector:
-        if not self._connector:
-            raise Error("vLLM has put its KV cache to sleep")
-        return self._connector
 
     def _addressed(self, moved: RequestBlocks) -> tuple[Any, Any]:
         """The pools' blocks, and how many of the offer's come before them, as the connector takes both."""
@@ -175,9 +146,3 @@ class AdapterWorker:
         return blocks, {
             name: moved.slices[each.table].skip * each.parts for name, each in self._pools.items()
         }
-
-
-def _failed(error: Error) -> Future[Any]:
-    future: Future[Any] = Future()
-    future.set_exception(error)
-    return future

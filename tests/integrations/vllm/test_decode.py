@@ -3,8 +3,9 @@
 import msgspec
 import pytest
 
+from pdmesh.integrations.metrics import Observations
 from pdmesh.integrations.vllm.decode import DecodeScheduler
-from pdmesh.integrations.vllm.plan import DecodePlan, Observations, RequestBlocks
+from pdmesh.integrations.vllm.plan import DecodePlan, RequestBlocks
 from pdmesh.integrations.vllm.tables import TableSlice
 from pdmesh.integrations.vllm.ticket import prompt_hash
 from tests.integrations.vllm.fakes import FULL, KEYS, STATE, TICKET, request

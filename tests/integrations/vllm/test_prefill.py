@@ -6,7 +6,8 @@ from unittest import mock
 
 import pytest
 
-from pdmesh.integrations.vllm.plan import Observations, PrefillPlan
+from pdmesh.integrations.metrics import Observations
+from pdmesh.integrations.vllm.plan import PrefillPlan
 from pdmesh.integrations.vllm.prefill import PrefillScheduler, cut_prompt
 from pdmesh.integrations.vllm.tables import TableSlice
 from pdmesh.integrations.vllm.ticket import SealedTicket, prompt_hash

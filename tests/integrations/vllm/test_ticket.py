@@ -9,8 +9,9 @@ import torch
 
 import pdmesh
 from pdmesh.control.keys import Keys
+from pdmesh.integrations.metrics import Observations
 from pdmesh.integrations.vllm.decode import DecodeScheduler
-from pdmesh.integrations.vllm.plan import DecodePlan, Observations
+from pdmesh.integrations.vllm.plan import DecodePlan
 from pdmesh.integrations.vllm.ticket import PURPOSE, SealedTicket, prompt_hash
 from tests.integrations.vllm.fakes import (
     FULL,

@@ -6,7 +6,8 @@ import time
 import pytest
 import torch
 
-from pdmesh.integrations.vllm.plan import DecodePlan, Observations, PrefillPlan, RequestBlocks
+from pdmesh.integrations.metrics import Observations
+from pdmesh.integrations.vllm.plan import DecodePlan, PrefillPlan, RequestBlocks
 from pdmesh.integrations.vllm.tables import TableSlice
 from pdmesh.integrations.vllm.ticket import SealedTicket
 from pdmesh.integrations.vllm.worker import AdapterWorker

@@ -1,9 +1,10 @@
-"""The adapter's options."""
+"""The adapters' options, as vLLM's users write them."""
 
 import pytest
 
 import pdmesh
-from pdmesh.integrations.vllm.options import AdapterOptions
+from pdmesh.integrations.options import AdapterOptions
+from pdmesh.integrations.vllm.options import EXTRA_CONFIG
 from tests.integrations.vllm.fakes import SECRET
 
 
@@ -16,7 +17,7 @@ def test_options_come_from_the_extra_config_and_then_the_environment():
         "VLLM_HOST_IP": "192.0.2.1",
     }
     options = AdapterOptions.read(
-        {"transport": "tcp", "listen": "0.0.0.0:7000", "data_port": 7100}, environment
+        EXTRA_CONFIG, {"transport": "tcp", "listen": "0.0.0.0:7000", "data_port": 7100}, environment
     )
     expected = {"listen": "0.0.0.0:7002", "advertise": "192.0.2.1", "data_port": 7102, "secret": (SECRET,)}
     assert options.keywords(worker=2).items() >= (expected | {"transport": "tcp", "streams": 3}).items()
@@ -25,7 +26,7 @@ def test_options_come_from_the_extra_config_and_then_the_environment():
 
 def test_a_secret_file(tmp_path):
     (tmp_path / "secret").write_text(f"{SECRET}\r\nthe one before\r\n", "utf-8-sig")
-    assert AdapterOptions.read({"secret_file": str(tmp_path / "secret")}, {}).secrets == (
+    assert AdapterOptions.read(EXTRA_CONFIG, {"secret_file": str(tmp_path / "secret")}, {}).secrets == (
         SECRET,
         "the one before",
     )
@@ -50,5 +51,5 @@ def test_a_secret_file(tmp_path):
 )
 def test_a_bad_option_names_its_cause(extra, cause):
     with pytest.raises(pdmesh.ConfigError, match=cause) as raised:
-        AdapterOptions.read(extra, {}).keywords(worker=1)
+        AdapterOptions.read(EXTRA_CONFIG, extra, {}).keywords(worker=1)
     assert SECRET not in str(raised.value)
