@@ -20,6 +20,7 @@ import urllib.error
 import urllib.request
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 from tests.relay import free_port
@@ -98,6 +99,11 @@ def _serve(arguments, variables, log):
     del sys.modules["sglang.launch_server"]
     with mock.patch("multiprocessing.set_start_method"):
         runpy.run_module("sglang.launch_server", run_name="__main__")
+
+
+class Load(NamedTuple):
+    busy: bool  # a request is in one of its queues
+    tokens: int  # of its pool, that requests hold
 
 
 class Program(contextlib.AbstractContextManager):
@@ -218,17 +224,16 @@ class Server(Program):
         )
 
     def load(self):
-        """Its requests in any queue, and the tokens of its pool that they hold."""
         ranks = json.loads(self.call("/v1/loads")[1])["loads"]
         queues = [each.get("disaggregation") or {} for each in ranks]
         requests = sum(each["num_running_reqs"] + each["num_waiting_reqs"] for each in ranks)
         requests += sum(count for each in queues for name, count in each.items() if name.endswith("_reqs"))
-        return requests, sum(each["num_used_tokens"] for each in ranks)
+        return Load(requests > 0, sum(each["num_used_tokens"] for each in ranks))
 
     def settle(self, seconds=60):
         """Wait until it holds no request, no page and no lease."""
         until(
-            lambda: self.load() == (0, 0) and not self.metric("pdmesh_leases"),
+            lambda: not any(self.load()) and not self.metric("pdmesh_leases"),
             f"{self.log} to hold nothing",
             seconds,
         )

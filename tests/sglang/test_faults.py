@@ -68,7 +68,7 @@ class RelayedPair:
         self.relay.hold(after=300_000)
         yield
         assert self.relay.holding.wait(SECONDS)
-        until(lambda: all(server.load()[1] for server in self.servers.values()), "both to hold pages")
+        until(lambda: all(server.load().tokens for server in self.servers.values()), "both to hold pages")
 
 
 @pytest.fixture(scope="module")
@@ -106,7 +106,7 @@ def test_prefill_computes_nothing_before_decode_has_room(pair, unsplit):
     first = pair.leg("prefill", room)
     until(lambda: prefill.metric("pdmesh_leases"), "the offer")
     assert_same(pair.router.answer(PROMPT[:20]), unsplit(PROMPT[:20]))  # so the scheduler has gone past it
-    until(lambda: prefill.load() == (1, 0), "one request that holds no page")
+    until(lambda: (load := prefill.load()).busy and not load.tokens, "a request that holds no page")
     assert [reply.result()[0] for reply in (pair.leg("decode", room), first)] == [200, 200]
 
 
@@ -114,7 +114,7 @@ def test_prefill_computes_nothing_before_decode_has_room(pair, unsplit):
 def test_a_leg_is_aborted_before_the_other_comes(pair, mode):
     room = pair.room()
     lone = pair.leg(mode, room)
-    until(lambda: pair.servers[mode].load()[0], "the leg to queue")
+    until(lambda: pair.servers[mode].load().busy, "the leg to queue")
     pair.abort(mode, room)
     failure(lone)
     failure(pair.leg(other(mode), room))
@@ -169,7 +169,9 @@ def test_a_room_alone_does_not_open_another_requests_kv(pair, unsplit):
     room = pair.room()
     first = pair.leg("prefill", room)
     stranger = pair.leg("decode", room, tokens=prompt(700, seed=51))
-    until(lambda: pair.servers["decode"].load()[1] and pair.servers["prefill"].load()[0], "both to wait")
+    until(
+        lambda: pair.servers["decode"].load().tokens and pair.servers["prefill"].load().busy, "both to wait"
+    )
     assert_same(pair.router.answer(PROMPT[:20]), unsplit(PROMPT[:20]))
     assert not first.done()
     pair.abort("decode", room)
@@ -198,7 +200,7 @@ def test_other_weights_are_refused_by_field_and_another_secret_at_the_door(pair,
         server.wait_until_up()
         room = pair.room()
         first = pair.leg("prefill", room)
-        until(lambda: pair.servers["prefill"].load()[0], "the leg to queue")
+        until(lambda: pair.servers["prefill"].load().busy, "the leg to queue")
         assert cause in failure(pair.threads.submit(server.generate, PROMPT, timeout=SECONDS, **room))
         if cause == "Unauthorized":  # a stranger cannot even end the other leg
             pair.abort("prefill", room)
