@@ -1,60 +1,92 @@
-"""The CPU time that building and posting RDMA reads takes per piece, without the verbs calls themselves.
+"""How many GB/s of scattered pieces one core can ask an RDMA NIC for, with the calls of pyverbs counted.
 
-    python benchmarks/rdma_post.py
+    python -m benchmarks.rdma_post
 
-It needs no NIC. The real link, planner and posting loop read scattered blocks of a 32-layer pool into a queue
-pair whose calls are empty C functions and whose requests complete at once. So the time includes planning, key
-look-up, batching, completions, the event loop and the cost of making each call.
+It needs pyverbs, but no NIC. The real link, planner and posting loop read scattered blocks of a 32-layer pool
+through real pyverbs objects, as on one 400 Gb/s port. Below those, the provider's functions are empty, and a
+batch is complete at the loop's next turn. So the CPU time includes planning, batching, each pyverbs call for
+a request, and the event loop. It leaves out the provider's writing of each request and its doorbell. For the
+completion queue there is a stand-in, which makes a pyverbs WC for each batch and signals an eventfd.
 """
 
 import asyncio
-import operator
+import contextlib
+import ctypes
+import importlib.util
 import os
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import uvloop
 
 from pdmesh import KVLayout, KVPool
-from pdmesh.data.plan import Pages, paired_runs
+from pdmesh.data.plan import Pages
 from pdmesh.data.pool import memory_of
 from pdmesh.data.rdma.handshake import RegisteredRegion
 from pdmesh.data.rdma.link import RdmaLink
-from pdmesh.data.rdma.nic import QUEUE_DEPTH
-from pdmesh.data.rdma.posting import post_extended
-from pdmesh.data.rdma.requests import MemoryKeys, RequestPlanner
-from pdmesh.data.transport import SLICE_BYTES, Read
+from pdmesh.data.rdma.path import Path as RdmaPath
+from pdmesh.data.rdma.queues import QUEUE_DEPTH, QUEUE_PAIRS, Requester
+from pdmesh.data.rdma.requests import RequestPlanner, Windows
+from pdmesh.data.rdma.slot_reads import SlotBuffers
+from pdmesh.data.rdma.verbs import Verbs
+from pdmesh.data.transport import Read
 
-TARGET_MICROSECONDS = 1.5
-LAYERS, BLOCKS, LANES, ROUNDS = 32, 256, 2, 15
+TARGETS = {16: 30, 32: 50}  # GB/s, by KiB a piece
+LAYERS, BLOCKS, ROUNDS = 32, 512, 15
+QP_EX_WORDS = 64  # more than struct ibv_qp_ex has
 
 
-class NullQueue:
-    depth = QUEUE_DEPTH
+def load_verbs():
+    """This interpreter's pyverbs, or else the system's."""
+    if importlib.util.find_spec("pyverbs"):
+        return Verbs()
+    found = subprocess.run(
+        ["/usr/bin/python3", "-c", "import pyverbs; print(*pyverbs.__path__)"], capture_output=True, text=True
+    )
+    if found.returncode:
+        sys.exit("This needs pyverbs: apt-get install python3-pyverbs")
+    with tempfile.TemporaryDirectory() as lent:
+        Path(lent, "pyverbs").symlink_to(found.stdout.strip())
+        sys.path.append(lent)
+        return Verbs()
 
-    def __init__(self):
+
+class EmptyProvider(Requester):
+    """A Requester whose `post` is the real one, on QPEx objects that no device is behind."""
+
+    def __init__(self, verbs):
+        self.depth = QUEUE_DEPTH
+        self.port = SimpleNamespace(name="none", gbits=400)
+        self.nic = SimpleNamespace(verbs=verbs, sge=verbs.wr.SGE(0, 0, 0))
         self.fd = os.eventfd(0, os.EFD_NONBLOCK)
-        self.posted = 0
+        self.requests = 0
         self._tags = []
-        self._sge = SimpleNamespace()
-        self._qp = SimpleNamespace(
-            wr_start=int, wr_rdma_read=operator.is_, wr_set_sge=callable, wr_complete=int
-        )
+        # Every word of the struct, and so each function of the provider, is one that only returns 0.
+        nothing = ctypes.cast(ctypes.CDLL(None).pthread_condattr_destroy, ctypes.c_void_p).value
+        self._struct = (ctypes.c_void_p * QP_EX_WORDS)(*[nothing] * QP_EX_WORDS)
+        self._qps = [verbs.qp.QPEx.__new__(verbs.qp.QPEx) for _ in range(QUEUE_PAIRS)]
+        for qp in self._qps:  # the pointer to it is the first field that QPEx adds to QP
+            field = ctypes.c_void_p.from_address(id(qp) + verbs.qp.QP.__basicsize__)
+            field.value = ctypes.addressof(self._struct)
 
-    def post(self, batch, tag):
-        post_extended(self._qp, self._sge, batch, tag)
-        self.posted += batch.shape[1]
+    def post(self, index, batch, tag, flags):
+        self.requests += sum(len(requests.remote) for requests in batch)
+        super().post(index, batch, tag, flags)
         if not self._tags:
             os.eventfd_write(self.fd, 1)
         self._tags.append(tag)
 
     def completions(self):
-        tags, self._tags = self._tags, []
-        if tags:
+        with contextlib.suppress(BlockingIOError):
             os.eventfd_read(self.fd)
-        return [(tag, None) for tag in tags]
+        done, self._tags = [self.nic.verbs.cq.WC(wr_id=tag) for tag in self._tags], []
+        return [(wc.wr_id, wc.status or None) for wc in done]
 
     def flush(self):
         pass
@@ -63,59 +95,57 @@ class NullQueue:
         os.close(self.fd)
 
 
-def keys(memory):
-    return MemoryKeys(
-        [RegisteredRegion(region.address, region.length, region.address, 0x1234) for region in memory.regions]
-    )
+def windows(memory):
+    return [RegisteredRegion(address, length, address, 0x1234) for address, length, _ in memory.regions]
 
 
-async def measure(piece_bytes):
-    """Microseconds a piece, for each round. The pools are never touched, so they take no memory."""
+async def measure(verbs, piece_bytes):
+    """Seconds of CPU a piece, for each round. The pools are never touched, so they take no memory."""
     layout = KVLayout(layers=LAYERS, kv_heads=1, head_dim=piece_bytes // 64, block_size=16, dtype="bfloat16")
     owner, reader = (memory_of(KVPool(layout, blocks=2 * BLOCKS)) for _ in range(2))
     random = np.random.default_rng(0)
     theirs, ours = (2 * random.permutation(BLOCKS) for _ in range(2))  # even blocks, so none can be merged
 
-    width = min(BLOCKS, SLICE_BYTES // piece_bytes)
-    height = SLICE_BYTES // piece_bytes // width
-    reads = []
-    for layer in range(0, LAYERS, height):
-        for start in range(0, BLOCKS, width):
-            layers, some = range(layer, min(LAYERS, layer + height)), slice(start, start + width)
-            into = Pages(reader.geometry, layers, ours[some], range(1))
-            reads.append(Read("", layers, range(BLOCKS)[some], theirs[some], range(1), into))
-    assert set(paired_runs(reads[0].source([owner.geometry]), reads[0].into)[0][:, 1]) == {piece_bytes}
+    queues = EmptyProvider(verbs)
+    path = RdmaPath(queues, windows(owner), windows(reader), silence_seconds=10)
+    planner = RequestPlanner(
+        [owner.geometry], Windows(windows(owner)), Windows(windows(reader)), 2**30, path.max_batch_requests
+    )
+    link = RdmaLink(planner, [path], SlotBuffers())
+    await link.start(lambda path: asyncio.sleep(0))
 
-    async def lane(share):
+    height = min(LAYERS, link.slice_bytes // piece_bytes // BLOCKS)
+    reads = []
+    for first in range(0, LAYERS, height):
+        layers = range(first, min(LAYERS, first + height))
+        into = Pages(reader.geometry, layers, ours, range(1))
+        reads.append(Read("", layers, range(BLOCKS), theirs, range(1), into))
+
+    async def read_in_turn(share):
         for read in share:
             await link.read(read)
 
-    queue = NullQueue()
-    link = RdmaLink(
-        queue, RequestPlanner([owner.geometry], keys(owner), keys(reader), 2**30), silence_seconds=10
-    )
     times = []
     for _ in range(ROUNDS):
         started = time.process_time()
-        await asyncio.gather(*(lane(reads[first::LANES]) for first in range(LANES)))
-        times.append((time.process_time() - started) / (LAYERS * BLOCKS) * 1e6)
+        await asyncio.gather(*(read_in_turn(reads[first :: link.window]) for first in range(link.window)))
+        times.append((time.process_time() - started) / (LAYERS * BLOCKS))
     await link.close()
-    assert queue.posted == ROUNDS * LAYERS * BLOCKS
+    assert queues.requests == ROUNDS * LAYERS * BLOCKS
     return times
 
 
 async def main():
+    verbs = load_verbs()
     print("piece      us a piece (min to max)   GB/s that one core could post")
-    medians = {}
-    for kib in 4, 32, 64, 256:
-        times = await measure(kib << 10)
-        median = medians[kib] = statistics.median(times)
+    for kib in 4, 8, 16, 32, 64:
+        times = [seconds * 1e6 for seconds in await measure(verbs, kib << 10)]
+        median = statistics.median(times)
+        rate = (kib << 10) / median / 1e3
         spread = f"({min(times):.2f} to {max(times):.2f})"
-        print(f"{kib:3} KiB    {median:.2f} {spread:20} {(kib << 10) / median / 1e3:.0f}")
-    missed = [f"{kib} KiB" for kib, median in medians.items() if median > TARGET_MICROSECONDS]
-    print(
-        f"The target of {TARGET_MICROSECONDS} us is", f"missed at {', '.join(missed)}." if missed else "met."
-    )
+        target = TARGETS.get(kib)
+        verdict = f"  (target {target}: {'met' if rate >= target else 'missed'})" if target else ""
+        print(f"{kib:3} KiB    {median:.2f} {spread:20} {rate:.0f}{verdict}")
 
 
 if __name__ == "__main__":

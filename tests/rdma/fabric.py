@@ -19,25 +19,66 @@ def run(command):
 
 
 class Wire:
-    def __init__(self):
-        """Pin the neighbours, so that it is RDMA that meets the fault, and not ARP."""
-        for here, there, address in ("rdma0", "rdma1", "192.0.2.2"), ("rdma1", "rdma0", "192.0.2.1"):
+    """The wire between two interfaces, whose addresses end in 1 and 2. Faults are on the owner's side."""
+
+    def __init__(self, reader="rdma0", owner="rdma1", network="192.0.2"):
+        self._owner = owner
+        # Pin the neighbours, so that it is RDMA that meets the fault, and not ARP.
+        for here, there, host in (reader, owner, 2), (owner, reader, 1):
             mac = Path(f"/sys/class/net/{there}/address").read_text()
-            run(f"ip neighbour replace {address} dev {here} lladdr {mac} nud permanent")
+            run(f"ip neighbour replace {network}.{host} dev {here} lladdr {mac} nud permanent")
 
     def shape(self, how):
-        run(f"tc qdisc replace dev rdma1 root netem limit 100000 {how}")
+        run(f"tc qdisc replace dev {self._owner} root netem limit 100000 {how}")
 
     def mend(self):
         """Drops whatever is queued."""
-        if "netem" in run("tc qdisc show dev rdma1"):
-            run("tc qdisc del dev rdma1 root")
+        if "netem" in run(f"tc qdisc show dev {self._owner}"):
+            run(f"tc qdisc del dev {self._owner} root")
+
+    def carried(self):
+        """The bytes that the owner has sent so far."""
+        return int(Path(f"/sys/class/net/{self._owner}/statistics/tx_bytes").read_text())
 
     def queued(self):
-        return json.loads(run("tc -s -j qdisc show dev rdma1"))[0]["qlen"]
+        return json.loads(run(f"tc -s -j qdisc show dev {self._owner}"))[0]["qlen"]
 
     async def emptied(self):
         await until(lambda: not self.queued())
+
+
+def ip(*commands):
+    subprocess.run(["ip", "-batch", "-"], input="\n".join(commands), text=True, check=True)
+
+
+@contextlib.contextmanager
+def second_rail():
+    """Two more devices, rxe2 for readers and rxe3 for owners, on a subnet with no route to the first."""
+    rules = [
+        "pref 12 iif lo from 198.51.100.1 to 198.51.100.2 lookup 101",
+        "pref 13 iif lo from 198.51.100.2 to 198.51.100.1 lookup 101",
+        "pref 14 from 192.0.2.0/24 to 198.51.100.0/24 unreachable",
+        "pref 15 from 198.51.100.0/24 to 192.0.2.0/24 unreachable",
+    ]
+    ip(
+        "link add rdma2 mtu 9000 type veth peer name rdma3 mtu 9000",
+        "address add 198.51.100.1/24 dev rdma2",
+        "address add 198.51.100.2/24 dev rdma3",
+        "link set rdma2 up",
+        "link set rdma3 up",
+        "route add 198.51.100.2 dev rdma2 table 101",
+        "route add 198.51.100.1 dev rdma3 table 101",
+        *(f"rule add {rule}" for rule in rules),
+    )
+    try:
+        wire = Wire("rdma2", "rdma3", "198.51.100")
+        for number in 2, 3:
+            run(f"rdma link add rxe{number} type rxe netdev rdma{number}")
+        yield wire
+    finally:
+        for number in 2, 3:
+            run(f"rdma link delete rxe{number}")
+        ip("link delete rdma2", *(f"rule delete {rule}" for rule in rules))
 
 
 @contextlib.contextmanager

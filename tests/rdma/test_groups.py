@@ -6,7 +6,9 @@ import dataclasses
 import pytest
 
 from pdmesh import Connector, KVPool
+from pdmesh.data.pool import memory_of
 from pdmesh.data.rdma.nic import Nic
+from pdmesh.data.rdma.queues import QUEUE_PAIRS
 from tests.connector.engines import HYBRID, engine, has_loaded, manifests_of, offer_all, own
 from tests.pools import LAYOUT, filled, same
 from tests.rdma.fabric import OWNER, READER, verbs_objects
@@ -14,7 +16,7 @@ from tests.rdma.fabric import OWNER, READER, verbs_objects
 pytestmark = pytest.mark.rdma
 
 
-async def test_overlapping_groups_are_registered_once_and_share_one_queue_pair(monkeypatch):
+async def test_overlapping_groups_are_registered_once_and_share_one_path(monkeypatch):
     registered, register = [], Nic.register
     monkeypatch.setattr(
         Nic, "register", lambda nic, region, **how: registered.append(region) or register(nic, region, **how)
@@ -34,8 +36,12 @@ async def test_overlapping_groups_are_registered_once_and_share_one_queue_pair(m
     ):
         lease = await prefill.offer({"all": [7, 3], "middle": [9]})
         await decode.load(lease.manifest, {"all": [0, 1], "middle": [2]})
-        assert queue_pairs() - before == 2  # one at each end
-    assert [region.length for region in registered] == [32 * LAYOUT.block_bytes] * 2
+        assert queue_pairs() - before == 2 * QUEUE_PAIRS
+    for pools in theirs, ours:
+        ((start, length, _),) = memory_of(pools["all"]).regions
+        assert [region[:2] for region in registered if 0 <= region.address - start < length] == [
+            (start, length)
+        ]
     assert same(theirs["all"], [7, 3], ours["all"], [0, 1])
     assert same(theirs["middle"], [9], ours["middle"], [2])
 

@@ -3,13 +3,16 @@
 import asyncio
 import contextlib
 import dataclasses
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from pdmesh import KVPool, ProtocolError, TransferError, Unavailable
-from pdmesh.data.rdma import RdmaTransport, link, nic
+from pdmesh.data.rdma import RdmaTransport, link, queues
 from pdmesh.data.rdma.queues import Requester
+from pdmesh.data.slots import key_hash, lease_token
+from pdmesh.data.transport import Confirmation, Verdict
 from tests.data.conformance import Ends
 from tests.pools import LAYOUT, filled, open_descriptors, same, untouched
 from tests.rdma.fabric import CUT, OWNER, READER, SLOW, WIDE, arrived, in_flight, link_set, verbs_objects
@@ -31,6 +34,15 @@ async def opened(layout=LAYOUT, blocks=32, **reader):
         yield ends
 
 
+def opened_nic(transport):
+    return transport._nics[transport._nics.own[0]]
+
+
+def with_a_wrong_key(reply):
+    windows = (dataclasses.replace(reply.windows[0], key=1),)
+    return dataclasses.replace(reply, paths=(dataclasses.replace(reply.paths[0], windows=windows),))
+
+
 def altering_answers(ends, alter):
     accept = ends.owner.accept
 
@@ -44,22 +56,53 @@ def altering_answers(ends, alter):
 async def test_the_queue_pair_gets_the_lesser_limits_and_the_traffic_class():
     with link_set("rdma1", "mtu 1500", "mtu 9000"):
         async with opened(rdma_traffic_class=104) as ends:
-            ends.owner._nic.max_reads_answered = 4
+            opened_nic(ends.owner).nic.max_reads_answered = 4
             connection = await ends.connect()
-            attr, _ = connection._queue._qp.query(EVERY_ATTRIBUTE)
-            assert (ends.reader._nic.port.mtu, 128 << attr.path_mtu) == (4096, 1024)
-            assert (attr.max_rd_atomic, attr.ah_attr.traffic_class) == (4, 104)
-            assert attr.qp_access_flags == 0  # the owner cannot read back through it
+            (path,) = connection.paths
+            assert len(path._queues._qps) == queues.QUEUE_PAIRS
+            for qp in path._queues._qps:
+                attr, _ = qp.query(EVERY_ATTRIBUTE)
+                assert (path.port.mtu, 128 << attr.path_mtu) == (4096, 1024)
+                assert (attr.max_rd_atomic, attr.ah_attr.traffic_class) == (4, 104)
+                assert attr.qp_access_flags == 0  # the owner cannot read back through it
             await connection.read(ends.read(range(32)))
+    assert same(ends.source, ends.blocks, ends.destination, range(32))
+
+
+async def test_the_partition_and_the_service_level_reach_the_queue_pair():
+    """Soft-RoCE has one P_Key and forgets the service level, so this looks at what it is given."""
+    given = []
+    async with opened(rdma_pkey=0xFFFF, rdma_service_level=5) as ends:
+        await (await ends.connect()).read(ends.read([0]))
+        port = dataclasses.replace(ends.reader._nics.own[0], pkey_index=3)
+        with contextlib.closing(Requester(opened_nic(ends.reader).nic, port, count=1)) as requester:
+            requester._qps = [SimpleNamespace(to_rts=given.append)]
+            requester.connect(requester.info)
+    assert [(attr.pkey_index, attr.ah_attr.sl) for attr in given] == [(3, 5)]
+
+
+async def test_the_owners_slots_say_whether_a_lease_still_holds():
+    confirmation = Confirmation(lease_token("a lease", 0), b"")
+    async with opened() as ends:
+        connection, slots = await ends.connect(), ends.owner._context.slots
+        slots.publish(confirmation.token)
+        slots.publish_entry(key_hash("a key"), b"a manifest")
+        assert await connection.find(key_hash("a key")) == b"a manifest"
+        for verdict in Verdict.INTACT, Verdict.UNKNOWN:
+            assert await connection.read_and_confirm(ends.read(range(32)), confirmation) == verdict
+            assert await connection.confirm(confirmation) == verdict
+            slots.withdraw(confirmation.token)
     assert same(ends.source, ends.blocks, ends.destination, range(32))
 
 
 async def test_a_shallow_queue_and_a_short_message_limit_are_kept_to(monkeypatch):
     posted, post = [], Requester.post
-    monkeypatch.setattr(nic, "QUEUE_DEPTH", 7)  # Soft-RoCE does refuse a request beyond the depth
-    monkeypatch.setattr(Requester, "post", lambda *args: (posted.extend(args[1][4]), post(*args)))
+    monkeypatch.setattr(queues, "QUEUE_DEPTH", 7)  # Soft-RoCE does refuse a request beyond the depth
+    monkeypatch.setattr(
+        Requester, "post", lambda *args: (posted.append(max(args[2][0].lengths)), post(*args))
+    )
     async with opened(WIDE) as ends:
-        ends.owner._nic.max_message = 10_000
+        opened_nic(ends.owner).nic.max_message = 10_000
         await (await ends.connect()).read(ends.read(range(32)))
     assert max(posted) == 10_000
     assert same(ends.source, ends.blocks, ends.destination, range(32))
@@ -67,7 +110,8 @@ async def test_a_shallow_queue_and_a_short_message_limit_are_kept_to(monkeypatch
 
 async def test_a_cancelled_read_waits_for_what_is_posted_and_posts_no_more(wire, monkeypatch):
     monkeypatch.setattr(link, "GRACE_SECONDS", 600)  # what is posted takes longer than the usual grace
-    monkeypatch.setattr(link, "MAX_POSTED_BYTES", 2 << 20)
+    monkeypatch.setattr("pdmesh.data.rdma.path.MIN_POSTED_BYTES", 2 << 20)
+    monkeypatch.setattr("pdmesh.data.rdma.path.POSTED_SECONDS", 0)
     async with opened(WIDE, 128) as ends:
         connection = await ends.connect()
         wire.shape(SLOW)
@@ -76,7 +120,8 @@ async def test_a_cancelled_read_waits_for_what_is_posted_and_posts_no_more(wire,
         await asyncio.wait([reading])
         assert arrived(ends.destination) < 128
         ends.destination.layer(0).zero_()
-        await connection.read(ends.read([0]))  # it completes after all that was posted before it
+        await wire.emptied()
+        await connection.read(ends.read([0]))
     assert untouched(ends.destination, apart_from=[0])
 
 
@@ -130,21 +175,21 @@ async def test_memory_that_is_only_read_into_is_not_open_to_peers():
         ends.owner = await RdmaTransport.open(dataclasses.replace(context, regions=[*context.regions, inbox]))
         ends.stack.push_async_callback(ends.owner.close)
         connection = await ends.connect()
-        assert [window.address for window in ends.owner._shared] == [context.regions[0].address]
-        requests = connection._planner.requests(ends.read([0]))
-        requests[0], requests[1] = ends.owner._nic._registered[1].rkey, inbox.address
+        nic = opened_nic(ends.owner)
+        assert [window.address for window in nic.shared] == [context.regions[0].address]
+        connection.paths[0]._theirs[0] = (
+            nic.registrations[1].remote.key,
+            inbox.address - nic.shared[0].address,
+        )
         with pytest.raises(TransferError, match="remote access"):
-            await connection.perform(requests)
+            await connection.read(ends.read([0]))
 
 
 @pytest.mark.parametrize(
     ("alter", "why"),
     [
         (lambda reply: dataclasses.replace(reply, token=bytes(16)), "the wrong bytes came"),
-        (
-            lambda reply: dataclasses.replace(reply, windows=(dataclasses.replace(reply.windows[0], key=1),)),
-            "remote access",
-        ),
+        (with_a_wrong_key, "remote access"),
     ],
     ids=["token", "key"],
 )

@@ -2,14 +2,22 @@
 
 import contextlib
 import ctypes
+import functools
 import mmap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
+
+import torch
 
 from pdmesh.data.memory import Region
 from pdmesh.errors import Unavailable
 
 HANDLE_TYPE_DMA_BUF_FD = 1
+ATTRIBUTE_FLUSH_WRITES_OPTIONS = 117
+ATTRIBUTE_WRITES_ORDERING = 118
+FLUSH_OPTION_HOST = 1
+FLUSH_TARGET_CURRENT_CONTEXT = 0
+SCOPE_OWNER = 100  # a NIC's writes, as the GPU that owns the memory sees them
 
 
 class CudaDriver:
@@ -17,7 +25,8 @@ class CudaDriver:
 
     def __init__(self, library: str = "libcuda.so.1") -> None:
         try:
-            self._library = ctypes.CDLL(library)
+            # These calls are short, and beside a busy thread each would wait 5 ms to get the GIL back.
+            self._library = ctypes.PyDLL(library)
         except OSError as error:
             raise Unavailable(f"the CUDA driver does not load ({error})") from None
         self._call("cuInit", 0)
@@ -40,6 +49,20 @@ class CudaDriver:
                 "cuMemGetHandleForAddressRange", byref(fd), *pages, HANDLE_TYPE_DMA_BUF_FD, c_uint64(0)
             )
         return fd.value, offset
+
+    def needs_flush(self, ordinal: int) -> bool:
+        """Whether the GPU leaves a NIC's writes unordered with its own work, and the host can flush them."""
+        ordering, options = c_int(), c_int()
+        self._call("cuDeviceGetAttribute", byref(ordering), ATTRIBUTE_WRITES_ORDERING, self._device(ordinal))
+        self._call(
+            "cuDeviceGetAttribute", byref(options), ATTRIBUTE_FLUSH_WRITES_OPTIONS, self._device(ordinal)
+        )
+        return ordering.value < SCOPE_OWNER and bool(options.value & FLUSH_OPTION_HOST)
+
+    def flush(self, ordinal: int) -> None:
+        """Block until the GPU sees all that NICs have written to it."""
+        with self._primary_context(ordinal):
+            self._call("cuFlushGPUDirectRDMAWrites", FLUSH_TARGET_CURRENT_CONTEXT, SCOPE_OWNER)
 
     def _device(self, ordinal: int) -> c_int:
         device = c_int()
@@ -66,3 +89,9 @@ class CudaDriver:
             text = c_char_p()
             self._library.cuGetErrorName(status, byref(text))
             raise Unavailable(f"{name} failed with {text.value.decode() if text.value else status}")
+
+
+def write_flusher(device: torch.device) -> Callable[[], None] | None:
+    """What to call once a NIC has written to this GPU, or None if it needs nothing, as an H100 does not."""
+    driver = CudaDriver()
+    return functools.partial(driver.flush, device.index) if driver.needs_flush(device.index) else None

@@ -1,33 +1,48 @@
-"""Both ends of RDMA: the pools are registered once, and each reader gets a queue pair."""
+"""Both ends of RDMA: the pools are registered once with each NIC, and each reader gets its queue pairs."""
 
 import contextlib
-import logging
+import ipaddress
 import secrets
-from collections.abc import Awaitable, Callable
+import weakref
+from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Self
 
 import numpy as np
 
-from pdmesh.data.rdma import ports
+from pdmesh.backoff import Backoff
+from pdmesh.data.device import is_gpu
+from pdmesh.data.memory import HOST, Region
+from pdmesh.data.rdma.cuda import write_flusher
 from pdmesh.data.rdma.handshake import (
     PROOF_BYTES,
     TOKEN_BYTES,
+    PathReply,
+    QueuePairInfo,
     RdmaHandshakeReply,
     RdmaHandshakeRequest,
-    RegisteredRegion,
     validate_reply,
+    validate_request,
 )
 from pdmesh.data.rdma.link import RdmaLink
 from pdmesh.data.rdma.nic import Nic
+from pdmesh.data.rdma.nic_set import NicSet
+from pdmesh.data.rdma.path import Path
+from pdmesh.data.rdma.ports import Port
+from pdmesh.data.rdma.posting import KeyedRequests
 from pdmesh.data.rdma.queues import Requester, Responder
-from pdmesh.data.rdma.requests import MemoryKeys, RequestPlanner
-from pdmesh.data.rdma.verbs import ACCESS_LOCAL_WRITE, ACCESS_REMOTE_READ
-from pdmesh.data.transport import Disconnect, Link, Transport, TransportContext
+from pdmesh.data.rdma.requests import RequestPlanner, Windows
+from pdmesh.data.rdma.slot_reads import SlotBuffers
+from pdmesh.data.rdma.verbs import ACCESS_LOCAL_WRITE
+from pdmesh.data.transport import Breakage, Disconnect, Link, Transport, TransportContext
 from pdmesh.errors import TransferError, Unavailable
 
-log = logging.getLogger(__name__)
-
 REPEATS = PROOF_BYTES // TOKEN_BYTES
+# A link that lacks a path is made again after a backoff. A dead path can stall that for a second.
+FIRST_RENEWAL_SECONDS = 10.0
+MAX_RENEWAL_SECONDS = 900.0
+
+Handshake = Callable[[RdmaHandshakeRequest], Awaitable[RdmaHandshakeReply]]
 
 
 class RdmaTransport(Transport[RdmaHandshakeRequest, RdmaHandshakeReply]):
@@ -39,88 +54,185 @@ class RdmaTransport(Transport[RdmaHandshakeRequest, RdmaHandshakeReply]):
     request_type = RdmaHandshakeRequest
     reply_type = RdmaHandshakeReply
 
-    def __init__(self, context: TransportContext, nic: Nic) -> None:
+    def __init__(self, context: TransportContext) -> None:
         self._context = context
-        self._nic = nic
-        bases = np.concatenate([source.base_array.ravel() for source in context.sources])
-        local = []
-        self._shared = []  # the regions that peers may read, under their remote keys
-        for region in context.regions:
-            shared = bool(((bases >= region.address) & (bases < region.address + region.length)).any())
-            ours, theirs = nic.register(region, shared=shared)
-            local.append(ours)
-            if shared:
-                self._shared.append(theirs)
-        self._keys = MemoryKeys(local)
         self._token = secrets.token_bytes(TOKEN_BYTES)
-        self._proof = nic.buffer(PROOF_BYTES, ACCESS_REMOTE_READ)
-        self._proof.write(self._token * REPEATS, PROOF_BYTES)
+        self._proof = np.frombuffer(bytearray(self._token * REPEATS), dtype=np.uint8)
+        self._buffers = SlotBuffers()
+        proof = Region(self._proof.ctypes.data, PROOF_BYTES, HOST)
+        self._nics = NicSet(context, proof, self._buffers.region, self._on_new_ports)
+        self._flush: Callable[[], None] | None = None
+        self._served: Counter[str] = Counter()  # readers' paths, by port
+        self._links: weakref.WeakSet[RdmaLink] = weakref.WeakSet()
+        self._renewals: dict[str, Backoff] = {}  # by host
 
     @classmethod
     async def open(cls, context: TransportContext) -> Self:
-        """Open a port and register the memory, which blocks the loop once, at start-up.
-
-        Registering holds the GIL, so a thread would not help.
-        """
-        nic = Nic(ports.select(context.config, context.regions).own[0], context.config.rdma_traffic_class)
+        transport = cls(context)
         try:
-            transport = cls(context, nic)
+            await transport._nics.start()
+            if any(is_gpu(region.device) for region in context.regions):
+                transport._flush = write_flusher(context.device)
         except BaseException:
-            nic.close()
+            await transport.close()
             raise
-        log.info("RDMA uses %s", nic.port)
         return transport
 
     def accept(self, request: RdmaHandshakeRequest) -> tuple[RdmaHandshakeReply, Disconnect]:
-        queue = Responder(self._nic)
-        try:
-            queue.connect(request.end)
-        except BaseException:
-            queue.close()
-            raise
-        proof = RegisteredRegion(self._proof.buf, PROOF_BYTES, self._proof.buf, self._proof.rkey)
+        """Answer each of the reader's ports from one of ours. A version 1 reader has one, and no `ends`."""
+        validate_request(request)
+        paths: list[PathReply] = []
+        taken: Counter[str] = Counter()
+        with contextlib.ExitStack() as stack:
+            for end in request.ends or [request.end]:
+                port = min(self._facing(end), key=lambda port: (taken[port.name], self._served[port.name]))
+                opened = self._nics[port]
+                responder = Responder(opened.nic, port, len(end.qpns))
+                stack.callback(responder.close)
+                refusal = None
+                try:
+                    responder.connect(end)
+                    taken[port.name] += 1
+                except Unavailable as error:
+                    if not request.ends:
+                        raise
+                    responder.close()
+                    refusal = error.message
+                paths.append(
+                    PathReply(responder.info, tuple(opened.shared), opened.proof, opened.slots, refusal)
+                )
+            self._served.update(taken)
+            stack.callback(self._served.subtract, taken)
+            disconnect = stack.pop_all().close
         first, *more = self._context.sources
         reply = RdmaHandshakeReply(
-            queue.info, first, tuple(self._shared), proof, self._token, tuple(more) or None
+            end=paths[0].end,
+            geometry=first,
+            windows=paths[0].windows,
+            proof=paths[0].proof,
+            token=self._token,
+            more_geometries=tuple(more) or None,
+            paths=tuple(paths) if request.ends else None,
+            short_of_ports=self._nics.is_short or None,
         )
-        return reply, queue.close
+        return reply, disconnect
 
-    async def connect(
-        self, host: str, handshake: Callable[[RdmaHandshakeRequest], Awaitable[RdmaHandshakeReply]]
-    ) -> Link:
+    def _facing(self, end: QueuePairInfo) -> list[Port]:
+        """Those of our ports that are on the subnet of `end`; or if none is, all of them."""
+        own = self._nics.require_ports()
+        names = {port.name for port in own}
+        return [port for port in self._on_subnet_of(end) if port.name in names] or own
+
+    def _on_subnet_of(self, end: QueuePairInfo) -> list[Port]:
+        selection = self._nics.selection
+        return selection.on_subnet_of(end.link_layer, end.address) if selection else []
+
+    async def connect(self, host: str, handshake: Handshake) -> Link:
+        """Link from our own ports. If they are on another rail and fail, link from one on the owner's."""
+        own = self._nics.require_ports()
+        answered: list[QueuePairInfo] = []
+
+        async def noting_ports(request: RdmaHandshakeRequest) -> RdmaHandshakeReply:
+            reply = await handshake(request)
+            validate_reply(reply, len(request.ends or ()))
+            answered.extend(path.end for path in reply.all_paths)
+            return reply
+
+        try:
+            return await self._connect(host, own, noting_ports)
+        except Unavailable:
+            near = {port.name: port for end in answered for port in self._on_subnet_of(end)[:1]}
+            if not near or any(ipaddress.ip_address(e.address) in p.subnet for e in answered for p in own):
+                raise
+        for port in near.values():
+            await self._nics.open(port)
+        return await self._connect(host, list(near.values()), noting_ports)
+
+    async def _connect(self, host: str, ports: Sequence[Port], handshake: Handshake) -> RdmaLink:
         async with contextlib.AsyncExitStack() as on_failure:
-            queue = Requester(self._nic)
-            on_failure.callback(queue.close)
-            reply = await handshake(RdmaHandshakeRequest(queue.info))
-            validate_reply(reply)
-            limits = queue.connect(reply.end)
+            nics = [self._nics[port] for port in ports]
+            requesters = [
+                on_failure.enter_context(contextlib.closing(Requester(opened.nic, port)))
+                for opened, port in zip(nics, ports, strict=True)
+            ]
+            ends = tuple(requester.info for requester in requesters)
+            reply = await handshake(RdmaHandshakeRequest(ends[0], ends))
+            trials: dict[Path, tuple[Nic, PathReply]] = {}
+            max_messages, problems = [], []
+            for opened, requester, answer in zip(nics, requesters, reply.all_paths, strict=False):
+                try:
+                    if answer.refusal:
+                        raise Unavailable(f"at the peer, {answer.refusal}")
+                    max_messages.append(requester.connect(answer.end).max_message)
+                except Unavailable as error:
+                    problems.append(error.message)
+                    requester.close()
+                    continue
+                theirs = [*answer.windows, *filter(None, [answer.slots])]
+                ours = [*opened.local, opened.slot_buffers]
+                path = Path(requester, theirs, ours, self._context.config.silence_seconds)
+                on_failure.push_async_callback(path.close)
+                trials[path] = opened.nic, answer
+            for requester in requesters[len(reply.all_paths) :]:  # a version 1 owner answers only the first
+                requester.close()
+            if not trials:
+                raise Unavailable(problems[0])
             planner = RequestPlanner(
-                reply.geometries, MemoryKeys(reply.windows), self._keys, limits.max_message
+                reply.geometries,
+                Windows(reply.windows),
+                Windows(nics[0].local),
+                min(max_messages),
+                min(path.max_batch_requests for path in trials),
             )
-            link = RdmaLink(queue, planner, self._context.config.silence_seconds)
+            slots = reply.all_paths[0].slots
+            link = RdmaLink(
+                planner, list(trials), self._buffers, slots.address if slots else None, self._flush
+            )
+            link.on_degraded = lambda: self._renew_later(host, link)
             on_failure.push_async_callback(link.close)
-            await self._trial_read(link, reply)
+            await link.start(lambda path: _trial_read(path, *trials[path], reply.token))
             on_failure.pop_all()
+        self._links.add(link)
+        if problems:
+            link.degrade(problems[0])
+        elif reply.short_of_ports:
+            self._renew_later(host, link)
         return link
 
-    async def _trial_read(self, link: RdmaLink, reply: RdmaHandshakeReply) -> None:
-        """Read the owner's token, and one byte of its pool, which may lie behind another PCI path."""
-        proof, pool = reply.proof, reply.windows[0]
-        with self._nic.buffer(PROOF_BYTES + 1, ACCESS_LOCAL_WRITE) as scratch:
-            requests = [
-                (proof.key, proof.iova, scratch.lkey, scratch.buf, PROOF_BYTES),
-                (pool.key, pool.iova, scratch.lkey, scratch.buf + PROOF_BYTES, 1),
-            ]
-            try:
-                await link.perform(np.array(requests, dtype=np.int64).T)
-                if scratch.read(PROOF_BYTES, 0) != reply.token * REPEATS:
-                    raise TransferError("the wrong bytes came")
-            except TransferError as error:
-                raise Unavailable(
-                    f"a trial read from {reply.end.address} through {self._nic.port} did not work: {error}. "
-                    "Check the route and the MTU between them, or choose other ports with "
-                    "transfer.rdma_device or transfer.rdma_subnet"
-                ) from None
+    def _renew_later(self, host: str, link: RdmaLink) -> None:
+        backoff = self._renewals.setdefault(host, Backoff(FIRST_RENEWAL_SECONDS, MAX_RENEWAL_SECONDS))
+        link.renew_after(backoff.next())
+
+    def _on_new_ports(self) -> None:
+        """Fail the paths whose port is gone, without waiting for a time-out, and move links to new ports."""
+        active = self._nics.selection.gids if self._nics.selection else ()
+        self._renewals.clear()
+        for link in list(self._links):
+            for path in list(link.paths):
+                if path.port not in active:
+                    path.fail(Breakage("error", f"{path.port.name} is down, or has changed its address"))
+            if not link.broken and not set(self._nics.own) <= {path.port for path in link.paths}:
+                link.renew_after(0)
 
     async def close(self) -> None:
-        self._nic.close()
+        await self._nics.close()
+
+
+async def _trial_read(path: Path, nic: Nic, answer: PathReply, token: bytes) -> None:
+    """Read the owner's token, and one byte of its pool, which may lie behind another PCI path."""
+    proof, pool = answer.proof, answer.windows[0]
+    with nic.buffer(PROOF_BYTES + 1, ACCESS_LOCAL_WRITE) as scratch:
+        requests = [
+            KeyedRequests(proof.key, scratch.lkey, [proof.iova], [scratch.buf], [PROOF_BYTES]),
+            KeyedRequests(pool.key, scratch.lkey, [pool.iova], [scratch.buf + PROOF_BYTES], [1]),
+        ]
+        try:
+            await path.trial(requests)
+            if scratch.read(PROOF_BYTES, 0) != token * REPEATS:
+                raise TransferError("the wrong bytes came")
+        except TransferError as error:
+            raise Unavailable(
+                f"a trial read from {answer.end.address} through {path.port} did not work: {error}. "
+                "Check the route and the MTU between them, or choose other ports with "
+                "transfer.rdma_device or transfer.rdma_subnet"
+            ) from None

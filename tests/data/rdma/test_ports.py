@@ -1,18 +1,13 @@
 """Choosing a port, and saying what is missing. tests/rdma has what needs a device."""
 
-import ctypes
 import ipaddress
-import mmap
 import sys
-from types import SimpleNamespace
 
 import pytest
-import torch
 
 from pdmesh import ConfigError, Unavailable
 from pdmesh.config.schema import TransferConfig
-from pdmesh.data.memory import Region
-from pdmesh.data.rdma import cuda, describe, perftest
+from pdmesh.data.rdma import describe, perftest
 from pdmesh.data.rdma.ports import Port, locality
 from pdmesh.data.rdma.ports.locality import Location
 from pdmesh.data.rdma.ports.selection import rank
@@ -103,34 +98,6 @@ def test_without_pyverbs_the_error_says_how_to_get_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "pyverbs.device", None)
     with pytest.raises(Unavailable, match="python3-pyverbs"):
         describe()
-
-
-def test_gpu_memory_is_exported_in_whole_pages_and_the_context_is_given_back(monkeypatch):
-    calls = []
-
-    class Library(SimpleNamespace):
-        def __getattr__(self, name):
-            return lambda *arguments: calls.append(name)
-
-    def export(fd, address, length, kind, flags):
-        fd._obj.value = 42
-        calls.append((address.value, length.value))
-
-    library = Library(cuMemGetHandleForAddressRange=export)
-    monkeypatch.setattr(ctypes, "CDLL", lambda name: library)
-    page = mmap.PAGESIZE
-    region = Region((1 << 40) + 512, page, torch.device("cuda", 0))
-    assert cuda.CudaDriver().export(region) == (42, 512)
-    assert calls[-4:] == [
-        "cuCtxPushCurrent_v2",
-        (1 << 40, 2 * page),
-        "cuCtxPopCurrent_v2",
-        "cuDevicePrimaryCtxRelease_v2",
-    ]
-    library.cuMemGetHandleForAddressRange = lambda *arguments: 801
-    with pytest.raises(Unavailable, match="cuMemGetHandleForAddressRange failed with 801"):
-        cuda.CudaDriver().export(region)
-    assert calls[-1] == "cuDevicePrimaryCtxRelease_v2"
 
 
 def test_perftest_output_gives_its_average_or_its_complaint():
