@@ -109,7 +109,7 @@ async def measure(verbs, piece_bytes):
     queues = EmptyProvider(verbs)
     path = RdmaPath(queues, windows(owner), windows(reader), silence_seconds=10)
     planner = RequestPlanner(
-        [owner.geometry], Windows(windows(owner)), Windows(windows(reader)), 2**30, path.max_batch_requests
+        [owner.geometry], Windows(windows(owner)), Windows(windows(reader)), 2**30, path.batch_limit
     )
     link = RdmaLink(planner, [path], SlotBuffers())
     await link.start(lambda path: asyncio.sleep(0))

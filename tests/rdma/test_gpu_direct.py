@@ -1,4 +1,4 @@
-"""The test that GPUDirect must pass, on real verbs. The "GPU" is host memory, so this shows nothing of one."""
+"""The test that GPUDirect must pass, on real verbs. The "GPU" is host memory."""
 
 import contextlib
 

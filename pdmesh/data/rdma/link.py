@@ -129,7 +129,7 @@ class RdmaLink(Link):
     async def read_and_confirm(self, read: Read, confirmation: Confirmation) -> Verdict:
         """A fence orders one queue pair only. So unless the pages are one batch, the token is read later."""
         batches = self._planner.plan(read)
-        if self._slots is not None and len(batches) == 1 and batches[0].length < self._planner.max_requests:
+        if self._slots is not None and len(batches) == 1 and batches[0].length < self._planner.limit.requests:
             with self._buffers.reading(self._slots + bucket_offset(confirmation.token), BUCKET_BYTES) as slot:
                 if slot:
                     await self._read_pages([slot.after(batches[0])])

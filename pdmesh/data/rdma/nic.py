@@ -117,7 +117,7 @@ class Nic:
 
     def events(self) -> set[int]:
         """The types of the asynchronous events since the last call."""
-        types = set()
+        types: set[int] = set()
         while True:
             try:
                 event = self.context.get_async_event()

@@ -9,10 +9,12 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from pdmesh.data.rdma.handshake import RegisteredRegion
 from pdmesh.data.rdma.posting import KeyedRequests
 from pdmesh.data.rdma.queues import Requester
-from pdmesh.data.rdma.requests import Batch, Segment
+from pdmesh.data.rdma.requests import MAX_BATCH_BYTES, MAX_BATCH_REQUESTS, Batch, BatchLimit, Segment
 from pdmesh.data.rdma.verbs import SEND_FENCE
 from pdmesh.data.transport import Breakage
 from pdmesh.errors import TransferError
@@ -65,7 +67,6 @@ class Path:
         self.port = queues.port
         self.listener: Listener | None = None
         self.breakage: Breakage | None = None
-        self.max_batch_requests = max(1, queues.depth // 2)
         self._queues = queues
         self._theirs = [(window.key, window.iova - window.address) for window in theirs]
         self._ours = [(window.key, window.iova - window.address) for window in ours]
@@ -74,6 +75,10 @@ class Path:
         self._large = large or [self._small]
         line_rate = self.port.gbits / 8 * 1e9 if large else 0
         self.max_posted_bytes = max(MIN_POSTED_BYTES, int(line_rate * POSTED_SECONDS))
+        self.batch_limit = BatchLimit(
+            requests=min(MAX_BATCH_REQUESTS, max(1, queues.depth // 2)),
+            nbytes=min(MAX_BATCH_BYTES, self.max_posted_bytes // 4),
+        )
         self.posted_bytes = 0
         self._posted: dict[int, _Posted] = {}  # by tag
         self._undrained: set[int] = set()
@@ -124,7 +129,7 @@ class Path:
         (rkey, their_shift), (lkey, our_shift) = self._theirs[segment.theirs], self._ours[segment.ours]
         requests = segment.requests
         if their_shift or our_shift:
-            requests = requests + [[their_shift], [our_shift], [0]]  # noqa: RUF005  It is an array.
+            requests = requests + np.array([[their_shift], [our_shift], [0]])
         return KeyedRequests(rkey, lkey, *requests.tolist())
 
     def _post(self, posted: _Posted, keyed: Sequence[KeyedRequests], flags: int) -> None:

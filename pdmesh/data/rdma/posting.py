@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from pdmesh.data.rdma.requests import BATCH_REQUESTS
+from pdmesh.data.rdma.requests import MAX_BATCH_REQUESTS
 from pdmesh.data.rdma.verbs import SEND_SIGNALED, WR_RDMA_READ, Verbs
 
 UNTAGGED = 0
@@ -56,7 +56,7 @@ class WorkRequestChain:
     """Linked SendWRs, for a provider without extended queue pairs. A short batch uses only the tail."""
 
     def __init__(self, verbs: Verbs) -> None:
-        self._sges = [verbs.wr.SGE(0, 0, 0) for _ in range(BATCH_REQUESTS)]
+        self._sges = [verbs.wr.SGE(0, 0, 0) for _ in range(MAX_BATCH_REQUESTS)]
         self._wrs = [
             verbs.wr.SendWR(UNTAGGED, WR_RDMA_READ, num_sge=1, sg=[sge], send_flags=0) for sge in self._sges
         ]

@@ -19,8 +19,8 @@ from pdmesh.errors import ProtocolError
 Requests = NDArray[np.int64]  # [(remote address, local address, length), request]
 REMOTE, LOCAL, LENGTH = range(3)
 
-BATCH_REQUESTS = 256  # posted with one call, and completed by one signal
-BATCH_BYTES = 4 << 20
+MAX_BATCH_REQUESTS = 512
+MAX_BATCH_BYTES = 8 << 20
 
 
 class Segment(NamedTuple):
@@ -32,12 +32,19 @@ class Segment(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """Requests that are posted together."""
+    """Requests that are posted with one call, and completed by one signal."""
 
     segments: list[Segment]
     length: int  # in requests
     nbytes: int
     fenced: bool = False  # the last request waits for those before it to complete
+
+
+class BatchLimit(NamedTuple):
+    """The largest batch that a path takes."""
+
+    requests: int
+    nbytes: int
 
 
 class Windows:
@@ -66,20 +73,20 @@ class RequestPlanner:
     """The planner of one link, which turns each read into batches that all its paths can carry."""
 
     def __init__(
-        self, sources: Sequence[Geometry], theirs: Windows, ours: Windows, max_message: int, max_requests: int
+        self, sources: Sequence[Geometry], theirs: Windows, ours: Windows, max_message: int, limit: BatchLimit
     ) -> None:
         self.sources = sources
         self._theirs = theirs
         self._ours = ours
-        self._longest = min(max_message, BATCH_BYTES)
-        self.max_requests = min(max_requests, BATCH_REQUESTS)
+        self._longest = min(max_message, limit.nbytes)
+        self.limit = limit
 
     def plan(self, read: Read) -> list[Batch]:
         theirs, ours = paired_runs(read.source(self.sources), read.into)
         requests = np.array([theirs[:, 0], ours[:, 0], ours[:, 1]])
         if requests[LENGTH].max() > self._longest:
             requests = _split_long(requests, self._longest)
-        return batches(self._segments(requests), self.max_requests)
+        return batches(self._segments(requests), self.limit)
 
     def _segments(self, requests: Requests) -> list[Segment]:
         """Sort the requests by their windows. One that runs on into the next window is cut at the edge."""
@@ -115,8 +122,8 @@ def _split_long(requests: Requests, longest: int) -> Requests:
     return cut
 
 
-def batches(segments: Iterable[Segment], max_requests: int) -> list[Batch]:
-    """Pack segments into batches of at most `max_requests` requests and BATCH_BYTES."""
+def batches(segments: Iterable[Segment], limit: BatchLimit) -> list[Batch]:
+    """Pack segments into batches. No request may be longer than a batch."""
     packed: list[Batch] = []
     parts: list[Segment] = []
     length = nbytes = 0
@@ -124,8 +131,8 @@ def batches(segments: Iterable[Segment], max_requests: int) -> list[Batch]:
         ends = requests[LENGTH].cumsum()
         start = taken = 0  # in requests, and in bytes
         while True:
-            fitting = int(ends.searchsorted(taken + BATCH_BYTES - nbytes, "right"))
-            stop = min(start + max_requests - length, fitting)
+            fitting = int(ends.searchsorted(taken + limit.nbytes - nbytes, "right"))
+            stop = min(start + limit.requests - length, fitting)
             if stop > start:
                 end = ends.item(stop - 1)
                 parts.append(Segment(theirs, ours, requests[:, start:stop]))

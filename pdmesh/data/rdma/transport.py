@@ -31,7 +31,7 @@ from pdmesh.data.rdma.path import Path
 from pdmesh.data.rdma.ports import Port
 from pdmesh.data.rdma.posting import KeyedRequests
 from pdmesh.data.rdma.queues import Requester, Responder
-from pdmesh.data.rdma.requests import RequestPlanner, Windows
+from pdmesh.data.rdma.requests import BatchLimit, RequestPlanner, Windows
 from pdmesh.data.rdma.slot_reads import SlotBuffers
 from pdmesh.data.rdma.verbs import ACCESS_LOCAL_WRITE
 from pdmesh.data.transport import Breakage, Disconnect, Link, Transport, TransportContext
@@ -182,7 +182,7 @@ class RdmaTransport(Transport[RdmaHandshakeRequest, RdmaHandshakeReply]):
                 Windows(reply.windows),
                 Windows(nics[0].local),
                 min(max_messages),
-                min(path.max_batch_requests for path in trials),
+                BatchLimit(*map(min, zip(*(path.batch_limit for path in trials), strict=True))),
             )
             slots = reply.all_paths[0].slots
             link = RdmaLink(

@@ -21,7 +21,7 @@ from pdmesh.data.rdma.handshake import (
     validate_request,
 )
 from pdmesh.data.rdma.posting import KeyedRequests, post_extended
-from pdmesh.data.rdma.requests import BATCH_BYTES, RequestPlanner, Segment, Windows, batches
+from pdmesh.data.rdma.requests import BatchLimit, RequestPlanner, Segment, Windows, batches
 from pdmesh.data.slots import TABLE_BYTES
 from tests.data.conformance import Ends
 from tests.pools import LAYOUT, filled, rearranged, same, untouched
@@ -102,7 +102,7 @@ def windows(*pools, cuts=()):
 def planned(ends, read, theirs, ours, max_message=2**31):
     """Carry out the plan as a NIC would, which refuses a request that leaves its window."""
     planner = RequestPlanner(
-        [memory_of(ends.source).geometry], Windows(theirs), Windows(ours), max_message, 7
+        [memory_of(ends.source).geometry], Windows(theirs), Windows(ours), max_message, BatchLimit(7, 1 << 20)
     )
     for batch in planner.plan(read):
         assert 0 < batch.length == sum(segment.requests.shape[1] for segment in batch.segments) <= 7
@@ -151,14 +151,17 @@ def pieces(count, length):
 
 
 def test_batches_are_bounded_in_requests_and_in_bytes_and_filled_from_several_segments():
-    packed = batches([pieces(4, 10), pieces(3, 1)], 3)
+    packed = batches([pieces(4, 10), pieces(3, 1)], BatchLimit(3, 100))
     assert [(len(batch.segments), batch.length, batch.nbytes) for batch in packed] == [
         (1, 3, 30),
         (2, 3, 12),
         (1, 1, 1),
     ]
-    half = BATCH_BYTES // 2
-    assert [batch.length for batch in batches([pieces(3, half), pieces(2, half)], 3)] == [2, 2, 1]
+    assert [batch.length for batch in batches([pieces(3, 50), pieces(2, 50)], BatchLimit(3, 100))] == [
+        2,
+        2,
+        1,
+    ]
 
 
 def test_only_the_last_request_of_a_batch_is_signalled_and_fenced():

@@ -14,13 +14,14 @@ from pdmesh import KVPool, TransferError, Unavailable
 from pdmesh.data.pool import memory_of
 from pdmesh.data.rdma import link, path, slot_reads
 from pdmesh.data.rdma.handshake import RegisteredRegion
-from pdmesh.data.rdma.requests import BATCH_BYTES, RequestPlanner, Segment, Windows, batches
+from pdmesh.data.rdma.requests import BatchLimit, RequestPlanner, Segment, Windows, batches
 from pdmesh.data.rdma.verbs import SEND_FENCE
 from pdmesh.data.slots import LeaseSlots, lease_token
 from pdmesh.data.transport import Confirmation, Verdict
 from tests.data.conformance import Ends
 from tests.pools import LAYOUT, filled, refill, same
 
+BATCH_BYTES = 4 << 20
 ANYWHERE = [RegisteredRegion(0, 2**40, 0, 0)]
 CONFIRMATION = Confirmation(lease_token("a lease", 0), b"")
 
@@ -91,7 +92,9 @@ async def proven(path):
 
 def job(count, length, name=0):
     """Batches of four requests, whose remote address is `name`."""
-    return batches([Segment(0, 0, np.array([(name, at, length) for at in range(count)]).T)], 4)
+    return batches(
+        [Segment(0, 0, np.array([(name, at, length) for at in range(count)]).T)], BatchLimit(4, BATCH_BYTES)
+    )
 
 
 def unstarted(*queues, silence_seconds=60):
@@ -269,7 +272,7 @@ async def moving(count, depth, flush=None):
         nics.append(Queues(depth, windows={window.key: window for window in windows}))
         paths.append(path.Path(nics[-1], windows[:2], windows[2:], 60))
     planner = RequestPlanner(
-        [source.geometry], Windows(windows[:1]), Windows(windows[2:3]), 2**30, depth // 2
+        [source.geometry], Windows(windows[:1]), Windows(windows[2:3]), 2**30, paths[0].batch_limit
     )
     connection = link.RdmaLink(planner, paths, buffers, ends.slots.region.address, flush)
     await connection.start(proven)
