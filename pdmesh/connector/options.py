@@ -19,7 +19,7 @@ class TransferOptions(TypedDict, total=False):
     staging_mib: float
     force_staging: bool
     gather_mib: float
-    rdma_device: str | list[str] | tuple[str, ...] | None
+    rdma_device: str | tuple[str, ...] | None
     rdma_subnet: str | None
     rdma_gid_index: int | None
     rdma_traffic_class: int

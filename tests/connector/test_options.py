@@ -4,7 +4,7 @@ from typing import Unpack, get_type_hints
 
 import pytest
 
-from pdmesh import Connector, KVPool, SyncConnector
+from pdmesh import ConfigError, Connector, KVPool, SyncConnector
 from pdmesh.config.schema import TransferConfig
 from pdmesh.connector.options import ConnectorOptions, TransferOptions
 from tests.pools import LAYOUT
@@ -27,3 +27,10 @@ def test_both_connectors_declare_the_same_keywords():
 def test_a_keyword_may_be_spelt_as_in_a_config_file(options):
     with SyncConnector(KVPool(LAYOUT, 1), **options) as connector:
         assert connector.offer([0]).manifest.seconds == 5
+
+
+def test_rdma_device_may_be_a_list():
+    with pytest.raises(ConfigError, match=r"rdma_device cannot be \['mlx5_0', 1\]"):
+        Connector(KVPool(LAYOUT, 1), rdma_device=["mlx5_0", 1])
+    with SyncConnector(KVPool(LAYOUT, 1), rdma_device=["mlx5_0", "mlx5_1"]) as connector:
+        assert connector.offer([0]).manifest.blocks == (0,)

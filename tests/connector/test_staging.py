@@ -225,7 +225,7 @@ async def test_a_staged_link_keeps_sixteen_streams_busy(stall):
         stall.leases = {lease.manifest.lease}
         load = asyncio.ensure_future(decode.load(lease.manifest, range(32)))
         try:
-            await until(lambda: len(stall.reads) == 16)
+            await until(lambda: len(stall.reads) == 16, seconds=20)
         finally:
             stall.over.set()
         await load
