@@ -27,14 +27,15 @@ STATES: dict[str, Reach] = {
     "block_scale": "suffix",
     "block_scale_swa": "window",
 }
+BY_TOKEN = "sglang K or V by token"
 Indices = NDArray[np.integer[Any]]
 
 
 class StageLayer(NamedTuple):
-    """One layer of a component on this rank: a buffer, or one for K and one for V."""
+    """One buffer of a component on this rank, which is one layer of a pool."""
 
-    addresses: tuple[int, ...]
-    page_bytes: tuple[int, ...]
+    address: int
+    page_bytes: int
     pages: int
     part: int = 0  # which of its model layer's buffers in this component, such as a convolution's or an SSM's
 
@@ -46,7 +47,7 @@ class Component(NamedTuple):
     state: int | None  # its place among a request's state indices, or None if it goes by the KV's pages
     reach: Reach
     layers: list[StageLayer]
-    fields: dict[str, Any]  # of its layout. Without `head_dim` its pages are opaque bytes
+    fields: dict[str, Any]  # of its layout
 
 
 class StateGroup(NamedTuple):
@@ -55,8 +56,8 @@ class StateGroup(NamedTuple):
     reach: Reach
 
 
-# What pipeline stages tell each other: for each component, the part and the page sizes of each layer.
-StageKinds = dict[str, list[tuple[int, tuple[int, ...]]]]
+# What pipeline stages tell each other: for each component, the part and the page size of each layer.
+StageKinds = dict[str, list[tuple[int, int]]]
 
 
 @dataclass
@@ -179,19 +180,18 @@ class RankBuffers:
         if order == "nhd" and dtype in ITEM_BYTES:
             heads = pool.head_num
             row = self.args.page_size * heads * ITEM_BYTES[dtype]
-            sizes = [(row * pool.head_dim,)] * half + [(row * pool.v_head_dim,)] * half
+            sizes = [row * pool.head_dim] * half + [row * pool.v_head_dim] * half
             if [buffer.page_bytes for buffer in buffers] == sizes:
-                layers = [
-                    StageLayer(k.addresses + v.addresses, k.page_bytes + v.page_bytes, min(k.pages, v.pages))
-                    for k, v in zip(buffers[:half], buffers[half:], strict=True)
-                ]
+                # K and V are layers of their own. As halves of one page they would alternate on the wire,
+                # and neighbouring pages could not move as one piece.
+                layers = [each for pair in zip(buffers[:half], buffers[half:], strict=True) for each in pair]
                 # A window or a drafter may have other heads than the model. With one head a rank, its total
                 # cannot be told. A wrong one does no harm: such ranks read only their neighbours, and a
                 # server that has more a rank knows the total, and is refused.
                 usual = heads == max(1, self.kv_heads // self.tp_size)
                 total = self.kv_heads if usual else heads * self.tp_size
-                fields = {"kv_heads": total, "head_dim": pool.head_dim, "v_head_dim": pool.v_head_dim}
-                return Component(name, state, reach, layers, fields | {"dtype": dtype})
+                fields = {"kv_heads": total, "head_dim": pool.head_dim, "dtype": dtype}
+                return Component(name, state, reach, layers, fields | {"page_format": BY_TOKEN})
         if len(buffers) % 2:
             raise ConfigError(f"pdmesh cannot serve the buffers of a {type(pool).__name__}")
         return self._opaque(name, state, reach, _in_parts(buffers, list(range(half)) * 2), "opaque", order)
@@ -211,8 +211,7 @@ class RankBuffers:
         )
 
     def _pool(self, component: Component, layers: Sequence[StageLayer], first: int, total: int) -> KVPool:
-        plain = "head_dim" in component.fields
-        opaque = {"kv_heads": 1, "head_dim": 1, "dtype": "uint8", "page_bytes": layers[0].page_bytes[0]}
+        fields = {"kv_heads": 1, "head_dim": 1, "dtype": "uint8", **component.fields}
         layout = KVLayout(
             layers=len(layers),
             first_layer=first,
@@ -220,17 +219,17 @@ class RankBuffers:
             block_size=self.args.page_size,
             tp_size=self.tp_size,
             tp_rank=self.tp_rank,
-            **(component.fields if plain else opaque | component.fields),
+            page_bytes=layers[0].page_bytes,
+            **fields,
         )
-        addresses: list[Any] = [layer.addresses if plain else layer.addresses[0] for layer in layers]
-        pages = min(layer.pages for layer in layers)
-        dims = "block token head dim" if plain else None
+        addresses, pages = [layer.address for layer in layers], min(layer.pages for layer in layers)
+        dims = "block token head dim" if layout.page_format == BY_TOKEN else None
         return KVPool.from_addresses(layout, addresses, pages, device=self.device, dims=dims)
 
 
 def _buffers(addresses: Sequence[int], lengths: Sequence[int], page_bytes: Sequence[int]) -> list[StageLayer]:
     return [
-        StageLayer((address,), (size,), size and length // size)
+        StageLayer(address, size, size and length // size)
         for address, length, size in zip(addresses, lengths, page_bytes, strict=True)
     ]
 
