@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -104,12 +105,19 @@ def fields_for(groups: Sequence[StoredGroup]) -> dict[str, Any]:
     return {"layout": None, "blocks": (), "groups": tuple(groups)}
 
 
-class GroupMessage(Struct, frozen=True):
-    """A ManifestGroup on the wire."""
+class GroupMessage(Struct, frozen=True, dict=True):
+    """A ManifestGroup on the wire. One whose block list is malformed fails to decode."""
 
     name: GroupName
     layout: LayoutMessage
     blocks: Raw  # BlockIds, for `unpack`
+
+    def __post_init__(self) -> None:
+        _ = self.group
+
+    @cached_property
+    def group(self) -> StoredGroup:
+        return StoredGroup(self.name, self.layout.to_layout(), BlockArray(unpack(self.blocks)))
 
 
 class ManifestMessage(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -153,15 +161,10 @@ class ManifestMessage(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return cls(**fields)
 
     def to_manifest(self) -> Manifest:
-        """Raises ProtocolError if a block list is malformed."""
         fields = msgspec.structs.asdict(self)
         fields["layout"] = self.layout.to_layout() if self.layout else None
         if self.groups:
-            groups = [
-                StoredGroup(each.name, each.layout.to_layout(), BlockArray(unpack(each.blocks)))
-                for each in self.groups
-            ]
-            fields |= fields_for(groups)
+            fields |= fields_for([each.group for each in self.groups])
         elif isinstance(fields["blocks"], Raw):
             fields["blocks"] = BlockArray(unpack(fields["blocks"]))
         return Manifest(**fields)

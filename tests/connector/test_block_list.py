@@ -11,6 +11,8 @@ import torch
 from pdmesh import Connector, InvalidRequest, KVLayout, KVPool, Manifest, ProtocolError
 from pdmesh.connector.arguments import block_list, snapshots
 from pdmesh.connector.block_list import SHORT, BlockList, pack, unpack
+from pdmesh.connector.protocol import FIND
+from pdmesh.control.messages import LayoutMessage, decode
 
 MANY = 65_536
 TINY = KVLayout(layers=1, kv_heads=1, head_dim=4, block_size=1, dtype="float16")
@@ -40,6 +42,12 @@ def test_a_packed_list_is_plain_msgpack_and_plain_msgpack_unpacks(count):
 def test_a_long_list_with_one_bad_number_is_refused(bad):
     with pytest.raises(ProtocolError, match="not a manifest"):
         Manifest.from_bytes(msgspec.msgpack.encode({"address": "a:1", "blocks": [2**20] * 70_000 + [bad]}))
+
+
+def test_a_reply_with_a_bad_list_in_a_group_fails_to_decode():
+    group = {"name": "", "layout": LayoutMessage.of(TINY), "blocks": [-1]}
+    with pytest.raises(ProtocolError, match="malformed"):
+        decode(FIND.response, msgspec.msgpack.encode({"address": "a:1", "groups": [group]}))
 
 
 def test_a_list_that_grows_leaves_its_earlier_views_alone():

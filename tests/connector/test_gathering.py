@@ -158,6 +158,27 @@ class TestOverShm(Gathers):
         assert done.nbytes >= len(reads) * READ_BYTES
         assert same(prefill.pool, blocks, decode.pool, into)
 
+    async def test_gathering_from_a_gpu_follows_the_kernels_behind_each_mark(self, gpu, reads):
+        truth, blocks, into = filled(TOKEN, BLOCKS, device=gpu.device), scattered(0), scattered(1)
+        async with self.pair(KVPool(TOKEN, BLOCKS, gpu.device), staging_mib=1) as (prefill, decode):
+            lease = await prefill.offer(blocks, ready=False)
+            loading = asyncio.create_task(decode.load(lease.manifest, into))
+            await lease.wait_for_reader()
+            for layer in range(TOKEN.layers):
+                prefill.pool.layer(layer).copy_(truth.layer(layer))
+                lease.mark_ready(layers=layer + 1)
+            assert (await loading).nbytes >= len(reads) * READ_BYTES
+        assert same(truth, blocks, decode.pool, into)
+
+    async def test_a_load_into_a_gpu_ends_with_its_copies(self, gpu, reads):
+        async with self.pair(destination=KVPool(TOKEN, BLOCKS, gpu.device), staging_mib=1) as (
+            prefill,
+            decode,
+        ):
+            done = await decode.load((await prefill.offer(scattered(0))).manifest, scattered(1))
+            assert same(prefill.pool, scattered(0), decode.pool, scattered(1))
+        assert done.nbytes >= len(reads) * READ_BYTES
+
     @pytest.mark.parametrize("end", ["owner", "reader"])
     async def test_a_staged_end_gathers_only_if_the_other_is_scattered(self, end):
         options = {"transport": "shm", "gather_mib": 16, "staging_mib": 64}
@@ -187,6 +208,21 @@ class TestOverShm(Gathers):
         async with connected(filled(TOKEN, BLOCKS), **ends) as (prefill, decode):
             done = await decode.load((await prefill.offer(scattered(0))).manifest, scattered(1))
         assert (done.transport, done.staged) == ("shm", False)
+        assert same(prefill.pool, scattered(0), decode.pool, scattered(1))
+
+    async def test_a_load_whose_gathered_link_breaks_goes_on_directly(self, monkeypatch, reads):
+        read = shm._ShmLink.read
+
+        async def break_once(link, request):
+            if len(reads) == 3:
+                reads.append(0)
+                link._fail(OSError("cut"))
+            await read(link, request)
+
+        monkeypatch.setattr(shm._ShmLink, "read", break_once)
+        async with self.pair(gather_mib=1) as (prefill, decode):
+            done = await decode.load((await prefill.offer(scattered(0))).manifest, scattered(1))
+        assert (0 in reads, done.transport, done.staged) == (True, "shm", False)
         assert same(prefill.pool, scattered(0), decode.pool, scattered(1))
 
     async def test_a_full_staging_fails_no_load_and_is_freed_with_its_leases(self, monkeypatch):
