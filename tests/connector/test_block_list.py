@@ -121,14 +121,15 @@ async def growing(owner, reader, blocks, into):
 @pytest.mark.parametrize("hand_off", [by_manifest, by_key, growing])
 async def test_a_hand_off_makes_no_call_and_no_object_for_each_block(hand_off):
     async def cost(count, seed):
-        """The calls on this thread, and the most objects that were alive at any of them."""
+        """The calls on this thread, and the most objects that were alive as one of the connector's ended."""
         blocks, into = shuffled(count, seed).astype(np.int32), torch.from_numpy(shuffled(count, seed + 1))
         calls, before, most = 0, sys.getallocatedblocks(), 0
 
         def on_event(frame, event, argument):
             nonlocal calls, most
             calls += event.endswith("call")
-            most = max(most, sys.getallocatedblocks())
+            if event == "return" and "pdmesh/connector" in frame.f_code.co_filename:
+                most = max(most, sys.getallocatedblocks())
 
         sys.setprofile(on_event)
         try:

@@ -227,27 +227,25 @@ class TestOverShm(Gathers):
 
     async def test_a_full_staging_fails_no_load_and_is_freed_with_its_leases(self, monkeypatch):
         async def load(lease):
-            return await decode.load(lease.manifest, scattered(1), timeout=20)
+            return await decode.load(lease.manifest, scattered(1, 140), timeout=20)
 
         monkeypatch.setattr(gathered_load, "MAX_WAIT_SECONDS", 0)
-        async with self.pair(gather_mib=TOKEN.block_bytes * 14 / 2**20) as (
-            prefill,
-            decode,
-        ):  # room for 6 blocks
-            await load(await prefill.offer(scattered(0)))
-            stalled = [await prefill.offer(scattered(0)) for _ in range(3)]
+        room_for_six = 14 * TOKEN.block_bytes / 2**20  # the slots take eight
+        async with self.pair(gather_mib=room_for_six) as (prefill, decode):
+            await prefill._core.transports.gather_path("shm")
+            stalled = [await prefill.offer(scattered(0, 140)) for _ in range(3)]
             async with Endpoint(layout=TOKEN) as endpoint:
                 peer = await endpoint.connect(Address.parse(prefill.address))
                 for lease in stalled[:2]:
                     await pin(peer, lease)
                 async with Endpoint(layout=TOKEN) as other:
                     await pin(await other.connect(peer.address), stalled[2])
-            assert not (await load(await prefill.offer(scattered(2)))).staged
-            assert same(prefill.pool, scattered(2), decode.pool, scattered(1))
+            assert not (await load(await prefill.offer(scattered(2, 140)))).staged
+            assert same(prefill.pool, scattered(2, 140), decode.pool, scattered(1, 140))
             for lease in stalled:
                 lease.cancel()
-            assert (await load(await prefill.offer(scattered(3)))).staged
-            assert same(prefill.pool, scattered(3), decode.pool, scattered(1))
+            assert (await load(await prefill.offer(scattered(3, 140)))).staged
+            assert same(prefill.pool, scattered(3, 140), decode.pool, scattered(1, 140))
 
     async def test_a_lease_that_is_revoked_after_it_was_gathered_is_not_confirmed(self, monkeypatch):
         read = shm._ShmLink.read

@@ -304,7 +304,7 @@ class LinkPool:
             link.on_break = lambda: self._retire_gathered(peer)
         else:
             link.on_break = lambda: self._retire_if_broken(peer, name)
-            if peer.version >= 2 and self._config.gather_mib and link.geometries:
+            if peer.version >= 2 and self._config.gather_mib:
                 pooled.min_piece_bytes = transport.min_piece_bytes
         return pooled
 
