@@ -41,18 +41,14 @@ class Copier:
         except RuntimeError as error:
             raise ConfigError(str(error)) from None
 
-    def submit(self, job: Callable[[], object], *, after: DeviceEvent | None = None) -> Future[None]:
-        """Run `job`, but only once the work before the event `after` has ended.
+    def submit(self, job: Callable[[], object]) -> Future[None]:
+        """Run `job`, whose copies wait for no other stream. The future ends when they have."""
+        return self._executor.submit(lambda: self._run(job))
 
-        All later jobs wait with it; see CopyQueue. The future ends when the job's own copies have.
-        """
-        return self._executor.submit(lambda: self._run(job, after))
-
-    def _run(self, job: Callable[[], object], after: DeviceEvent | None = None) -> None:
+    def _run(self, job: Callable[[], object]) -> None:
         if not self._has_stream:
             use_new_stream(self.device)
             self._has_stream = True
-        wait_event(after, self.device)
         try:
             job()
         finally:
@@ -90,7 +86,7 @@ class CopyQueue:
         self._lock = threading.Lock()
 
     def submit(self, job: Callable[[], object], *, after: DeviceEvent | None = None) -> Future[None]:
-        """As Copier.submit, but behind this queue's jobs alone. Raises RuntimeError if it is refused."""
+        """Run `job` after the event and this queue's earlier jobs. Raises RuntimeError if it is refused."""
         with self._lock:
             if not self._held:
                 if has_passed(after, self._copier.device):  # or it might queue behind others' later events
