@@ -11,6 +11,7 @@ from pdmesh.cache.hashes import block_hashes, root_hash
 from pdmesh.cache.tiers.stack import Tiers
 from pdmesh.cache.tiers.tier import TierStats
 from pdmesh.config import Config
+from pdmesh.data.device import choose_device, on_device
 from pdmesh.engine.job import Job
 from pdmesh.engine.model_thread import ModelThread
 from pdmesh.engine.offload import Offload, TierContents
@@ -63,7 +64,8 @@ class Engine:
             with LOADING:
                 from pdmesh.engine.torch.runner import TorchRunner
 
-                runner = TorchRunner(config, progress)
+                with on_device(choose_device(config.model.device, "model.device")):
+                    runner = TorchRunner(config, progress)
         engine = cls(config, runner, load_tokenizer(config.model))
         mib = runner.pool.blocks * runner.pool.layout.block_bytes / 2**20
         progress(f"The KV pool holds {engine._capacity:,} tokens in {mib:,.0f} MiB on {runner.pool.device}")

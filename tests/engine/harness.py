@@ -1,5 +1,6 @@
 """Ways to start an engine, and to ask one engine or a pair."""
 
+import asyncio
 from contextlib import asynccontextmanager
 
 import msgspec
@@ -37,7 +38,7 @@ def settings(
 @asynccontextmanager
 async def serving(model=None, **options):
     """A running engine whose blocks all start as NaN, and none of which may be held in the end."""
-    engine = Engine.load(settings(model, **options))
+    engine = await asyncio.to_thread(Engine.load, settings(model, **options))  # as a node does
     for layer in range(engine.pool.layout.layers):
         engine.pool.layer(layer).fill_(float("nan"))
     synchronize(engine.pool.device)

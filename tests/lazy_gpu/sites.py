@@ -44,7 +44,7 @@ REMOVED = {
     "await_event": _no_wait,
     "synchronize": _nothing,
 }
-ORDER_NOTHING = {"is_gpu", "check_after", "pin", "pinned_zeros"}
+ORDER_NOTHING = {"is_gpu", "choose_device", "check_after", "pin", "pinned_zeros"}
 
 
 class Site(NamedTuple):

@@ -98,6 +98,7 @@ class Worker:
             return copy.copy(self.hooks.no_forward(scheduled))  # it may be a constant, which is then changed
         self.hooks.pre_forward(scheduled)
         sampled = [self._forward(scheduler, name, count) for name, count in counts.items()]
+        self.hooks.finish_forward()
         ended = self.hooks.post_forward(scheduled.finished_req_ids)
         output = ModelRunnerOutput(req_ids=list(counts), sampled_token_ids=sampled, kv_connector_output=ended)
         if take_results := self.hooks.transfer_results_taker():

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pdmesh.config import Config
-from pdmesh.data.device import is_gpu, on_device
+from pdmesh.data.device import is_gpu
 from pdmesh.engine.pool_size import allocate_pool
 from pdmesh.engine.runner import OnLayer
 from pdmesh.engine.scheduler.sequence import Step
@@ -21,7 +21,10 @@ from pdmesh.layout import KVLayout
 
 
 class TorchRunner:
-    """The `Runner` for a real model. On CUDA, a step of decodes alone is replayed as a graph."""
+    """The `Runner` for a real model. On CUDA, a step of decodes alone is replayed as a graph.
+
+    Make it and use it on a thread that has chosen its device.
+    """
 
     def __init__(self, config: Config, progress: Callable[[str], None]) -> None:
         model = load_model(config.model, progress)
@@ -56,7 +59,7 @@ class TorchRunner:
         if is_gpu(model.device):
             # cuDNN takes some 0.4 s to plan attention for each new length. The switch is the process's.
             torch.backends.cuda.enable_cudnn_sdp(False)
-            with on_device(model.device), torch.inference_mode():
+            with torch.inference_mode():
                 self._graphs = self._capture_graphs(config.node.role != "prefill", progress)
 
     def _capture_graphs(self, decodes: bool, progress: Callable[[str], None]) -> DecodeGraphs:
