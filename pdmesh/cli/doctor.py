@@ -80,7 +80,7 @@ async def _examine_gpu(config: Config, device: "torch.device") -> dict[str, "Fin
     from pdmesh.bench.link.reader import local_owner, measure
     from pdmesh.launch.doctor import Finding, gpudirect
 
-    transfer = replace(config.transfer, transport="auto", force_staging=False)
+    transfer = replace(config.transfer, transport="auto", force_staging=False, gather_mib=0)
     try:
         async with local_owner(transfer, device=device) as owner:
             result = await measure(

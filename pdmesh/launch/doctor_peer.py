@@ -129,7 +129,7 @@ async def _try(
         return _Trial(Finding(False, "the peer does not have it", f"at the peer, {missing}"))
     if transport == "ipc" and not is_gpu(device):
         return _Trial(Finding(False, "not tried", "give --device cuda to try it"))
-    transfer = replace(config.transfer, transport=transport, verify=False)
+    transfer = replace(config.transfer, transport=transport, verify=False, gather_mib=0)
     pool = KVPool(hello.layout, 1, device)
     endpoint = endpoint_for(pool, transfer, secret=daemon.secrets, model_id=hello.model_id)
     async with endpoint, AsyncExitStack() as stack:
