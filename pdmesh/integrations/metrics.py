@@ -30,8 +30,9 @@ class TransferMetrics:
         self._labels = labels
         self._counter = counter
         self._counters: dict[str, Any] = {}
-        self._seconds = self._make(histogram, "load_seconds", "A rank's loads.", "transport", buckets=SECONDS)
-        self._bytes = self._make(counter, "loaded_bytes", "Bytes of KV that arrived.", "transport")
+        route = ("transport", "path")
+        self._seconds = self._make(histogram, "load_seconds", "A rank's loads.", *route, buckets=SECONDS)
+        self._bytes = self._make(counter, "loaded_bytes", "Bytes of KV that arrived.", *route)
         self._leases = self._make(gauge, "leases", "Prompts held for decode.", multiprocess_mode="mostrecent")
         self.count("failed", "failed_loads", "A rank's loads that failed.", "error")
         self.count("ended", "leases_ended", "A rank's leases that ended.", "outcome")
@@ -42,9 +43,10 @@ class TransferMetrics:
 
     def observe(self, seen: Mapping[str, Sequence[Any]], labels: Sequence[object]) -> None:
         """Record what `Observations.take` returned."""
-        for transport, nbytes, seconds in seen.get("loaded", ()):
-            self._seconds.labels(*labels, transport).observe(seconds)
-            self._bytes.labels(*labels, transport).inc(nbytes)
+        for kind, path in (("loaded", ""), ("loaded staged", "staged")):
+            for transport, nbytes, seconds in seen.get(kind, ()):
+                self._seconds.labels(*labels, transport, path).observe(seconds)
+                self._bytes.labels(*labels, transport, path).inc(nbytes)
         for kind, counter in self._counters.items():
             for label in seen.get(kind, ()):
                 counter.labels(*labels, label).inc()

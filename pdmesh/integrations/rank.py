@@ -66,7 +66,9 @@ class RankConnector:
             self.observations.add("failed", type(error).__name__)
             return False
         done = load.result()
-        self.observations.add("loaded", (done.transport, done.nbytes, done.seconds))
+        # On a GPU, shm and tcp are always staged, so only RDMA is told apart.
+        kind = "loaded staged" if done.staged and done.transport == "rdma" else "loaded"
+        self.observations.add(kind, (done.transport, done.nbytes, done.seconds))
         return True
 
 

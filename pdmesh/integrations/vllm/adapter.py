@@ -96,6 +96,11 @@ class PdmeshConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> KVCacheAccess:
+        """ipc can share only torch's own allocations, so asking for it turns off vLLM's extensible cache."""
+        extra = kv_transfer_config.kv_connector_extra_config
+        transfer = AdapterOptions.read(EXTRA_CONFIG, extra, os.environ).transfer
+        if transfer.transport in ("auto", "ipc") and not transfer.force_staging:
+            return KVCacheAccess.REGISTERS | KVCacheAccess.LEGACY_IPC
         return KVCacheAccess.REGISTERS
 
     # In the scheduler

@@ -23,12 +23,14 @@ class AdapterStats(KVConnectorStats):  # type: ignore[misc]
 
     def reduce(self) -> dict[str, int | float]:
         figures: dict[str, int | float] = {}
-        if loaded := self.data.get("loaded"):
+        staged = self.data.get("loaded staged", [])
+        if loaded := self.data.get("loaded", []) + staged:
             _, sizes, seconds = zip(*loaded, strict=True)
             figures["loads"] = len(loaded)
             figures["mean load (ms)"] = round(sum(seconds) / len(loaded) * 1e3, 2)
             figures["GB/s"] = round(sum(sizes) / sum(seconds) / 1e9, 2)
         counts = {
+            "staged RDMA loads": len(staged),
             "failed loads": len(self.data.get("failed", ())),
             "refused tickets": len(self.data.get("refused", ())),
             "expired leases": self.data.get("ended", []).count("expired"),
