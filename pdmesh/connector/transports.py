@@ -30,7 +30,7 @@ from pdmesh.data.staging.copier import Copier
 from pdmesh.data.staging.receive import ReceiveStaging, slot_count
 from pdmesh.data.staging.send import SendStaging, staging_blocks
 from pdmesh.data.tcp import TcpTransport
-from pdmesh.data.transport import SLICE_BYTES, Disconnect, Transport, TransportContext
+from pdmesh.data.transport import Disconnect, Transport, TransportContext
 from pdmesh.errors import ConfigError, ProtocolError, Unavailable
 from pdmesh.layout import KVLayout
 from pdmesh.tasks import Tasks
@@ -45,6 +45,7 @@ TRANSPORTS: dict[str, type[Transport[Any, Any]]] = {
 # While RDMA is missing, its ports are looked at again after a backoff.
 FIRST_PORT_CHECK_SECONDS = 2.0
 MAX_PORT_CHECK_SECONDS = 60.0
+MAX_SLOT_BYTES = 16 << 20
 ANY_PORT = Address("127.0.0.1", 0)
 
 
@@ -269,7 +270,7 @@ def _without_none(fields: list[tuple[str, object]]) -> dict[str, object]:
 
 
 def _slot_bytes(layouts: Sequence[KVLayout], staging_bytes: int, slots: int) -> int:
-    """The size of a receiving slot. Together they get an eighth of staging, since pages only pass through."""
+    """The size of a receiving slot. Together they get a quarter of staging, as pages only pass through."""
     page_bytes = max(layout.page_bytes for layout in layouts)
-    slot_bytes = max(1, min(SLICE_BYTES, staging_bytes // 8 // slots) // page_bytes) * page_bytes
+    slot_bytes = max(1, min(MAX_SLOT_BYTES, staging_bytes // 4 // slots) // page_bytes) * page_bytes
     return slot_bytes + -slot_bytes % 8  # so that each is aligned for any group's copies

@@ -242,8 +242,8 @@ class Cutoff:
 class ThreadedLink(Link):
     """A link whose reads are blocking calls. Its threads are its own, so a stalled peer delays no other.
 
-    Small and large reads each have `streams` threads. One that ends a read takes the next from its queue
-    at once, without a turn of the event loop.
+    Reads of up to SMALL_BYTES, those of up to SLICE_BYTES, and larger ones each have `streams` threads. One
+    that ends a read takes the next from its queue at once, without a turn of the event loop.
     """
 
     slice_bytes = 64 << 20  # each read waits a few times for the GIL
@@ -251,6 +251,7 @@ class ThreadedLink(Link):
     def __init__(self, name: str, streams: int) -> None:
         self.window = 2 * streams  # so that each stream has its next slice waiting
         self._small = Executor(name, streams)
+        self._medium = Executor(name, streams)
         self._large = Executor(name, streams)
         self._loop = asyncio.get_running_loop()
         self._lock = threading.Lock()
@@ -267,7 +268,9 @@ class ThreadedLink(Link):
         self._raise_if_broken()
         ended = asyncio.Event()
         cutoff = Cutoff()
-        executor = self._small if nbytes <= SMALL_BYTES else self._large
+        executor = (
+            self._small if nbytes <= SMALL_BYTES else self._medium if nbytes <= SLICE_BYTES else self._large
+        )
         try:
             work = executor.submit(lambda: self._run(job, cutoff))
         except RuntimeError as error:  # no thread can be had. As "closed", a load would retry without end
@@ -321,5 +324,5 @@ class ThreadedLink(Link):
         await in_thread(self._join_threads)
 
     def _join_threads(self) -> None:
-        self._small.close()
-        self._large.close()
+        for executor in (self._small, self._medium, self._large):
+            executor.close()

@@ -161,7 +161,7 @@ async def test_a_load_that_comes_after_its_blocks_have_left_staging_has_them_cop
 async def test_each_of_ten_large_offers_takes_as_few_slices_as_the_first(monkeypatch, transport):
     slices, arrived = [], SliceSchedule.arrived
     monkeypatch.setattr(SliceSchedule, "arrived", lambda *both: (slices.append(both), arrived(*both)))
-    owner = {**STAGED, "staging_mib": 512 * LAYOUT.block_bytes / 2**20}  # 448 blocks out
+    owner = {**STAGED, "staging_mib": 592 * LAYOUT.block_bytes / 2**20}  # 448 blocks out
     async with connected(filled(blocks=512), None, owner, {"transport": transport}) as (prefill, decode):
         offered = [range(start, start + 256) for start in range(0, 250, 25)]
         for lease in [await prefill.offer(blocks) for blocks in offered]:

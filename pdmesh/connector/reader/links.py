@@ -57,7 +57,7 @@ class PooledLink:
 
     @property
     def slice_bytes(self) -> int:
-        return self._staging.slot_bytes if self._staging else self.link.slice_bytes
+        return self._staging.slice_bytes(self.link) if self._staging else self.link.slice_bytes
 
     def should_gather(self, reads: Iterable[Read]) -> bool:
         """Whether these reads, which make up a load, have pieces too small for this link."""

@@ -21,7 +21,7 @@ from pdmesh.layout import KVLayout, head_bytes
 from pdmesh.tasks import Tasks
 from pdmesh.threads import in_thread
 
-SLICE_SECONDS = 0.25  # a slice above SLICE_BYTES is at most what the link moves in this time
+SLICE_SECONDS = 0.1  # a slice above SLICE_BYTES is at most what the link moves in this time
 
 
 class Source(NamedTuple):

@@ -14,7 +14,7 @@ from pdmesh.data.memory import HOST, Memory, Region, allocate, allocate_host
 from pdmesh.data.plan import Geometry, HalfGeometry, Pages
 from pdmesh.data.staging.copier import Copier
 from pdmesh.data.staging.free_runs import FreeRuns
-from pdmesh.data.transport import SMALL_BYTES, Link, Read, ThreadedLink
+from pdmesh.data.transport import SLICE_BYTES, SMALL_BYTES, Link, Read, ThreadedLink
 from pdmesh.errors import TransferError
 from pdmesh.tasks import uninterruptible
 
@@ -62,7 +62,8 @@ class ReceiveStaging:
     def staged_read(self, link: Link) -> Callable[[Read], Awaitable[None]]:
         """`link.read`, through the slots. Its small reads do not queue behind its large ones."""
         small = asyncio.Semaphore(max(2, link.window // 2)), asyncio.Lock()
-        large = asyncio.Semaphore(link.window), asyncio.Lock()
+        medium = asyncio.Semaphore(link.window), asyncio.Lock()
+        large = asyncio.Semaphore(link.window), medium[1]
         any_memory = isinstance(link, ThreadedLink)  # a NIC can write only in `region`
         spare = functools.cache(lambda _: _Buffer(allocate(self.slot_bytes, HOST), 0, self.slot_bytes))
 
@@ -83,7 +84,10 @@ class ReceiveStaging:
                     yield buffer
 
         async def read(read: Read) -> None:
-            admission, one_at_a_time = small if read.into.nbytes <= SMALL_BYTES else large
+            size = read.into.nbytes
+            admission, one_at_a_time = (
+                small if size <= SMALL_BYTES else medium if size <= SLICE_BYTES else large
+            )
             parts = [read]  # the next is the last
             async with admission:
                 self._reads += 1

@@ -8,9 +8,10 @@ from pdmesh.data.device import synchronize
 from pdmesh.data.memory import Memory, allocate_host, page_shape, split_halves
 from pdmesh.data.staging.copier import Copier
 from pdmesh.data.staging.windows import WindowCopy, WindowTable
-from pdmesh.data.transport import SLICE_BYTES
 from pdmesh.errors import LeaseLost
 from pdmesh.layout import KVLayout
+
+COPY_BYTES = 32 << 20  # the most in one copy, each of which waits a few times for the GIL
 
 
 def staging_blocks(layouts: Sequence[KVLayout], pool_blocks: Sequence[int], nbytes: int) -> list[int]:
@@ -40,7 +41,7 @@ class SendStaging:
         self._capacity = capacity
         self._copier = copier
         self._pages: torch.Tensor | None = None
-        self._slice_pages = SLICE_BYTES // layout.page_bytes
+        self._copy_pages = COPY_BYTES // layout.page_bytes
         self._table = WindowTable(capacity)
 
     def allocate(self) -> Memory:
@@ -56,10 +57,10 @@ class SendStaging:
     def apply(self, event: Callable[[WindowTable], None]) -> None:
         """Tell the table of an event, and make the copies that follow. Call it on the copy engine's thread.
 
-        They go a slice at a time, so that a reader fetches one while the next is copied.
+        Each is announced as it ends, so that a reader fetches one while the next is made.
         """
         event(self._table)
-        while copy := self._table.next_copy(self._slice_pages):
+        while copy := self._table.next_copy(self._copy_pages):
             try:
                 self._copy(copy)
             except RuntimeError as error:

@@ -31,6 +31,22 @@ def test_only_time_with_a_read_on_the_link_counts_and_overlapping_reads_count_it
     assert meter.bytes_per_second == pytest.approx(32 * MIB)
 
 
+def test_the_first_reads_to_arrive_give_an_estimate_but_not_a_cancelled_or_failed_one():
+    meter = RateMeter(clock := Clock())
+    with meter.reading(8 * MIB):
+        assert meter.estimate() == 0
+        read(meter, clock, 8 * MIB, 0.5)
+        assert meter.estimate() == 16 * MIB
+    assert meter.estimate() == 32 * MIB
+    for error in (asyncio.CancelledError, TimeoutError):
+        meter = RateMeter(clock)
+        with meter.reading(8 * MIB):
+            with contextlib.suppress(error), meter.reading(8 * MIB):
+                clock.now += 1
+                raise error
+            assert meter.estimate() == 0
+
+
 def test_small_reads_one_hiccup_and_cancelled_reads_do_not_make_a_link_slow():
     meter = RateMeter(clock := Clock())
     read(meter, clock, 64 * MIB, 0.0625)

@@ -95,7 +95,7 @@ async def test_a_load_that_can_have_no_thread_fails_at_once_and_names_the_limit(
 
     def short_of_threads(link, *arguments):  # it has one to connect with, and can start none for large reads
         init(link, *arguments)
-        link._large._start_thread = no_thread
+        link._medium._start_thread = no_thread
         links.append(link)
 
     def no_thread():

@@ -39,3 +39,11 @@ def test_every_wanted_page_arrives_and_none_is_read_early(events, start, stop, m
         assert arrived[:, start : schedule.consumed].all()
     assert schedule.finished
     assert arrived.sum() == arrived[:, start:stop].size
+
+
+def test_the_backlog_is_what_is_ready_and_named_but_not_taken():
+    schedule = SliceSchedule(3, range(2, 8))
+    schedule.ready = [9, 5, 1]
+    assert (schedule.backlog(9), schedule.backlog(4)) == (6 + 3, 2 + 2)
+    schedule.take(4)
+    assert schedule.backlog(9) == 2 + 3
