@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
 log = logging.getLogger(__name__)
@@ -94,3 +95,32 @@ async def run_all(works: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
     if tasks.failure:
         raise tasks.failure
     return [task.result() for task in spawned]
+
+
+async def merged(*streams: AsyncIterator[T]) -> AsyncGenerator[T, None]:
+    """Yield the items of `streams` as they come, and then raise the first failure, which stops them all.
+
+    Items that the caller has yet to take are kept, so it is for short streams. Closing it stops them too.
+    """
+    items: deque[T] = deque()
+    changed = asyncio.Event()
+    tasks = Tasks(fail_fast=True, on_done=changed.set)
+
+    async def drain(stream: AsyncIterator[T]) -> None:
+        async for item in stream:
+            items.append(item)
+            changed.set()
+
+    try:
+        for stream in streams:
+            tasks.spawn(drain(stream))
+        while items or len(tasks):
+            if items:
+                yield items.popleft()
+            else:
+                changed.clear()
+                await changed.wait()
+    finally:
+        await tasks.close()
+    if tasks.failure:
+        raise tasks.failure

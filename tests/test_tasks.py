@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from pdmesh.tasks import Tasks, run_all
+from pdmesh.tasks import Tasks, merged, run_all
 
 
 async def fail(message="first"):
@@ -59,3 +59,31 @@ async def test_run_all_ends_only_after_all_its_work(cancelled):
     with pytest.raises(asyncio.CancelledError if cancelled else ValueError):
         await running
     assert running.cancelling() == int(cancelled)
+
+
+async def test_merged_streams_give_what_came_before_a_failure_and_stop_each_other():
+    stopping, may_stop, seen = asyncio.Event(), asyncio.Event(), []
+    may_stop.set()
+
+    async def endless():
+        yield "a"
+        await slow_to_stop(stopping, may_stop)
+
+    async def failing():
+        yield "b"
+        await fail()
+
+    async def take_all():
+        async for item in merged(endless(), failing()):
+            seen.append(item)
+
+    with pytest.raises(ValueError, match="first"):
+        await take_all()
+    assert seen == ["a", "b"]
+    assert stopping.is_set()
+
+    stopping.clear()
+    items = merged(endless())
+    assert await anext(items) == "a"
+    await items.aclose()
+    assert stopping.is_set()

@@ -24,6 +24,7 @@ from pdmesh.connector.owner.offer import OwnerContext
 from pdmesh.connector.owner.service import Owner
 from pdmesh.connector.reader.context import ReaderContext
 from pdmesh.connector.reader.load import Loaded, Reader
+from pdmesh.connector.reader.notices import RelayedNotices
 from pdmesh.connector.reader.owners import LinkReport, RemoteOwners
 from pdmesh.connector.reader.roster import Manifests
 from pdmesh.connector.transports import TRANSPORTS, Transports
@@ -171,6 +172,7 @@ class ConnectorCore:
         timeout: float | None = None,
         offer_timeout: float | None = None,
         after: After = "stream",
+        notices: RelayedNotices | None = None,
     ) -> Coroutine[Any, Any, Loaded]:
         """Make a load, to be awaited on the connector's loop. Any thread may call this.
 
@@ -185,7 +187,9 @@ class ConnectorCore:
 
         async def run() -> Loaded:
             self.check_open()
-            return await self._reader.load(manifest, into, skip, seconds, offer_timeout, kernels_done)
+            return await self._reader.load(
+                manifest, into, skip, seconds, offer_timeout, kernels_done, notices
+            )
 
         return run()
 

@@ -91,6 +91,13 @@ class Owner:
         """The lease check of a transport. It runs on the transport's threads."""
         return self._open_offer(lease).groups[self._names[group]].leased(layers, positions, staged=staged)
 
+    async def notices(self, lease: Lease) -> AsyncGenerator[protocol.Ready, None]:
+        """What `follow` would answer for a lone pool, for a caller that sends it in a call of its own."""
+        offer = self._open_offer(lease.manifest.lease)
+        async with contextlib.aclosing(offer.notices(offer.group(""))) as notices:
+            async for notice in notices:
+                yield notice
+
     def end(self, record: LeaseRecord, outcome: Outcome) -> None:
         self.table.end(record, outcome, self._loop.time())
         self._close_if_ended(record)

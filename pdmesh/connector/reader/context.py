@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from pdmesh.config.schema import TransferConfig
 from pdmesh.connector.ranks import Layouts
+from pdmesh.connector.reader.notices import RelayedNotices
 from pdmesh.connector.reader.owners import RemoteOwners
 from pdmesh.control.endpoint import Endpoint
 from pdmesh.data.plan import Blocks
@@ -35,3 +36,4 @@ class LoadSpec:
     nbytes: int
     deadline: float  # on the loop's clock
     offer_timeout: float | None
+    notices: RelayedNotices | None = None  # only for one manifest, of a lone pool

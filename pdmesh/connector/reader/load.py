@@ -13,6 +13,7 @@ from pdmesh.connector.arguments import BlockLists, Skips, block_lists, seconds, 
 from pdmesh.connector.protocol import Reason
 from pdmesh.connector.reader.context import LoadSpec, ReaderContext
 from pdmesh.connector.reader.hold import hold
+from pdmesh.connector.reader.notices import RelayedNotices
 from pdmesh.connector.reader.rank_load import RankLoad
 from pdmesh.connector.reader.roster import Manifests, Roster
 from pdmesh.connector.reader.shares import OwnerShare, assign_shares
@@ -58,6 +59,7 @@ class Reader:
         timeout: float,
         offer_timeout: float | None,
         kernels_done: DeviceEvent | None,
+        notices: RelayedNotices | None = None,
     ) -> Loaded:
         """Fill `into`, but only after `kernels_done`. Even a call that is invalid releases each manifest."""
         loop = asyncio.get_running_loop()
@@ -75,7 +77,7 @@ class Reader:
             offer_timeout = None if offer_timeout is None else seconds("offer_timeout", offer_timeout)
             blocks = block_lists("into", into, pools, distinct=True)
             nbytes = sum(len(blocks[name]) * pool.layout.block_bytes for name, pool in pools.items())
-            spec = LoadSpec(skip, blocks, nbytes, loop.time() + timeout, offer_timeout)
+            spec = LoadSpec(skip, blocks, nbytes, loop.time() + timeout, offer_timeout, notices)
             async with timer:
                 timer.reschedule(spec.deadline)
                 if kernels_done:

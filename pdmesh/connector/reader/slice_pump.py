@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from collections.abc import AsyncIterator
 from typing import NamedTuple
 
 from pdmesh.connector import protocol
@@ -52,6 +53,7 @@ class SlicePump:
         self._context = context
         self._source = source
         pool = context.pools[source.group]
+        self._relayed = spec.notices
         self._memory = memory_of(pool)
         self._into = spec.into[source.group]
         skip = spec.skip[source.group]
@@ -183,13 +185,19 @@ class SlicePump:
 
     async def _follow(self, run: Run) -> None:
         source, staged = self._source, run.link.staged
+        if self._relayed and not staged:  # they tell of the owner's pool, and not of its staging
+            await self._heed(run, self._relayed.follow())
+            return
         follow = protocol.Follow(source.lease, source.load_id, staged, self._schedule.consumed, source.group)
         if run.link.gathered:
             follow.gather = (self._their_heads.start, self._their_heads.stop)
         with run.peer.open(protocol.FOLLOW, follow) as notices:
-            async for notice in notices:
-                self._ring = range(*notice.ring) if notice.ring else range(0)
-                if len(notice.blocks) != source.layout.layers or (staged and not self._ring):
-                    raise ProtocolError("the owner's notice makes no sense")
-                self._schedule.ready = notice.blocks[self._their_layers.start : self._their_layers.stop]
-                run.changed.set()
+            await self._heed(run, notices)
+
+    async def _heed(self, run: Run, notices: AsyncIterator[protocol.Ready]) -> None:
+        async for notice in notices:
+            self._ring = range(*notice.ring) if notice.ring else range(0)
+            if len(notice.blocks) != self._source.layout.layers or (run.link.staged and not self._ring):
+                raise ProtocolError("the owner's notice makes no sense")
+            self._schedule.ready = notice.blocks[self._their_layers.start : self._their_layers.stop]
+            run.changed.set()

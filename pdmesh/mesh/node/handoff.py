@@ -10,13 +10,21 @@ from msgspec.structs import replace
 from pdmesh.address import Address
 from pdmesh.config import Config
 from pdmesh.connector.core import ConnectorCore
-from pdmesh.connector.manifest import Manifest
 from pdmesh.connector.reader.load import Loaded
+from pdmesh.connector.reader.notices import RelayedNotices
+from pdmesh.control.peer import Replies
 from pdmesh.errors import Error, ProtocolError, with_context
 from pdmesh.mesh.node.handoff_state import HandOffState
 from pdmesh.mesh.node.injection import Injector
 from pdmesh.mesh.node.request import RequestState
-from pdmesh.mesh.protocol.kv_transfer import PREFILL, FirstTokens, PrefillOffer, PrefillRequest
+from pdmesh.mesh.protocol.kv_transfer import (
+    PREFILL,
+    FirstTokens,
+    PrefillOffer,
+    PrefillReady,
+    PrefillReply,
+    PrefillRequest,
+)
 from pdmesh.tasks import Tasks
 
 
@@ -48,7 +56,8 @@ class HandOff:
         self._injector = injector
         self._injected_delay = 0.0  # seconds that the injector added to the transfer
         self._prefill = prefill
-        self._request = request
+        self._request = replace(request, notices=request.needs_kv)
+        self._notices = RelayedNotices()
         self._blocks = blocks
         self._state = state
         self._events: asyncio.Queue[PrefillOffer | FirstTokens | Loaded | Error] = asyncio.Queue()
@@ -72,7 +81,7 @@ class HandOff:
                 break
             match event:
                 case PrefillOffer() if progress.on_manifest():
-                    self._start(partial(self._load, event.manifest.to_manifest()))
+                    self._start(partial(self._load, event))
                 case FirstTokens() if progress.on_first_token(self._now(), event.cached_tokens):
                     state.job.mark_started()
                     self.prefill_rate = event.prefill_rate
@@ -119,10 +128,20 @@ class HandOff:
         async with self._connector.owners.call(self._prefill, PREFILL, request, budget) as (reply, replies):
             await self._on_reply(reply)
             if request.needs_kv:
-                await self._on_reply(await replies.one())
-            await anext(replies, None)  # the lease lasts only as long as the call
+                await self._on_reply(await self._after_notices(replies))
+            await self._after_notices(replies)  # the lease lasts only as long as the call
 
-    async def _on_reply(self, reply: PrefillOffer | FirstTokens) -> None:
+    async def _after_notices(self, replies: Replies[PrefillReply]) -> PrefillReply | None:
+        """Pass notices on to the load, and return the next other reply, or None at the call's end."""
+        async for reply in replies:
+            if not isinstance(reply, PrefillReady):
+                return reply
+            self._notices.put(reply.notice)
+        return None
+
+    async def _on_reply(self, reply: PrefillReply | None) -> None:
+        if reply is None or isinstance(reply, PrefillReady):
+            raise ProtocolError("the call lacks its offer or its first tokens")
         if isinstance(reply, FirstTokens):
             await self._on_first_tokens(reply)
         self._events.put_nowait(reply)
@@ -135,11 +154,12 @@ class HandOff:
             lacking = len(request.prompt) - request.have * self._connector.pool.layout.block_size
             self._injected_delay = await self._injector.transfer(lacking)
 
-    async def _load(self, manifest: Manifest) -> None:
+    async def _load(self, offer: PrefillOffer) -> None:
+        manifest, notices = offer.manifest.to_manifest(), self._notices if offer.notices else None
         timeout = max(self._progress.ends_at - self._now(), 1e-3)
         have = self._request.have  # those may be shared with other requests, and are never written
         with self._state.trace.beside("transfer"):
             done = await self._connector.load(
-                manifest, self._blocks[have:], skip=have, timeout=timeout, after=None
+                manifest, self._blocks[have:], skip=have, timeout=timeout, after=None, notices=notices
             )
         self._events.put_nowait(done)

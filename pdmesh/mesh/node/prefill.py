@@ -1,19 +1,28 @@
 """The prefill role: compute what it lacks of a prompt, and lend the blocks to a decode node."""
 
 from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from functools import partial
 
 from pdmesh.connector.core import ConnectorCore
 from pdmesh.connector.manifest import ManifestMessage
+from pdmesh.connector.owner.lease import Lease
 from pdmesh.control.server import Session
 from pdmesh.engine.engine import Engine
 from pdmesh.engine.job import Job
 from pdmesh.engine.model_thread import OnReady
-from pdmesh.errors import InvalidRequest
+from pdmesh.errors import InvalidRequest, LeaseLost
 from pdmesh.mesh.drain import Lifecycle
 from pdmesh.mesh.node.prefix_fetch import PrefixFetcher, leased
-from pdmesh.mesh.protocol.kv_transfer import FirstTokens, PrefillOffer, PrefillRequest
+from pdmesh.mesh.protocol.kv_transfer import (
+    FirstTokens,
+    PrefillOffer,
+    PrefillReady,
+    PrefillReply,
+    PrefillRequest,
+)
 from pdmesh.pacing import off_loop_if_long
+from pdmesh.tasks import merged
 from pdmesh.tracing import Trace
 
 
@@ -32,10 +41,8 @@ class PrefillRole:
         self._lifecycle = lifecycle
         self._fetcher = fetcher
 
-    async def serve(
-        self, session: Session, request: PrefillRequest
-    ) -> AsyncGenerator[PrefillOffer | FirstTokens, None]:
-        """Offer the prompt's blocks, compute it, and send the first tokens.
+    async def serve(self, session: Session, request: PrefillRequest) -> AsyncGenerator[PrefillReply, None]:
+        """Offer the prompt's blocks, compute it, say what is ready meanwhile, and send the first tokens.
 
         The call lasts as long as its lease, and a caller that cancels, leaves or times out revokes it.
         """
@@ -52,9 +59,26 @@ class PrefillRole:
                     yield await self._compute(job, request, trace)
                     return
                 async with leased(self._connector, blocks, ready=False) as lease:
-                    yield PrefillOffer(ManifestMessage.of(lease.manifest))
-                    yield await self._compute(job, request, trace, lease.mark_ready)
+                    notices = request.notices and not self._connector.transports.always_staged
+                    yield PrefillOffer(ManifestMessage.of(lease.manifest), notices)
+
+                    async def compute() -> AsyncGenerator[PrefillReply, None]:
+                        yield await self._compute(job, request, trace, lease.mark_ready)
+
+                    work = merged(self._notices(lease), compute()) if notices else compute()
+                    async with aclosing(work) as replies:
+                        async for reply in replies:
+                            yield reply
                     await lease.wait()
+
+    async def _notices(self, lease: Lease) -> AsyncGenerator[PrefillReply, None]:
+        try:
+            async with aclosing(self._connector.owner.notices(lease)) as notices:
+                async for notice in notices:
+                    yield PrefillReady(notice)
+        except LeaseLost:
+            if await lease.wait() != "released":  # a caller that needs no block still wants its first tokens
+                raise
 
     def _check_open_ended(self, request: PrefillRequest) -> None:
         """Only an older decode node sends no `max_tokens`, and it counts on this one to know its limit.

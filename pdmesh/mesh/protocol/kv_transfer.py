@@ -5,6 +5,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from pdmesh.connector.manifest import ManifestMessage
+from pdmesh.connector.protocol import Ready
 from pdmesh.control.messages import Method
 from pdmesh.mesh.protocol.messages import Count, Name, Nothing
 from pdmesh.mesh.protocol.token_lists import decode_in_turns
@@ -24,28 +25,37 @@ class PrefillRequest(Struct, frozen=True, omit_defaults=True):
     request_id: Name = ""
     traceparent: Name | None = None
     peer_tokens: Count = 0  # the length of the prefix that `peer` is thought to have
+    notices: bool = False  # the caller takes PrefillReady replies, in place of a `follow` call
 
     @property
     def needs_kv(self) -> bool:
         return self.sampling.max_tokens != 1
 
 
-class PrefillOffer(Struct, frozen=True, tag="offer"):
+class PrefillOffer(Struct, frozen=True, omit_defaults=True, tag="offer"):
     """The first reply to a prefill, if it `needs_kv`: the lease on blocks that are still being computed."""
 
     manifest: ManifestMessage
+    notices: bool = False  # PrefillReady replies follow
+
+
+class PrefillReady(Struct, frozen=True, tag="ready"):
+    """A reply that says how much of the offer is computed. The last may come after the first tokens."""
+
+    notice: Ready
 
 
 class FirstTokens(Struct, frozen=True, tag="first"):
-    """The last reply to a prefill: the tokens that were sampled at the prompt's end."""
+    """The reply that ends a prefill's work: the tokens that were sampled at the prompt's end."""
 
     tokens: list[Token]  # one for each choice
     cached_tokens: Count = 0
     prefill_rate: PrefillRate | None = None
 
 
-PREFILL: Method[PrefillRequest, PrefillOffer | FirstTokens] = Method(
-    "prefill", PrefillRequest, PrefillOffer | FirstTokens, needs_same_kv=True, decode_long=decode_in_turns
+PrefillReply = PrefillOffer | PrefillReady | FirstTokens
+PREFILL: Method[PrefillRequest, PrefillReply] = Method(
+    "prefill", PrefillRequest, PrefillReply, needs_same_kv=True, decode_long=decode_in_turns
 )
 
 

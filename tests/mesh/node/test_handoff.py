@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack
 import pytest
 
 import pdmesh
+from pdmesh.connector.owner.service import Owner
 from pdmesh.request import Sampling
 from tests.mesh.meshes import (
     FOREVER,
@@ -105,3 +106,13 @@ async def test_a_prompt_is_split_only_if_the_decode_node_lacks_enough_of_it(own,
                     await ask(mesh.decode, prompt, max_tokens=max_tokens),
                     cached,
                 )
+
+
+@pytest.mark.parametrize("staged", [False, True])
+async def test_notices_ride_the_prefill_call_unless_the_pool_is_staged(staged, monkeypatch):
+    follows, follow = [], Owner._follow
+    monkeypatch.setattr(Owner, "_follow", lambda *call: follows.append(call) or follow(*call))
+    async with pair(prefill={"transfer.force_staging": staged}) as mesh:
+        result = await asked(mesh.decode, PROMPT, prefill=mesh.prefill.address)
+        assert (result, result.handoff.outcome) == (await ask(mesh.prefill, PROMPT), "split")
+        assert len(follows) == staged
