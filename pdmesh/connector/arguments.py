@@ -18,6 +18,7 @@ from pdmesh.data.pool import KVPool
 from pdmesh.errors import ConfigError, InvalidRequest
 
 BYTES_PER_OBJECT = 128  # a scan of so many bytes costs as much as making and checking one integer
+_INT64 = np.dtype(np.int64)
 
 BlockNumbers = Sequence[int] | NDArray[np.integer[Any]] | torch.Tensor
 # Each is one pool's, or a mapping from groups' names.
@@ -43,14 +44,15 @@ def as_groups(given: Pools) -> dict[str, KVPool]:
     return pools
 
 
-def count(name: str, given: object, least: int = 0) -> int:
-    if isinstance(given, bool) or not isinstance(given, Integral) or int(given) < least:
+def count(name: str, given: Any, least: int = 0) -> int:
+    integral = type(given) is int or (isinstance(given, Integral) and not isinstance(given, bool))
+    if not integral or int(given) < least:
         raise InvalidRequest(f"{name} must be an integer of at least {least}, not {given!r}")
     return int(given)
 
 
 def seconds(name: str, given: object) -> float:
-    if not isinstance(given, Real) or not 0 <= float(given) <= 1e9:
+    if not isinstance(given, float | int | Real) or not 0 <= float(given) <= 1e9:
         raise InvalidRequest(f"{name} must be a finite number of seconds, not {given!r}")
     return float(given)
 
@@ -97,7 +99,7 @@ def skips(given: Skips, pools: Mapping[str, KVPool]) -> dict[str, int]:
 
 
 def _by_group(name: str, given: object, pools: Mapping[str, KVPool]) -> Mapping[str, Any]:
-    if not isinstance(given, Mapping):
+    if isinstance(given, list | np.ndarray) or not isinstance(given, Mapping):  # the second test is slow
         if "" not in pools:
             raise InvalidRequest(f"`{name}` must be a mapping from the groups {', '.join(map(repr, pools))}")
         return {"": given}
@@ -119,6 +121,8 @@ def snapshots(given: BlockLists) -> BlockLists:
 
 def _snapshot(given: Any) -> list[Any] | Blocks:
     """A copy of a flat array or tensor of integers as an array, and of anything else as a list."""
+    if type(given) is np.ndarray and given.dtype is _INT64 and given.ndim == 1 and len(given) <= SHORT:
+        return given.copy()
     if isinstance(given, torch.Tensor) and given.dtype in (torch.int32, torch.int64):
         given = given.numpy(force=True)
     if (

@@ -30,7 +30,7 @@ from pdmesh.connector.reader.roster import Manifests
 from pdmesh.connector.transports import TRANSPORTS, Transports
 from pdmesh.control.endpoint import Endpoint
 from pdmesh.control.keys import Secrets
-from pdmesh.data.device import After, check_after, event_for
+from pdmesh.data.device import After, check_after, event_for, is_gpu
 from pdmesh.data.plan import Blocks
 from pdmesh.data.pool import KVPool
 from pdmesh.errors import Error, InvalidRequest
@@ -83,6 +83,7 @@ class ConnectorCore:
             ReaderContext(self.pools, endpoint.hello.layouts, endpoint, self.owners, config, self.bytes_read)
         )
         self._device = next(iter(self.pools.values())).device
+        self._on_gpu = is_gpu(self._device)
         self._server = endpoint.server
         self._config = config
         self._listen = listen
@@ -182,7 +183,7 @@ class ConnectorCore:
             check_after(after, self._device)
         except InvalidRequest as error:
             return self._refuse_load(manifest, error)
-        kernels_done = event_for(after, self._device)
+        kernels_done = event_for(after, self._device) if self._on_gpu else None
         seconds = self._config.timeout_seconds if timeout is None else timeout
 
         async def run() -> Loaded:

@@ -13,6 +13,7 @@ from pdmesh.data.plan import Blocks
 
 MAX_ATTACHMENT_BYTES = 1 << 20
 LAST_POSITION = 2**31 - 1
+_LITTLE_ENDIAN = np.dtype("<i8")
 CRC_WORDS = 640  # zlib gives up the GIL for more than 5 KiB, and beside a busy thread that costs 5 ms
 
 Position = Annotated[int, Meta(ge=0, lt=LAST_POSITION + 1)]
@@ -111,7 +112,7 @@ def digest(groups: Mapping[str, Blocks]) -> int:
     for name in sorted(groups):
         if name:
             crc = zlib.crc32(f"{name}\0{len(groups[name])}\0".encode(), crc)
-        words = groups[name].astype("<i8", copy=False).data
+        words = groups[name].astype(_LITTLE_ENDIAN, copy=False).tobytes()
         for start in range(0, len(words), CRC_WORDS):
             crc = zlib.crc32(words[start : start + CRC_WORDS], crc)
     return crc

@@ -30,6 +30,7 @@ MIN_SPLICE_RATE = 1e9  # bytes a second; any slower, and a copy costs less than 
 MAX_SPLICE_LAG = 0.008  # seconds behind that rate, at which a sender turns to copying
 COPY_SECONDS = 1.0  # before it tries to splice again
 
+_IOVEC = struct.Struct("QQ")
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc_with_gil = ctypes.PyDLL(None, use_errno=True)  # for calls that are short and cannot block
 
@@ -121,7 +122,7 @@ def _in_messages(runs: Runs, call: Callable[[object, int], int]) -> list[int]:
 
 
 def _one_message(runs: Runs) -> object:
-    return ctypes.byref(_MsgHdr(None, 0, runs.ctypes.data, len(runs)))
+    return ctypes.byref(_MsgHdr(None, 0, _address(runs), len(runs)))
 
 
 def _first_gap(runs: Runs, moved: list[int]) -> int | None:
@@ -196,9 +197,23 @@ def read_process(pid: int, theirs: Runs, ours: Runs) -> None:
     """Copy paired runs out of another process. No call takes more than IOV_MAX of them."""
     for first in range(0, len(ours), IOV_MAX):
         remote, local = theirs[first : first + IOV_MAX], ours[first : first + IOV_MAX]
-        copied = _process_vm_readv(pid, local.ctypes.data, len(local), remote.ctypes.data, len(remote), 0)
+        copied = _process_vm_readv(pid, _address(local), len(local), _address(remote), len(remote), 0)
         if copied != total_bytes(local):
             raise OSError(errno.EFAULT, "part of the peer's memory is gone")
+
+
+def read_bytes(pid: int, address: int, nbytes: int) -> bytes:
+    """A few bytes of another process."""
+    found = ctypes.create_string_buffer(nbytes)
+    local, remote = _IOVEC.pack(ctypes.addressof(found), nbytes), _IOVEC.pack(address, nbytes)
+    if _process_vm_readv(pid, local, 1, remote, 1, 0) != nbytes:
+        raise OSError(errno.EFAULT, "part of the peer's memory is gone")
+    return found.raw
+
+
+def _address(runs: Runs) -> int:
+    """`runs.ctypes.data`, at a tenth of the cost."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(runs))
 
 
 def run_of(buffer: np.ndarray) -> Runs:
@@ -245,7 +260,7 @@ class Sender:
     def _splice(self, runs: Runs, pipe: Pipe, pipes: PipePool) -> int:
         """Send through `pipe` until the reader stalls, and return it to `pipes`. Returns the bytes sent."""
         try:
-            left = taken = _vmsplice(pipe.into, runs.ctypes.data, min(IOV_MAX, len(runs)), 0)
+            left = taken = _vmsplice(pipe.into, _address(runs), min(IOV_MAX, len(runs)), 0)
         except OSError:  # memory that cannot be pinned, such as a driver's mapping
             pipes.give_back(pipe)
             self._pipes = None

@@ -1,4 +1,4 @@
-"""Transfer plans: block lists turned into merged byte ranges, with no Python loop per piece.
+"""Transfer plans: block lists turned into merged byte ranges, with no Python loop over many pieces.
 
 Both ends of a read walk the same logical bytes in the same order: layer by layer, block by block, and inside
 a page in the source's `Order`. So pools with unlike strides exchange the right bytes, and pools with like
@@ -9,6 +9,8 @@ takes 5 ms to get it back. So a plan is made in batches of that size, unless it 
 """
 
 import math
+import operator
+import struct
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass
 from functools import cached_property, lru_cache, partial, reduce
@@ -28,6 +30,7 @@ HALF: Axis = 1
 ROW: Axis = 2
 ADDRESSES = range(2**62)  # sums of two stay inside int64
 BATCH = 499  # pieces: with the one edge more that `_merge` adds, the most for which numpy keeps the GIL
+FEW = 128  # pieces: up to so many, a Python loop is quicker than numpy's first few calls
 MAX_BATCHED = 1 << 16  # pieces: a longer plan would keep the GIL from other threads for milliseconds
 
 
@@ -112,6 +115,7 @@ class Walk(NamedTuple):
     addresses: NDArray[np.int64]  # [layer, 1, piece]
     lengths: NDArray[np.int64] | int
     block_strides: NDArray[np.int64] | int
+    listed: list[list[int]] | None = None  # `addresses` as [layer][piece], if they are few
 
 
 class UnevenWalk(NamedTuple):
@@ -150,14 +154,18 @@ def paired_runs(source: Pages, into: Pages) -> tuple[Runs, Runs]:
     if source.geometry.v:
         walks = _uneven_walks(sides, order)
     else:
-        piece = min(int(side.geometry.walk(side.heads, order, 0).lengths) for side in sides)
-        walks = [side.geometry.walk(side.heads, order, piece) for side in sides]
+        walks = [side.geometry.walk(side.heads, order, 0) for side in sides]
+        if walks[0].lengths != walks[1].lengths:
+            piece = min(int(walk.lengths) for walk in walks)
+            walks = [side.geometry.walk(side.heads, order, piece) for side in sides]
     theirs, ours = _plan(sides, walks)
     return theirs, ours
 
 
 def total_bytes(runs: Runs) -> int:
     lengths = runs[:, 1]
+    if len(runs) <= FEW:
+        return sum(lengths.tolist())
     if len(runs) > MAX_BATCHED:
         return int(lengths.sum())
     return sum(int(np.add.reduce(lengths[at : at + BATCH])) for at in range(0, len(runs), BATCH))
@@ -167,6 +175,8 @@ def _plan(sides: Sequence[Pages], walks: Sequence[Walk]) -> list[Runs]:
     """The runs of each side. Every layer has the same ones but for its base, so blocks are merged once."""
     layers, blocks, pieces = len(sides[0].layers), len(sides[0].blocks), walks[0].addresses.shape[-1]
     total = layers * blocks * pieces
+    if total <= FEW and (plans := _plan_few(sides, walks)):
+        return plans
     limit = BATCH if pieces <= BATCH and total <= MAX_BATCHED else total
     steps = [_step(walk) for walk in walks] if blocks > 1 and pieces == 1 else [0]
     batches = []  # of runs of blocks: the first block of each on every side, and their lengths
@@ -193,6 +203,24 @@ def _plan(sides: Sequence[Pages], walks: Sequence[Walk]) -> list[Runs]:
     return plans
 
 
+def _plan_few(sides: Sequence[Pages], walks: Sequence[Walk]) -> list[Runs]:
+    """`_plan` for a few pieces of one size. It gives nothing if any might merge."""
+    plans = []
+    for (_, layers, blocks, _), (_, length, stride, listed) in zip(sides, walks, strict=True):
+        offsets = [block * stride for block in blocks.tolist()]
+        if not listed or (len(offsets) > 1 and length in map(operator.sub, offsets[1:], offsets)):
+            return []
+        rows = listed[layers.start : layers.stop]
+        vector = [length] * (2 * len(rows) * len(offsets) * len(listed[0]))
+        vector[::2] = [address + offset for row in rows for offset in offsets for address in row]
+        try:
+            packed = bytearray(struct.pack(f"{len(vector)}q", *vector))
+        except struct.error:  # a peer's geometry may lead out of range, and then the system call refuses
+            return []
+        plans.append(np.ndarray((len(vector) // 2, 2), np.int64, packed))
+    return plans
+
+
 def _walk(geometry: Geometry, heads: range, order: Order, piece: int) -> Walk:
     """Cut these heads into pieces of `piece` bytes; with 0, the largest that are contiguous in `order`."""
     sizes = (len(heads), geometry.shape[HALF], geometry.shape[ROW])
@@ -208,7 +236,9 @@ def _walk(geometry: Geometry, heads: range, order: Order, piece: int) -> Walk:
     )
     head, half, row = (index[order.index(axis)] for axis in (HEAD, HALF, ROW))
     within = (head + heads.start) * geometry.head_stride + row * geometry.row_stride
-    return Walk(geometry.base_array[:, None, half] + within, piece, geometry.block_stride)
+    addresses = geometry.base_array[:, None, half] + within
+    listed = addresses[:, 0].tolist() if len(within) <= FEW else None
+    return Walk(addresses, piece, geometry.block_stride, listed)
 
 
 def _uneven_walk(geometry: Geometry, heads: range, order: Order) -> UnevenWalk:

@@ -118,7 +118,7 @@ class ShmTransport(Transport[ShmHandshakeRequest, ShmHandshakeReply]):
         if (reply.slots_address or 0) not in ADDRESSES or reply.mailbox[:1] not in (b"", b"\0"):
             raise ProtocolError("the peer's shm handshake has bad slots, or a bad mailbox")
         try:
-            found = _read_bytes(reply.pid, reply.proof_address, PROOF_BYTES)
+            found = iovec.read_bytes(reply.pid, reply.proof_address, PROOF_BYTES)
         except OSError as error:
             raise Unavailable(f"cannot read process {reply.pid}: {error.strerror}; {HOW_TO_ALLOW}") from None
         if found != reply.proof:
@@ -199,7 +199,7 @@ class _ShmLink(ThreadedLink):
         iovec.read_process(self._owner.pid, remote, local)
 
     def _peek(self, offset: int, nbytes: int) -> bytes:
-        return _read_bytes(self._owner.pid, (self._owner.slots_address or 0) + offset, nbytes)
+        return iovec.read_bytes(self._owner.pid, (self._owner.slots_address or 0) + offset, nbytes)
 
     def _release(self, confirmation: Confirmation) -> Verdict:
         sent = self._mailbox.send(self._owner.mailbox, self._owner.proof, confirmation.release)
@@ -210,16 +210,10 @@ def probe() -> str:
     """This host's identity, if it has the call at all. Whether a peer may be read shows only on trying."""
     own = np.zeros(PROOF_BYTES, dtype=np.uint8)
     try:
-        _read_bytes(os.getpid(), own.ctypes.data, PROOF_BYTES)
+        iovec.read_bytes(os.getpid(), own.ctypes.data, PROOF_BYTES)
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     except OSError as error:
         raise Unavailable(
             f"process_vm_readv does not work here ({error.strerror}): it needs Linux, and a container "
             "profile that allows it"
         ) from None
-
-
-def _read_bytes(pid: int, address: int, nbytes: int) -> bytes:
-    found = np.zeros(nbytes, dtype=np.uint8)
-    iovec.read_process(pid, np.array([[address, nbytes]], dtype=np.int64), iovec.run_of(found))
-    return found.tobytes()

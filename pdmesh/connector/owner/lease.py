@@ -37,7 +37,7 @@ class Lease:
     @property
     def outcome(self) -> Outcome | None:
         """What `wait` would return, or None while the blocks are still held."""
-        return self._offer.freed.result() if self._offer.freed.done() else None
+        return self._offer.freed.outcome
 
     @property
     def arrived(self) -> int:
@@ -116,15 +116,14 @@ class Lease:
 
     async def wait(self) -> Outcome:
         """Wait until the blocks are yours again: "released", "expired" or "cancelled"."""
-        return self.outcome or await asyncio.wrap_future(self._offer.freed)
+        return await self._offer.freed.wait()
 
     def wait_sync(self, timeout: float | None = None) -> Outcome:
         """`wait`, from any thread but the connector's."""
         check_may_block(self._offer.loop, "wait_sync")
-        try:
-            return self._offer.freed.result(timeout)
-        except TimeoutError:
-            raise Timeout(f"the lease is still open after {timeout} s") from None
+        if outcome := self._offer.freed.wait_sync(timeout):
+            return outcome
+        raise Timeout(f"the lease is still open after {timeout} s")
 
     async def wait_for_reader(self) -> bool:
         """Return True once a reader has arrived, or False if the lease ends first."""

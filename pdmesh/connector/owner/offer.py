@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pdmesh.connector import protocol
 from pdmesh.connector.block_list import pack
 from pdmesh.connector.gathering import Gathering
+from pdmesh.connector.owner.ending import Ending
 from pdmesh.connector.owner.gathered_load import GatheredLoad, ready_in
 from pdmesh.connector.owner.lease_table import LeaseRecord, Outcome
 from pdmesh.connector.owner.offered_group import OfferedGroup
@@ -76,7 +77,7 @@ class Offer:
         self.loop = asyncio.get_running_loop()
         self.timer: asyncio.TimerHandle | None = None
         self.on_complete: Callable[[], None] | None = None  # called by a mark, on any thread
-        self.freed: Future[Outcome] = shared_future()
+        self.freed = Ending()
         self.groups: dict[str, OfferedGroup] = {}
         for index, (name, pool) in enumerate(context.pools.items()):
             ready = [0] * pool.layout.layers
@@ -85,7 +86,7 @@ class Offer:
                 ready,
                 self._notify,
                 self._on_error,
-                context.always_staged(),
+                bool(context.send_staging) and context.always_staged(),
                 record.readers or 1,
             )
             staging = context.send_staging[index] if context.send_staging else None
@@ -93,6 +94,7 @@ class Offer:
 
         self._device = next(iter(context.pools.values())).device
         self._copies = CopyQueue(context.copier, self._on_fault) if context.copier else None
+        self._digest: int | None = None
         self._failure: Error | None = None
         self._followers: set[asyncio.Event] = set()
         self._first_reader: Future[bool] | None = None  # made only if someone waits for it
@@ -110,7 +112,10 @@ class Offer:
         return self.groups[name]
 
     def digest(self) -> int:
-        return protocol.digest({name: group.blocks for name, group in self.groups.items()})
+        """Of its block lists. The offer must be sealed."""
+        if self._digest is None:
+            self._digest = protocol.digest({name: group.blocks for name, group in self.groups.items()})
+        return self._digest
 
     def mark_ready(
         self, marks: Mapping[str, tuple[int, int]] | None = None, *, after: After
@@ -261,9 +266,9 @@ class Offer:
             self._closed = True
         self.announce_arrival()
         if earlier := self._after_marks(lambda: None):
-            earlier.add_done_callback(lambda _: self.freed.set_result(outcome))
+            earlier.add_done_callback(lambda _: self.freed.set(outcome))
         else:
-            self.freed.set_result(outcome)
+            self.freed.set(outcome)
 
     async def _coalesced(
         self, group: OfferedGroup, progress: Callable[[], Ready]

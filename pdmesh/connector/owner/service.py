@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import functools
-import secrets
+import os
 from collections.abc import AsyncGenerator, Mapping
 
 from pdmesh.connector import protocol
@@ -54,7 +54,7 @@ class Owner:
         growing: bool,
         attachment: bytes | None,
     ) -> tuple[Offer, Lease]:
-        record = self.table.grant(secrets.token_hex(16), key=key, readers=readers, now=self._loop.time())
+        record = self.table.grant(os.urandom(16).hex(), key=key, readers=readers, now=self._loop.time())
         offer = Offer(
             record,
             blocks,

@@ -43,6 +43,7 @@ class Reader:
     def __init__(self, context: ReaderContext) -> None:
         self._context = context
         self._loads: dict[asyncio.Timeout, asyncio.Future[None]] = {}  # each one's timer, and its end
+        self._all_from_one = assign_shares(context.layouts, {0: context.layouts})
         self._releases = Tasks()
         self._holds = Tasks()
         self._closing = False
@@ -133,15 +134,18 @@ class Reader:
 
     async def _read(self, roster: Roster, spec: LoadSpec) -> list[RankLoad]:
         """Read from the owners that hold our layers and heads, all at once. Returns them, in order."""
-        await roster.meet(check_links=bool(spec.nbytes))
-        try:
-            shares = assign_shares(self._context.layouts, roster.met)
-        except Mismatch as error:
-            raise roster.ranks[0].named(error) from None
+        if len(roster.ranks) == 1 and roster.ranks[0].is_like_us():
+            shares = self._all_from_one
+        else:
+            await roster.meet(check_links=bool(spec.nbytes))
+            try:
+                shares = assign_shares(self._context.layouts, roster.met)
+            except Mismatch as error:
+                raise roster.ranks[0].named(error) from None
         needed = {index: roster.ranks[index] for index in sorted(shares)}
         ranks = list(needed.values())
         done = await self._read_short(ranks, shares, spec)
-        if any(rank.keyed for rank in ranks):
+        if not done and any(rank.keyed for rank in ranks):
             await _find_all(ranks, spec)
             done = await self._read_short(ranks, shares, spec)
         # Only now, since an owner remembers a release that comes before its offer for just a lease's time.

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 from pdmesh.address import Address
 from pdmesh.config.schema import TransferConfig
 from pdmesh.connector.reader.health import FIRST_PROBE_SECONDS, LinkHealth
-from pdmesh.connector.reader.links import LinkPool, PooledLink, was_silence
+from pdmesh.connector.reader.links import LinkPool, was_silence
 from pdmesh.connector.transports import Transports
 from pdmesh.control.endpoint import Endpoint
 from pdmesh.control.messages import Method, Request, Response
@@ -87,13 +87,12 @@ class RemoteOwners:
         if health.why_down and not (epoch and health.epoch and epoch != health.epoch):
             raise Unavailable(f"the link is down: {health.why_down}", peer=str(address), stage="link")
 
-    def open_route(self, address: Address) -> tuple[Peer, PooledLink] | None:
-        """The control connection and the best link, if both are open and a load may use them."""
+    def open_peer(self, address: Address) -> Peer | None:
+        """The control connection, if it is open and the link is not down."""
         remote = self._remotes.get(address)
         if not (remote and remote.peer) or remote.peer.failure or remote.health.why_down:
             return None
-        link = self.links.settled(remote.peer)
-        return (remote.peer, link) if link else None
+        return remote.peer
 
     def raise_if_silent(self, peer: Peer) -> None:
         """For a call outside `with_peer` that has failed: another try would only wait as long again."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TypeVar
@@ -15,12 +16,13 @@ from pdmesh.connector.ranks import Layouts
 from pdmesh.connector.reader.context import LoadSpec, ReaderContext
 from pdmesh.connector.reader.lease_pump import LeasePump, keep_alive
 from pdmesh.connector.reader.links import PooledLink
-from pdmesh.connector.reader.owners import MAX_ATTEMPTS
+from pdmesh.connector.reader.owners import MAX_ATTEMPTS, MAX_OWNERS
 from pdmesh.connector.reader.shares import OwnerShare
 from pdmesh.control.peer import Peer
 from pdmesh.data.slots import LEASE_BYTES, key_hash, lease_token
 from pdmesh.data.transport import Confirmation, Verdict
 from pdmesh.errors import (
+    ConfigError,
     Error,
     InvalidRequest,
     LeaseLost,
@@ -36,6 +38,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 REMEMBERED_RELEASES = 4096
+_parse = functools.lru_cache(maxsize=MAX_OWNERS)(Address.parse)
 
 
 class RankLoad:
@@ -55,7 +58,6 @@ class RankLoad:
         self.layouts: Layouts = _layouts_in(manifest)  # for a key, empty until the owner's hello
         self.neighbours_suffice = True  # see Roster
         self._context = context
-        self._parsed: Address | None = None
         self._listed = listed  # how many manifests the call was given
         self._pump: LeasePump | None = None
         self._may_gather = True
@@ -76,8 +78,22 @@ class RankLoad:
 
     def open_route(self) -> tuple[Peer, PooledLink] | None:
         """The open connection and link to an owner that has these layouts. A link proves that KV agrees."""
-        route = self._context.owners.open_route(self._parsed_address())
-        return route if route and route[0].hello.layouts == self.layouts else None
+        owners = self._context.owners
+        peer = owners.open_peer(self._parsed_address())
+        link = owners.links.settled(peer) if peer and peer.hello.layouts == self.layouts else None
+        return (peer, link) if peer and link else None
+
+    def is_like_us(self) -> bool:
+        """Whether the owner is connected, and has our own layouts. If so, it needs no greeting."""
+        try:
+            peer = self._context.owners.open_peer(self._parsed_address())
+        except ConfigError:  # a bad address, which the greeting or the read will name
+            return False
+        if not peer or peer.hello.layouts != self._context.layouts:
+            return False
+        if self.keyed and self.manifest.key is not None:
+            self.layouts = peer.hello.layouts
+        return self.layouts == peer.hello.layouts
 
     def adopt(self, entry: bytes | None) -> bool:
         """Take the whole manifest from the key's entry in the owner's slots. Says whether there was one."""
@@ -254,8 +270,7 @@ class RankLoad:
 
     def _parsed_address(self) -> Address:
         """It is parsed late, so that one bad address does not keep the other manifests from their release."""
-        self._parsed = self._parsed or Address.parse(self.address)
-        return self._parsed
+        return _parse(self.address) if isinstance(self.address, str) else Address.parse(self.address)
 
     def _check_link(self) -> None:
         self._context.owners.check(self._parsed_address(), self.manifest.epoch)

@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import functools
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from pdmesh.address import Address
 from pdmesh.config.schema import TransferConfig
@@ -24,6 +25,8 @@ from pdmesh.data.tcp.wire import (
 )
 from pdmesh.data.transport import Confirmation, Cutoff, Read, ThreadedLink, Verdict
 from pdmesh.errors import LeaseLost, ProtocolError, Unavailable
+
+T = TypeVar("T")
 
 
 class TcpLink(ThreadedLink):
@@ -69,33 +72,66 @@ class TcpLink(ThreadedLink):
         return await self._on_thread(lambda cutoff: self._confirm(confirmation, cutoff), 0)
 
     async def read_and_confirm(self, read: Read, confirmation: Confirmation) -> Verdict:
-        def job(cutoff: Cutoff) -> Verdict:
-            self._read(read, cutoff)
+        def confirm(entry: bytes | None, cutoff: Cutoff) -> Verdict:
+            _raise_if_lost(entry)
             return self._confirm(confirmation, cutoff)
 
-        return await self._on_thread(job, read.into.nbytes)
+        return await self._fetch_at_once(read.lease.encode(), read, confirm)
 
     async def read_by_key(self, read: Read, key: bytes) -> bytes | None:
-        return await self._on_thread(lambda cutoff: self._fetch(BY_KEY + key, read, cutoff), read.into.nbytes)
+        return await self._fetch_at_once(BY_KEY + key, read, lambda entry, _: entry)
 
     def _read(self, read: Read, cutoff: Cutoff) -> None:
-        if self._fetch(read.lease.encode(), read, cutoff) is None:
-            raise LeaseLost("the lease is no longer open")
+        _raise_if_lost(self._fetch(self._page_request(read.lease.encode(), read), read, cutoff))
 
-    def _fetch(self, name: bytes, read: Read, cutoff: Cutoff) -> bytes | None:
-        """Read from the lease with this name. Returns the entry of a key, and None if there is no lease."""
+    async def _fetch_at_once(self, name: bytes, read: Read, then: Callable[[bytes | None, Cutoff], T]) -> T:
+        """`_fetch` and `then`, on a thread. On an idle link the owner is asked first, while that wakes."""
+        request = self._page_request(name, read)
+        asked = self._ask_if_idle(request)
+
+        def job(cutoff: Cutoff) -> T:
+            return then(self._fetch(request, read, cutoff, asked.pop() if asked else None), cutoff)
+
+        try:
+            return await self._on_thread(job, read.into.nbytes)
+        finally:
+            if asked:  # the job never ran, and the answer is not for the next read to find
+                self._discard(asked.pop())
+
+    def _ask_if_idle(self, request: bytes) -> list[socket.socket]:
+        """Send a request from the event loop, which cannot block on an idle connection. Gives that, if any."""
+        if self.broken or len(self._idle) < len(self._sockets):
+            return []
+        try:
+            sock = self._idle.pop()
+        except IndexError:
+            return []
+        try:
+            iovec.send_brief(sock, request)
+        except OSError:  # its reading thread will fail too, and break the link
+            interrupt(sock)
+        return [sock]
+
+    def _page_request(self, name: bytes, read: Read) -> bytes:
         layers, positions, heads = read.layers, read.positions, read.heads
         bounds = (layers.start, layers.stop, positions.start, positions.stop, heads.start, heads.stop)
         if read.group >= len(self._orders):
             raise ProtocolError("the owner has no such group")
+        return self._request(name, bounds, read.group)
+
+    def _fetch(
+        self, request: bytes, read: Read, cutoff: Cutoff, asked: socket.socket | None = None
+    ) -> bytes | None:
+        """Fill `read.into`. Returns None if there is no such lease, and for a key its entry."""
         entry = b""
-        sock = self._take_connection(cutoff)
+        sock = asked or self._take_connection(cutoff)
         with self._using(sock, cutoff):
-            iovec.send_brief(sock, self._request(name, bounds, read.group))
+            if not asked:
+                iovec.send_brief(sock, request)
             into = runs(read.into, self._orders[read.group])  # while the owner plans its side
             status = _receive(sock, 1)
             if status == OK:
-                if name.startswith(BY_KEY):
+                if request.startswith(BY_KEY):
                     entry = _receive(sock, *ENTRY_HEADER.unpack(_receive(sock, ENTRY_HEADER.size)))
                 iovec.receive(sock, into)
         self._idle.append(sock)
@@ -134,11 +170,15 @@ class TcpLink(ThreadedLink):
             raise TimeoutError(f"no byte came for {self._silence_seconds:g} s") from None
         finally:
             if cutoff.fired:
-                with self._lock:
-                    self._sockets.remove(sock)
-                    sock.close()
-                self._small.try_submit(self._replace_connection)
+                self._discard(sock)
                 raise ConnectionAbortedError("the read was cancelled")
+
+    def _discard(self, sock: socket.socket) -> None:
+        with self._lock:
+            self._sockets.remove(sock)
+            sock.close()
+        if not self.broken:
+            self._small.try_submit(self._replace_connection)
 
     def _replace_connection(self) -> None:
         """No load waits for this. So a silent port is noticed even if every load gives up before then."""
@@ -157,6 +197,11 @@ class TcpLink(ThreadedLink):
         finally:
             for sock in self._sockets:
                 sock.close()
+
+
+def _raise_if_lost(fetched: bytes | None) -> None:
+    if fetched is None:
+        raise LeaseLost("the lease is no longer open")
 
 
 def _receive(sock: socket.socket, nbytes: int) -> bytes:
