@@ -12,7 +12,7 @@ from pdmesh.connector.owner.lease_table import Outcome
 class Ending:
     """A lease's outcome, once it is set. Unlike a Future, it costs nothing until someone waits.
 
-    A waiter joins before it looks at `outcome`, and `set` stores that before it wakes them, so none is missed.
+    A waiter joins before it looks at `outcome`, and `set` stores that before it wakes any. None is missed.
     """
 
     def __init__(self) -> None:

@@ -99,7 +99,7 @@ class TcpLink(ThreadedLink):
                 self._discard(asked.pop())
 
     def _ask_if_idle(self, request: bytes) -> list[socket.socket]:
-        """Send a request from the event loop, which cannot block on an idle connection. Gives that, if any."""
+        """Send a request from the event loop, if the link is idle. Gives its connection, or nothing."""
         if self.broken or len(self._idle) < len(self._sockets):
             return []
         try:
