@@ -123,7 +123,7 @@ class Metrics:
         self.end_to_end.observe(seconds)
         self.prompt_tokens += last.usage.prompt_tokens
         handoff = last.handoff
-        if handoff and handoff.transport in TRANSPORTS:
+        if handoff and handoff.transport and handoff.transport in TRANSPORTS:
             path = KvPath.of(handoff.transport, staged=handoff.staged)
             self.handoff_bytes[path] += handoff.nbytes
             self.handoff_seconds[path].observe(handoff.seconds)
