@@ -11,9 +11,8 @@ spec:
   template:
     metadata:
       labels: {app.kubernetes.io/name: pdmesh, app.kubernetes.io/component: decode}
-      annotations:
-        # RoCE needs an address on the NIC inside the pod. Name your Multus network; without one, delete this.
-        k8s.v1.cni.cncf.io/networks: rdma
+      # RoCE needs an address on the NIC inside the pod. For that, name your Multus network:
+      # annotations: {k8s.v1.cni.cncf.io/networks: rdma}
     spec:
       terminationGracePeriodSeconds: 80  # SIGTERM drains
       automountServiceAccountToken: false

@@ -6,6 +6,8 @@ GPU's event, costs GPU 0 a context of some 500 MiB. So pdmesh's own threads begi
 """
 
 import contextlib
+import gc
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Literal, Protocol, runtime_checkable
@@ -151,10 +153,14 @@ def pinned_zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.devic
 class GraphPool:
     """CUDA graphs that share their scratch memory, and so must be replayed one at a time."""
 
+    # A capture begins by waiting for the whole device, which would break another engine's in this process.
+    _one_capture = threading.Lock()
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._scratch = torch.cuda.graph_pool_handle()
-        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        # torch hands out 32 streams of each priority in turn. A copier that got this one would be captured.
+        self._stream = torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
 
     def capture(self, work: Callable[[], object]) -> Callable[[], None]:
         """Run `work` once and capture it. Returns what queues it again. The thread must be on the device."""
@@ -163,6 +169,22 @@ class GraphPool:
             work()  # libraries set themselves up on first use, which a capture forbids
         graph = torch.cuda.CUDAGraph()
         # This first waits for the device. Other threads go on using it during the capture, to move KV.
-        with torch.cuda.graph(graph, self._scratch, self._stream, capture_error_mode="thread_local"):
+        with (
+            self._one_capture,
+            _without_collections(),
+            torch.cuda.graph(graph, self._scratch, self._stream, capture_error_mode="thread_local"),
+        ):
             work()
         return graph.replay
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Garbage may hold an earlier engine's graphs or pinned memory, and freeing either breaks a capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

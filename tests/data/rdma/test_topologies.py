@@ -132,6 +132,13 @@ def test_of_two_equally_near_ports_a_gpu_takes_the_one_with_an_address(host):
     assert host.shares() == [[2 * n + 1] for n in range(8)]
 
 
+def test_a_link_local_fabric_loses_to_a_management_nic_unless_its_subnet_is_named(host):
+    switched(host, 1, 1, has_address=lambda nic: False)
+    host.nic("mlx5_99", "pci0000:f0/0000:f0:00.0", "fe80::99/64", "10.1.0.4/24", gbits=25)
+    assert host.shares() == [[99]] * 8
+    assert host.shares(rdma_subnet="fe80::/64") == [[n] for n in range(8)]
+
+
 def test_a_gpu_takes_all_the_nearest_nics_that_no_other_needs(host):
     flat(host, nics=16)
     assert host.shares() == [[2 * n, 2 * n + 1] for n in range(8)]
