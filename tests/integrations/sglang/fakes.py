@@ -61,10 +61,10 @@ def _described(tensors):
 class Cache:
     """One rank's K and V, as [half, layer, page, token, head, dim], and its metadata columns."""
 
-    def __init__(self, place, heads):
+    def __init__(self, place, heads, device):
         shape = place.shape
         ours = max(1, heads // shape.tp)
-        self.kv = torch.rand(2, LAYERS // shape.pp, PAGES, PAGE, ours, DIM)
+        self.kv = torch.rand(2, LAYERS // shape.pp, PAGES, PAGE, ours, DIM).to(device)
         self.columns = [torch.randint(1, 2**30, (4, width)) for width in (1, 3)]
         addresses, lengths, sizes = _described(list(self.kv.flatten(0, 1)))
         args = SimpleNamespace(
@@ -79,7 +79,7 @@ class Cache:
             store_dtype=torch.float32, kv_cache_layout="nhd", head_num=ours, head_dim=DIM, v_head_dim=DIM
         )
         storage = SimpleNamespace(owner="kv", view=lambda _: pool, retained_window_lengths=dict)
-        buffers = RankBuffers(args, storage, None, heads, tp_size=shape.tp, tp_rank=place.tp)
+        buffers = RankBuffers(args, storage, None, heads, str(device), tp_size=shape.tp, tp_rank=place.tp)
         self.pools = buffers.pools([buffers.kinds] * shape.pp, place.pp)
         self.rows = MetadataRows(*_described(self.columns))
 
@@ -90,7 +90,7 @@ class Cache:
 class Engine(contextlib.ExitStack):
     """The ranks of one server, by number."""
 
-    def __init__(self, mode, *, heads=2, model="a", patience=60, variables=None, **shape):
+    def __init__(self, mode, *, heads=2, device="cpu", model="a", patience=60, variables=None, **shape):
         super().__init__()
         variables = {"PDMESH_SECRET": SECRET, "PDMESH_TRANSFER_TRANSPORT": "tcp", **(variables or {})}
         options = BackendOptions.read(variables, host="127.0.0.1", timeout=60)
@@ -102,7 +102,7 @@ class Engine(contextlib.ExitStack):
             self.callback(self.service.close)
         for dp, pp, tp in np.ndindex(shape.dp, shape.pp, shape.tp):
             place = RankPlace(shape, dp, pp, tp)
-            cache = Cache(place, heads)
+            cache = Cache(place, heads, device)
             bootstrap = BootstrapClient(options.adapter.secrets)
             self.callback(bootstrap.close)
             keywords = options.adapter.keywords(place.number)

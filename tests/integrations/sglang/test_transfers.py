@@ -6,6 +6,7 @@ import threading
 import pytest
 import torch
 
+from pdmesh.data.device import record_event
 from pdmesh.integrations.sglang.prefill import ABORTED, DECODE_LEFT
 from pdmesh.integrations.sglang.room import Poll
 from tests.integrations.sglang.fakes import Engine, pages, reach, request, until
@@ -89,6 +90,25 @@ def test_a_chunk_is_read_before_the_next_is_computed(engine):
     reach(Poll.SUCCESS, receiver, sender)
 
 
+@pytest.mark.parametrize("last", [False, True])
+def test_on_a_gpu_a_chunk_follows_the_overlap_schedulers_event_and_no_later_kernel(gpu, last):
+    options = {"device": gpu.device, "variables": {"PDMESH_TRANSFER_STAGING_MIB": "1"}}
+    with Engine("prefill", **options) as prefill, Engine("decode", **options) as decode:
+        gpu.finish()
+        (sender,) = prefill.senders(request())
+        (receiver,) = load(decode, prefill, request())
+        reach(Poll.WAITING_FOR_INPUT, sender)
+        sender.init(3, 1)
+        prefill.caches[0].kv.fill_(7)
+        sender._next_send_wait_event = record_event(gpu.device)
+        later = gpu.probe()
+        for chunk in [[4, 5, 6]] if last else [[4, 5], [6]]:
+            sender.send(pages(*chunk))
+        reach(Poll.SUCCESS, receiver, sender)
+        assert not later.is_set()
+        assert (decode.caches[0].kv[:, :, 1:4].cpu() == 7).all()
+
+
 def test_prefill_waits_for_room_at_decode_for_longer_than_a_lease(engine):
     prefill, decode = engine("prefill", variables=SHORT_LEASE), engine("decode")
     (sender,) = prefill.senders(request())
@@ -151,6 +171,7 @@ def test_nothing_writes_to_pages_once_an_aborted_receiver_is_cleared(engine):
         assert relay.holding.wait(60)
         receiver.abort()
         receiver.clear()
+        assert receiver._load.done()
         decode.caches[0].kv.zero_()
         relay.resume()
         reach(Poll.FAILED, receiver, sender)
