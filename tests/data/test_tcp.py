@@ -80,6 +80,19 @@ class TestTcp(Conformance):
                 writer.write(wire.REQUEST.pack(b"", 0, 1, 0, 1, 0, 1) + b"\0\0\0\2")
                 assert await reader.readexactly(2) == wire.OK + wire.REFUSED
 
+    async def test_a_release_is_passed_on_only_with_its_token_and_only_if_it_is_short(self):
+        async with self.ends(filled(), KVPool(LAYOUT, 8), [1]) as ends:
+            reply, disconnect = ends.owner.accept(wire.TcpHandshakeRequest())
+            ends.stack.callback(disconnect)
+            ends.owner.deliver_releases(reply, (delivered := []).append)
+            ends.owner._context.slots.publish(b"t" * 16)
+            async with dialled(reply.port, reply.admission) as (reader, writer, _):
+                for token, length, release in [(b"u", 2, b"no"), (b"t", 3, b"yes"), (b"t", 1025, b"")]:
+                    writer.write(wire.REQUEST.pack(wire.CONFIRM + token * 16, length, *[0] * 5) + release)
+                assert await reader.read() == wire.OK + wire.LOST + wire.OK
+            await until(lambda: delivered)
+        assert (delivered, ends.owner.rejected) == ([b"yes"], 1)
+
     async def test_a_read_fails_once_the_owner_is_gone(self):
         async with self.ends(filled(), KVPool(LAYOUT, 8), [1]) as ends:
             link = await ends.connect()

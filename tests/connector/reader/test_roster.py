@@ -21,19 +21,6 @@ def stages(*cuts):
     return [{"": range(start, stop)} for start, stop in itertools.pairwise(cuts)]
 
 
-@pytest.fixture
-def calls(monkeypatch):
-    """The calls that are made, by method. A load that takes its time would add renewals."""
-    made, open_call = collections.Counter(), Peer.open
-    monkeypatch.setattr(lease_pump, "FIRST_RENEWAL_SECONDS", 600)
-    monkeypatch.setattr(
-        Peer,
-        "open",
-        lambda peer, method, *rest: (made.update([method.name]), open_call(peer, method, *rest))[1],
-    )
-    return made
-
-
 def connections(owners):
     return sum(len(owner._endpoint.server.sessions) for owner in owners)
 
