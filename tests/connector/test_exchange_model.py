@@ -1,9 +1,9 @@
 """Every order of a load's steps and its owner's, on the real Owner and the real slots.
 
 The reader's steps are those of a link: take each page, look for the token, release. The owner's side may
-revoke the lease, let it lapse, hear another reader's release, close, or die and be replaced. Its engine writes
-to the blocks the moment that they are free. Since a reader in another process does not wait for the owner's
-handlers to return, it may also take any number of steps before each of their writes to shared memory.
+revoke the lease, let it lapse, hear another reader's release, close, or die and be replaced. Its engine
+writes to the blocks the moment that they are free. A reader in another process does not wait for the owner's
+handlers to return, so it may take any number of steps before each of their writes to shared memory.
 """
 
 import itertools
@@ -97,6 +97,7 @@ class Reader:
     way: str  # "one-sided", or "spliced": the owner checks the lease, and the kernel takes the pages later
     by_key: bool
     confirm_first: bool = False
+    lease: str = ""
     trusted: bool = False
     seen: list = field(default_factory=list)
 
@@ -121,7 +122,7 @@ class Reader:
             self.seen.append(world.pages[block])
             yield
         self.trusted = intact or world.slots.holds(slots.lease_token(self.lease, digest))
-        self.release = protocol.Release(self.lease, digest=digest, reason="read")
+        self.release = protocol.Release(self.lease, load="load", digest=digest, reason="read")
 
 
 async def outcomes(way, by_key, events, **reader_options):
@@ -131,7 +132,7 @@ async def outcomes(way, by_key, events, **reader_options):
         pool = KVPool(LAYOUT, 4)
 
         def run(moments):
-            """The reader takes its nth step at the moment `moments[n]`. Returns how many moments there were."""
+            """The reader's nth step comes at `moments[n]`. Returns how many moments there were."""
             world, now = World(endpoint.server, pool), 0
             world.start()
             world.offer()
@@ -146,12 +147,13 @@ async def outcomes(way, by_key, events, **reader_options):
 
             world.between = between
             for event in events:
+                between()
                 world.happen(event)
             world.between = lambda: None
             list(steps)
             # Without the token it asks by the `release` call, which is also how a one-way release arrives.
             confirmed = hasattr(reader, "release") and world.release("reader", reader.release)
-            found.add((reader.trusted or confirmed, reader.seen and set(reader.seen) == {reader.lease}))
+            found.add((reader.trusted or confirmed, set(reader.seen) == {reader.lease}))
             world.owner.close()
             return now
 
@@ -173,7 +175,7 @@ async def test_no_order_yields_wrong_kv(ending, way, by_key):
     assert {(True, True), (False, False)} <= found  # some loads succeed, and some do meet reused blocks
 
 
-@pytest.mark.parametrize("by_key", [False, pytest.param(True, marks=pytest.mark.system)])
+@pytest.mark.parametrize("by_key", [False, True])
 @pytest.mark.parametrize("sequel", SEQUELS)
 async def test_nor_does_any_with_a_new_lease_of_the_same_blocks(sequel, by_key):
     assert WRONG_KV not in await outcomes("one-sided", by_key, ["revoke", sequel])

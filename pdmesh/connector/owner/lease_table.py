@@ -10,6 +10,7 @@ from pdmesh.errors import InvalidRequest, LeaseLost, Overloaded
 
 Outcome = Literal["released", "expired", "cancelled"]
 MAX_LEASES = 1 << 17  # also bounds what is remembered of keys, and of leases that have ended
+MAX_CONFIRMED = 4096
 
 
 @dataclass(eq=False)
@@ -49,6 +50,7 @@ class LeaseTable:
         self._by_key: dict[str, LeaseRecord] = {}
         self._notes: OrderedDict[str, _KeyNote] = OrderedDict()  # oldest first
         self._lost: OrderedDict[str, tuple[float, str]] = OrderedDict()  # by id: until when, and why
+        self._confirmed: OrderedDict[tuple[str, str, str], None] = OrderedDict()  # the latest loads
 
     def grant(self, lease: str, *, key: str | None, readers: int | None, now: float) -> LeaseRecord:
         """Open a lease. If its readers have all declined its key already, it ends at once."""
@@ -97,6 +99,15 @@ class LeaseTable:
             over = len(record.departures) >= record.readers
         if over:
             self.end(record, "released", now)
+
+    def note_confirmed(self, lease: str, reader: str, load: str) -> None:
+        """Remember a load that was confirmed. If the answer is lost it asks again, and reads nothing more."""
+        self._confirmed[lease, reader, load] = None
+        if len(self._confirmed) > MAX_CONFIRMED:
+            self._confirmed.popitem(last=False)
+
+    def was_confirmed(self, lease: str, reader: str, load: str) -> bool:
+        return (lease, reader, load) in self._confirmed
 
     def release_early(self, key: str, reader: str, departure: Departure, now: float) -> None:
         """Record a release that came before its offer. It counts if that comes within a lease's time."""

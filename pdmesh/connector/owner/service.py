@@ -207,11 +207,15 @@ class Owner:
                 self.table.release_early(release.key, reader.epoch, self._departure(session, release), now)
                 return False
         except LeaseLost:
-            return False
+            return release.reason == "read" and self.table.was_confirmed(
+                release.lease, reader.epoch, release.load
+            )
         # A reader of protocol 1 would miss the attachment, and cannot have followed the growth.
         understood = session.version > 1 or not (offer.growing or offer.attachment is not None)
         asked = release.reason == "read" if release.reason else bool(release.load or release.digest)
         intact = asked and understood and offer.sealed and release.digest == offer.digest()
+        if intact and release.load and offer.attachment is None:
+            self.table.note_confirmed(offer.record.id, reader.epoch, release.load)
         self.table.release(offer.record, reader.epoch, self._departure(session, release, intact), now)
         if not self._close_if_ended(offer.record):
             offer.announce_arrival()

@@ -1,7 +1,8 @@
 """The inputs of a load: what all loads into a connector share, and what one caller has asked for."""
 
+import itertools
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from pdmesh.config.schema import TransferConfig
@@ -25,6 +26,7 @@ class ReaderContext:
     bytes_read: dict[str, int]  # by transport
     # The latest leases that were released one way. Their owners may have yet to hear of it.
     released: OrderedDict[str, None] = field(default_factory=OrderedDict)
+    short_loads: Iterator[int] = field(default_factory=itertools.count)  # their ids
 
 
 @dataclass(frozen=True)

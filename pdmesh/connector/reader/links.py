@@ -23,7 +23,7 @@ from pdmesh.control.messages import Hello, decode, encode
 from pdmesh.control.peer import Peer
 from pdmesh.data.staging.receive import ReceiveStaging
 from pdmesh.data.transport import Confirmation, Link, Read, Verdict
-from pdmesh.errors import Error, Unavailable, with_context
+from pdmesh.errors import Error, TransferError, Unavailable, with_context
 from pdmesh.tasks import Tasks
 
 log = logging.getLogger(__name__)
@@ -71,7 +71,13 @@ class PooledLink:
 
     async def _read_then_confirm(self, read: Read, confirmation: Confirmation) -> Verdict:
         await self.read(read)
-        return await self.link.confirm(confirmation)
+        return await self.confirm(confirmation)
+
+    async def confirm(self, confirmation: Confirmation) -> Verdict:
+        try:
+            return await self.link.confirm(confirmation)
+        except TransferError:  # the bytes are here, and the control port can still confirm them
+            return Verdict.UNKNOWN
 
 
 @dataclass

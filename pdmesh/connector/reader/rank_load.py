@@ -54,6 +54,7 @@ class RankLoad:
         self.transport = "none"
         self.staged = False
         self.released = False
+        self.short_load_id = ""  # a LeasePump reads anew, and so has an id of its own
         self.attachment: bytes | None = None
         self.layouts: Layouts = _layouts_in(manifest)  # for a key, empty until the owner's hello
         self.neighbours_suffice = True  # see Roster
@@ -166,8 +167,7 @@ class RankLoad:
                 verdict = Verdict.UNKNOWN
                 if link and confirmation:
                     self.stage = "release"
-                    with contextlib.suppress(TransferError):  # the control port can still confirm
-                        verdict = await link.link.confirm(confirmation)
+                    verdict = await link.confirm(confirmation)
                 if not await self.conclude(peer, confirmation, verdict, digest) and needs_confirmation:
                     raise LeaseLost("the owner did not confirm the read")
             except LeaseLost as error:
@@ -204,7 +204,9 @@ class RankLoad:
                 released.popitem(last=False)
             self.released = True
             return True
-        return await self._release(peer, "read", digest)
+        if self._pump:  # whose attempt is repeated as a whole
+            return await self._release(peer, "read", digest)
+        return await self._with_retries("release", lambda peer: self._release(peer, "read", digest))
 
     def note_failed_read(self, peer: Peer, link: PooledLink, error: Error) -> bool:
         """Turn to TCP, if this load can. Returns False if the link was only closed by this end."""
@@ -318,7 +320,7 @@ class RankLoad:
         return await self._with_retries("find", attempt)
 
     def _release_message(self, peer: Peer, reason: protocol.Reason, digest: int) -> protocol.Release:
-        load_id = self._pump.load_id if self._pump else ""
+        load_id = self._pump.load_id if self._pump else self.short_load_id
         # A release may come before the roster has met any owner. A list that is too short still shows.
         neighbours = self.neighbours_suffice and self._listed >= peer.hello.ranks
         lease = self.manifest.lease

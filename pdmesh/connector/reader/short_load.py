@@ -86,6 +86,8 @@ class ShortLoad:
         try:
             return await self._run()
         except (Unavailable, TransferError) as error:
+            if rank.stage == "release":  # whose call has been tried often enough
+                raise
             self._context.owners.raise_if_silent(peer)
             if not peer.failure:
                 rank.note_failed_read(peer, link, error)
@@ -112,6 +114,7 @@ class ShortLoad:
         if link.should_gather([read]):
             return False
         digest = protocol.digest(named)
+        rank.short_load_id = str(next(self._context.short_loads))
         confirmation = rank.confirmation(peer, link, digest)
         health, nbytes = self._context.owners.health(peer.address), read.into.nbytes
         verdict = None
@@ -127,7 +130,7 @@ class ShortLoad:
         health.load_succeeded()
         rank.transport, rank.staged = link.name, link.through_host
         if verdict is None:
-            verdict = await link.link.confirm(confirmation) if confirmation else Verdict.UNKNOWN
+            verdict = await link.confirm(confirmation) if confirmation else Verdict.UNKNOWN
         if not await rank.conclude(peer, confirmation, verdict, digest):
             raise LeaseLost("the owner did not confirm the read")
         return True

@@ -24,7 +24,7 @@ from pdmesh.data.tcp.wire import (
     TcpHandshakeReply,
 )
 from pdmesh.data.transport import Confirmation, Cutoff, Read, ThreadedLink, Verdict
-from pdmesh.errors import LeaseLost, ProtocolError, Unavailable
+from pdmesh.errors import LeaseLost, ProtocolError, TransferError, Unavailable
 
 T = TypeVar("T")
 
@@ -72,11 +72,20 @@ class TcpLink(ThreadedLink):
         return await self._on_thread(lambda cutoff: self._confirm(confirmation, cutoff), 0)
 
     async def read_and_confirm(self, read: Read, confirmation: Confirmation) -> Verdict:
+        arrived = False
+
         def confirm(entry: bytes | None, cutoff: Cutoff) -> Verdict:
+            nonlocal arrived
             _raise_if_lost(entry)
+            arrived = True
             return self._confirm(confirmation, cutoff)
 
-        return await self._fetch_at_once(read.lease.encode(), read, confirm)
+        try:
+            return await self._fetch_at_once(read.lease.encode(), read, confirm)
+        except TransferError:
+            if not arrived:
+                raise
+            return Verdict.UNKNOWN  # the release may have been delivered, so reading again could be too late
 
     async def read_by_key(self, read: Read, key: bytes) -> bytes | None:
         return await self._fetch_at_once(BY_KEY + key, read, lambda entry, _: entry)

@@ -1,14 +1,11 @@
 """Which owners a reader talks to."""
 
 import asyncio
-import collections
 import itertools
 
 import pytest
 
 from pdmesh import Mismatch
-from pdmesh.connector.reader import lease_pump
-from pdmesh.control.peer import Peer
 from tests.connector.conformance import MLA
 from tests.connector.engines import HYBRID, engine, has_loaded, keys_of, manifests_of, offer_all
 

@@ -13,9 +13,10 @@ from pdmesh.control.peer import Peer
 from pdmesh.data import iovec, shm
 from pdmesh.data.mailbox import Mailbox
 from pdmesh.data.slots import LeaseSlots
+from pdmesh.data.tcp.link import TcpLink
 from tests.connector.conformance import connected
 from tests.connector.reader.test_faults import relayed
-from tests.pools import LAYOUT, filled, same
+from tests.pools import LAYOUT, filled, refill, same
 from tests.waiting import until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="process_vm_readv is Linux's")
@@ -172,6 +173,28 @@ async def test_a_slow_short_load_renews_its_lease(monkeypatch, by_key):
         data.resume()
         await loading
     assert same(prefill.pool, [7, 3], decode.pool, [1, 2])
+
+
+@pytest.mark.parametrize("way", ["short", "by key", "in slices"])
+async def test_a_load_survives_the_loss_of_its_confirmation(monkeypatch, way):
+    confirm = TcpLink._confirm
+
+    def lose_the_answer(*arguments):
+        confirm(*arguments)
+        assert lease.wait_sync() == "released"
+        refill(prefill.pool, seed=1)
+        control.reset()
+        raise ConnectionResetError
+
+    async with relayed() as (prefill, decode, control, _):
+        monkeypatch.setattr(TcpLink, "_confirm", lose_the_answer)
+        if way == "in slices":
+            monkeypatch.setattr(TcpLink, "slice_bytes", LAYOUT.block_bytes)
+        lease = await prefill.offer([7, 3], key="request")
+        await decode.load(named(lease, way == "by key"), [1, 2])
+        assert same(filled(), [7, 3], decode.pool, [1, 2])
+        with pytest.raises(LeaseLost):
+            await decode.load(lease.manifest, [1, 2])
 
 
 async def test_the_answer_to_a_read_that_never_began_is_not_taken_for_the_next():
