@@ -62,6 +62,7 @@ class EmptyProvider(Requester):
 
     def __init__(self, verbs):
         self.depth = QUEUE_DEPTH
+        self.max_message = 2**30
         self.port = SimpleNamespace(name="none", gbits=400)
         self.nic = SimpleNamespace(verbs=verbs, sge=verbs.wr.SGE(0, 0, 0))
         self.fd = os.eventfd(0, os.EFD_NONBLOCK)
@@ -109,7 +110,7 @@ async def measure(verbs, piece_bytes):
     queues = EmptyProvider(verbs)
     path = RdmaPath(queues, windows(owner), windows(reader), silence_seconds=10)
     planner = RequestPlanner(
-        [owner.geometry], Windows(windows(owner)), Windows(windows(reader)), 2**30, path.batch_limit
+        [owner.geometry], Windows(windows(owner)), Windows(windows(reader)), path.batch_limit
     )
     link = RdmaLink(planner, [path], SlotBuffers())
     await link.start(lambda path: asyncio.sleep(0))

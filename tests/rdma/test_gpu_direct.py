@@ -5,13 +5,14 @@ import contextlib
 import pytest
 import torch
 
-from pdmesh import Unavailable
+from pdmesh import Connector, KVPool, Unavailable
 from pdmesh.config.schema import TransferConfig
 from pdmesh.data.memory import HOST
-from pdmesh.data.rdma import gpu_direct
+from pdmesh.data.rdma import gpu_direct, transport
 from pdmesh.data.rdma.nic import Nic
 from pdmesh.data.rdma.ports import select
-from tests.rdma.fabric import READER
+from tests.pools import LAYOUT, filled, same
+from tests.rdma.fabric import OWNER, READER
 
 pytestmark = pytest.mark.rdma
 
@@ -40,3 +41,24 @@ async def test_a_nic_whose_transfers_succeed_but_miss_the_gpu_fails(monkeypatch,
     monkeypatch.setattr(gpu_direct, "_region", astray)
     with pytest.raises(Unavailable, match=f"GPUDirect failed its test between rxe0:1 and cpu: .*{why}"):
         await prove()
+
+
+@pytest.mark.parametrize("sound", [True, False])
+async def test_a_gpu_pool_is_read_directly_only_if_the_test_passes(gpu, monkeypatch, caplog, sound):
+    async def dropping_everything(*arguments, as_dma_buf):
+        pass
+
+    flushes = []
+    monkeypatch.setattr(transport, "write_flusher", lambda device: lambda: flushes.append(device))
+    if not sound:
+        monkeypatch.setattr(gpu_direct, "_exchange", dropping_everything)
+    source, into = filled(device=gpu.device), KVPool(LAYOUT, 8, device=gpu.device)
+    options = {"transport": "rdma", "staging_mib": 1, "silence_seconds": 60}
+    async with (
+        Connector(source, **options, **OWNER) as prefill,
+        Connector(into, **options, **READER) as decode,
+    ):
+        done = await decode.load((await prefill.offer([7, 3])).manifest, [0, 1])
+    assert same(source, [7, 3], into, [0, 1])
+    assert (done.transport, done.staged, flushes) == ("rdma", not sound, [gpu.device] * sound)
+    assert ("GPUDirect failed its test" in caplog.text) != sound

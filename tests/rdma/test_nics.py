@@ -10,7 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 
 from pdmesh.config.schema import TransferConfig
-from pdmesh.data.rdma import RdmaTransport, transport
+from pdmesh.data.rdma import RdmaTransport, nic_set, transport
 from pdmesh.data.rdma.ports import select
 from pdmesh.data.rdma.verbs import Verbs
 from tests.connector.conformance import connected
@@ -141,6 +141,21 @@ async def test_auto_takes_up_a_port_that_appears_later():
         assert not await over_rdma()
         with second_rail():
             await until(over_rdma)
+
+
+async def test_a_second_nic_that_appears_later_joins_the_first(links, monkeypatch):
+    async def on_both():
+        await asyncio.sleep(0.2)
+        return await load_one(prefill, decode) and devices(links[-1]) == ["rxe0", "rxe2"]
+
+    monkeypatch.setattr(nic_set, "WATCH_SECONDS", 0.5)
+    monkeypatch.setattr(transport, "FIRST_RENEWAL_SECONDS", 0.5)  # the reader may find its NIC first
+    async with pair() as (prefill, decode):
+        assert not await on_both()
+        with second_rail():
+            await until(on_both)
+        await until(lambda: devices(links[-1]) == ["rxe0"])  # the devices were removed under the link
+        assert await load_one(prefill, decode) == "rdma"
 
 
 def enter_a_pod():

@@ -1,18 +1,18 @@
 """The NICs that one transport has open, each with all its memory registered, and the ports that it uses.
 
-Ports go down, come back and change their addresses. A NIC's asynchronous events say when to look again.
+Ports go down, come back and change their addresses. An open NIC's asynchronous events say when to choose
+again. For the others, and for a device that returns from a reset, the set watches sysfs.
 """
 
 import asyncio
 import contextlib
 import ipaddress
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from pdmesh.backoff import Backoff
 from pdmesh.data.device import is_gpu
 from pdmesh.data.memory import Region
 from pdmesh.data.rdma import ports
@@ -21,15 +21,16 @@ from pdmesh.data.rdma.gpu_direct import prove_gpu_direct
 from pdmesh.data.rdma.handshake import RegisteredRegion
 from pdmesh.data.rdma.nic import Nic, Registration
 from pdmesh.data.rdma.ports import Port
+from pdmesh.data.rdma.ports.discovery import DEVICES
+from pdmesh.data.rdma.ports.interfaces import local_addresses
 from pdmesh.data.transport import TransportContext
 from pdmesh.errors import Unavailable
 from pdmesh.tasks import Tasks
+from pdmesh.threads import in_thread
 
 log = logging.getLogger(__name__)
 
-# A device that has been reset comes back without an event, so with no port left the set also looks by itself.
-FIRST_SEARCH_SECONDS = 1.0
-MAX_SEARCH_SECONDS = 60.0
+WATCH_SECONDS = 10.0
 
 
 class OpenNic(NamedTuple):
@@ -73,9 +74,11 @@ class NicSet:
 
     async def start(self) -> None:
         """Open the selected ports. One that fails is left out, unless all do."""
+        seen = _signs_of_ports()
         await self._select()
         self._usual = {port.name for port in self.own}
         self._tasks.spawn(self._follow_changes())
+        self._tasks.spawn(self._watch(seen))
 
     def require_ports(self) -> list[Port]:
         if not self.own:
@@ -161,18 +164,22 @@ class NicSet:
             _has_its_address(nic, port) for port in self.own if port.device == nic.name
         )
 
-    async def _follow_changes(self) -> None:
-        backoff = Backoff(FIRST_SEARCH_SECONDS, MAX_SEARCH_SECONDS)
+    async def _watch(self, seen: set[str]) -> None:
+        """Choose again when a port or an address is new. One that goes matters only if it is in use."""
         while True:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(None if self.own else backoff.next()):
-                    await self._changed.wait()
+            await asyncio.sleep(WATCH_SECONDS)
+            before, seen = seen, await in_thread(_signs_of_ports)
+            if seen - before or not self.own:
+                self._changed.set()
+
+    async def _follow_changes(self) -> None:
+        while True:
+            await self._changed.wait()
             self._changed.clear()
             self._refused.clear()
-            before: Sequence[Port] = self.own
+            before = self.own
             try:
                 await self._select()
-                backoff.reset()
             except Unavailable as error:
                 if before:
                     log.warning("RDMA has lost its ports: %s", error.message)
@@ -188,6 +195,15 @@ class NicSet:
                 opened.nic.close()
         for nic in self._dead:
             nic.close()
+
+
+def _signs_of_ports() -> set[str]:
+    """The active ports and this namespace's routable addresses, found without opening a device."""
+    signs: set[str] = set()
+    with contextlib.suppress(OSError, Unavailable):  # a device went meanwhile
+        signs.update(str(address) for address in local_addresses() if not address.is_link_local)
+        signs.update(str(state) for state in DEVICES.glob("*/ports/*/state") if "ACTIVE" in state.read_text())
+    return signs
 
 
 def _has_its_address(nic: Nic, port: Port) -> bool:

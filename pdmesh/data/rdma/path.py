@@ -78,6 +78,7 @@ class Path:
         self.batch_limit = BatchLimit(
             requests=min(MAX_BATCH_REQUESTS, max(1, queues.depth // 2)),
             nbytes=min(MAX_BATCH_BYTES, self.max_posted_bytes // 4),
+            message_bytes=queues.max_message,
         )
         self.posted_bytes = 0
         self._posted: dict[int, _Posted] = {}  # by tag

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from pdmesh.data.rdma import verbs as abi
-from pdmesh.data.rdma.handshake import LinkLimits, QueuePairInfo, negotiate
+from pdmesh.data.rdma.handshake import QueuePairInfo, negotiate
 from pdmesh.data.rdma.nic import Nic
 from pdmesh.data.rdma.ports import Port
 from pdmesh.data.rdma.posting import KeyedRequests, post_extended
@@ -33,6 +33,7 @@ class QueuePairs(ABC):
         nic.check_open()
         self.nic = nic
         self.port = port
+        self.max_message = nic.max_message  # once connected, the lesser of the two ends'
         with (
             nic.verbs.failing_as(Unavailable, f"cannot create a queue pair on {port.name}"),
             contextlib.ExitStack() as resources,
@@ -71,10 +72,11 @@ class QueuePairs(ABC):
             self.nic.pd, qp.QPInitAttr(qp_type=abi.QPT_RC, scq=cq, rcq=cq, cap=capacity, sq_sig_all=0)
         )
 
-    def connect(self, peer: QueuePairInfo) -> LinkLimits:
+    def connect(self, peer: QueuePairInfo) -> None:
         """Connect as many queue pairs as the peer has, under the limits that both ends can keep."""
         self.nic.check_open()
         limits = negotiate(self.info, peer)
+        self.max_message = limits.max_message
         verbs, port, config = self.nic.verbs, self.port, self.nic.config
         address = ipaddress.ip_address(peer.address)
         # An IPv4 address goes into a GID as ::ffff:a.b.c.d.
@@ -106,7 +108,6 @@ class QueuePairs(ABC):
             for qp, number in zip(self._qps, peer.qpns, strict=False):
                 attr.dest_qp_num = number
                 qp.to_rts(attr)
-        return limits
 
     def close(self) -> None:
         """Destroy the queue pairs, after which the NIC touches no memory for them. It may be called twice."""

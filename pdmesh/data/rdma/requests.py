@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from pdmesh.data.memory import Region
 from pdmesh.data.plan import Geometry, paired_runs
 from pdmesh.data.rdma.handshake import RegisteredRegion
 from pdmesh.data.transport import Read
@@ -41,16 +42,17 @@ class Batch(NamedTuple):
 
 
 class BatchLimit(NamedTuple):
-    """The largest batch that a path takes."""
+    """The largest batch that a path takes, and its longest request."""
 
     requests: int
     nbytes: int
+    message_bytes: int
 
 
 class Windows:
     """The address ranges of one end's registrations, which may touch. They are numbered as they are given."""
 
-    def __init__(self, regions: Sequence[RegisteredRegion]) -> None:
+    def __init__(self, regions: Sequence[Region] | Sequence[RegisteredRegion]) -> None:
         rows = sorted((r.address, r.address + r.length, number) for number, r in enumerate(regions))
         self._table = np.array(rows, dtype=np.int64).T.copy()
         self._edges = self._table[0, 1:]
@@ -73,12 +75,12 @@ class RequestPlanner:
     """The planner of one link, which turns each read into batches that all its paths can carry."""
 
     def __init__(
-        self, sources: Sequence[Geometry], theirs: Windows, ours: Windows, max_message: int, limit: BatchLimit
+        self, sources: Sequence[Geometry], theirs: Windows, ours: Windows, limit: BatchLimit
     ) -> None:
         self.sources = sources
         self._theirs = theirs
         self._ours = ours
-        self._longest = min(max_message, limit.nbytes)
+        self._longest = min(limit.message_bytes, limit.nbytes)
         self.limit = limit
 
     def plan(self, read: Read) -> list[Batch]:

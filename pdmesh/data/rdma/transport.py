@@ -26,7 +26,7 @@ from pdmesh.data.rdma.handshake import (
 )
 from pdmesh.data.rdma.link import RdmaLink
 from pdmesh.data.rdma.nic import Nic
-from pdmesh.data.rdma.nic_set import NicSet
+from pdmesh.data.rdma.nic_set import NicSet, OpenNic
 from pdmesh.data.rdma.path import Path
 from pdmesh.data.rdma.ports import Port
 from pdmesh.data.rdma.posting import KeyedRequests
@@ -158,36 +158,21 @@ class RdmaTransport(Transport[RdmaHandshakeRequest, RdmaHandshakeReply]):
             ends = tuple(requester.info for requester in requesters)
             reply = await handshake(RdmaHandshakeRequest(ends[0], ends))
             trials: dict[Path, tuple[Nic, PathReply]] = {}
-            max_messages, problems = [], []
+            problems = []
+            for unanswered in requesters[len(reply.all_paths) :]:  # by a version 1 owner
+                unanswered.close()
             for opened, requester, answer in zip(nics, requesters, reply.all_paths, strict=False):
                 try:
-                    if answer.refusal:
-                        raise Unavailable(f"at the peer, {answer.refusal}")
-                    max_messages.append(requester.connect(answer.end).max_message)
+                    path = self._path(opened, requester, answer)
                 except Unavailable as error:
                     problems.append(error.message)
                     requester.close()
-                    continue
-                theirs = [*answer.windows, *filter(None, [answer.slots])]
-                ours = [*opened.local, opened.slot_buffers]
-                path = Path(requester, theirs, ours, self._context.config.silence_seconds)
-                on_failure.push_async_callback(path.close)
-                trials[path] = opened.nic, answer
-            for requester in requesters[len(reply.all_paths) :]:  # a version 1 owner answers only the first
-                requester.close()
+                else:
+                    on_failure.push_async_callback(path.close)
+                    trials[path] = opened.nic, answer
             if not trials:
                 raise Unavailable(problems[0])
-            planner = RequestPlanner(
-                reply.geometries,
-                Windows(reply.windows),
-                Windows(nics[0].local),
-                min(max_messages),
-                BatchLimit(*map(min, zip(*(path.batch_limit for path in trials), strict=True))),
-            )
-            slots = reply.all_paths[0].slots
-            link = RdmaLink(
-                planner, list(trials), self._buffers, slots.address if slots else None, self._flush
-            )
+            link = self._link(list(trials), reply)
             link.on_degraded = lambda: self._renew_later(host, link)
             on_failure.push_async_callback(link.close)
             await link.start(lambda path: _trial_read(path, *trials[path], reply.token))
@@ -198,6 +183,23 @@ class RdmaTransport(Transport[RdmaHandshakeRequest, RdmaHandshakeReply]):
         elif reply.short_of_ports:
             self._renew_later(host, link)
         return link
+
+    def _path(self, opened: OpenNic, requester: Requester, answer: PathReply) -> Path:
+        if answer.refusal:
+            raise Unavailable(f"at the peer, {answer.refusal}")
+        requester.connect(answer.end)
+        theirs = [*answer.windows, *filter(None, [answer.slots])]
+        return Path(
+            requester, theirs, [*opened.local, opened.slot_buffers], self._context.config.silence_seconds
+        )
+
+    def _link(self, paths: Sequence[Path], reply: RdmaHandshakeReply) -> RdmaLink:
+        """A link whose batches fit each of these paths."""
+        limit = BatchLimit(*map(min, zip(*(path.batch_limit for path in paths), strict=True)))
+        theirs, ours = Windows(reply.windows), Windows(self._context.regions)
+        planner = RequestPlanner(reply.geometries, theirs, ours, limit)
+        slots = reply.all_paths[0].slots
+        return RdmaLink(planner, paths, self._buffers, slots.address if slots else None, self._flush)
 
     def _renew_later(self, host: str, link: RdmaLink) -> None:
         backoff = self._renewals.setdefault(host, Backoff(FIRST_RENEWAL_SECONDS, MAX_RENEWAL_SECONDS))

@@ -102,7 +102,7 @@ def windows(*pools, cuts=()):
 def planned(ends, read, theirs, ours, max_message=2**31):
     """Carry out the plan as a NIC would, which refuses a request that leaves its window."""
     planner = RequestPlanner(
-        [memory_of(ends.source).geometry], Windows(theirs), Windows(ours), max_message, BatchLimit(7, 1 << 20)
+        [memory_of(ends.source).geometry], Windows(theirs), Windows(ours), BatchLimit(7, 1 << 20, max_message)
     )
     for batch in planner.plan(read):
         assert 0 < batch.length == sum(segment.requests.shape[1] for segment in batch.segments) <= 7
@@ -151,13 +151,13 @@ def pieces(count, length):
 
 
 def test_batches_are_bounded_in_requests_and_in_bytes_and_filled_from_several_segments():
-    packed = batches([pieces(4, 10), pieces(3, 1)], BatchLimit(3, 100))
+    packed = batches([pieces(4, 10), pieces(3, 1)], BatchLimit(3, 100, 100))
     assert [(len(batch.segments), batch.length, batch.nbytes) for batch in packed] == [
         (1, 3, 30),
         (2, 3, 12),
         (1, 1, 1),
     ]
-    assert [batch.length for batch in batches([pieces(3, 50), pieces(2, 50)], BatchLimit(3, 100))] == [
+    assert [batch.length for batch in batches([pieces(3, 50), pieces(2, 50)], BatchLimit(3, 100, 100))] == [
         2,
         2,
         1,

@@ -29,6 +29,8 @@ CONFIRMATION = Confirmation(lease_token("a lease", 0), b"")
 class Queues:
     """A reader's queue pairs. With `windows`, a table by key, a completion also moves the bytes."""
 
+    max_message = 2**30
+
     def __init__(self, depth=8, count=3, gbits=0, windows=None):
         self.depth, self.count, self.windows = depth, count, windows
         self.port = SimpleNamespace(name="mlx5_0:1", gbits=gbits)
@@ -93,7 +95,8 @@ async def proven(path):
 def job(count, length, name=0):
     """Batches of four requests, whose remote address is `name`."""
     return batches(
-        [Segment(0, 0, np.array([(name, at, length) for at in range(count)]).T)], BatchLimit(4, BATCH_BYTES)
+        [Segment(0, 0, np.array([(name, at, length) for at in range(count)]).T)],
+        BatchLimit(4, BATCH_BYTES, 2**30),
     )
 
 
@@ -272,7 +275,7 @@ async def moving(count, depth, flush=None):
         nics.append(Queues(depth, windows={window.key: window for window in windows}))
         paths.append(path.Path(nics[-1], windows[:2], windows[2:], 60))
     planner = RequestPlanner(
-        [source.geometry], Windows(windows[:1]), Windows(windows[2:3]), 2**30, paths[0].batch_limit
+        [source.geometry], Windows(windows[:1]), Windows(windows[2:3]), paths[0].batch_limit
     )
     connection = link.RdmaLink(planner, paths, buffers, ends.slots.region.address, flush)
     await connection.start(proven)
