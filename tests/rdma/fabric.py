@@ -53,7 +53,10 @@ def ip(*commands):
 
 @contextlib.contextmanager
 def second_rail():
-    """Two more devices, rxe2 for readers and rxe3 for owners, on a subnet with no route to the first."""
+    """Two more devices, rxe2 for readers and rxe3 for owners, on a subnet with no route to the first.
+
+    Whoever has opened one must close it first, or its removal waits for ever.
+    """
     rules = [
         "pref 12 iif lo from 198.51.100.1 to 198.51.100.2 lookup 101",
         "pref 13 iif lo from 198.51.100.2 to 198.51.100.1 lookup 101",

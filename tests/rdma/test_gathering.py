@@ -1,7 +1,7 @@
 import pytest
 
-from pdmesh.data.rdma.link import RdmaLink
-from tests.connector.test_gathering import Gathers, count_reads
+from pdmesh.data.rdma.requests import LENGTH, RequestPlanner
+from tests.connector.test_gathering import Gathers
 from tests.rdma.fabric import OWNER, READER
 
 pytestmark = pytest.mark.rdma
@@ -12,4 +12,14 @@ class TestGathering(Gathers):
 
     @pytest.fixture
     def reads(self, monkeypatch):
-        return count_reads(monkeypatch, RdmaLink)
+        """The length of every READ that is planned."""
+        lengths, plan = [], RequestPlanner.plan
+
+        def counted(planner, read):
+            batches = plan(planner, read)
+            for segment in (segment for batch in batches for segment in batch.segments):
+                lengths.extend(segment.requests[LENGTH].tolist())
+            return batches
+
+        monkeypatch.setattr(RequestPlanner, "plan", counted)
+        return lengths

@@ -9,7 +9,7 @@ import secrets
 
 import torch
 
-from pdmesh.data.device import on_device, synchronize
+from pdmesh.data.device import on_device
 from pdmesh.data.memory import HOST, Region
 from pdmesh.data.rdma.nic import Nic, Registration
 from pdmesh.data.rdma.path import Path
@@ -32,9 +32,7 @@ async def prove_gpu_direct(nic: Nic, port: Port, device: torch.device, *, as_dma
 
     def upload() -> torch.Tensor:
         with on_device(device):
-            buffer = torch.stack([from_gpu, ~to_gpu]).to(device)
-            synchronize(device)
-            return buffer
+            return torch.stack([from_gpu, ~to_gpu]).to(device)  # it returns once the bytes are there
 
     def download() -> torch.Tensor:
         with on_device(device):

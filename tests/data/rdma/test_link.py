@@ -289,6 +289,7 @@ async def test_whatever_completes_or_fails_first_a_confirmed_read_is_whole(seed,
     """The owner may revoke the lease and reuse its blocks between any two requests."""
     rng = random.Random(seed)
     monkeypatch.setattr(link, "SMALL_BYTES", rng.choice([0, 1 << 20]))
+    monkeypatch.setattr(path, "MAX_BATCH_BYTES", rng.choice([8192, 1 << 20]))
     into = range(rng.choice([1, 2, 16]))  # one batch, or several
     revocation = rng.choice([-1, rng.randrange(LAYOUT.layers * len(into)), LAYOUT.layers * len(into) - 2])
     async with moving(3, depth=16) as (ends, nics, connection):
