@@ -14,7 +14,7 @@ from pdmesh.data.plan import Blocks
 MAX_ATTACHMENT_BYTES = 1 << 20
 LAST_POSITION = 2**31 - 1
 _LITTLE_ENDIAN = np.dtype("<i8")
-CRC_WORDS = 640  # zlib gives up the GIL for more than 5 KiB, and beside a busy thread that costs 5 ms
+CRC_BYTES = 5 << 10  # zlib gives up the GIL for more, and beside a busy thread that costs 5 ms
 
 Position = Annotated[int, Meta(ge=0, lt=LAST_POSITION + 1)]
 LoadId = Annotated[str, Meta(max_length=32)]
@@ -113,8 +113,8 @@ def digest(groups: Mapping[str, Blocks]) -> int:
         if name:
             crc = zlib.crc32(f"{name}\0{len(groups[name])}\0".encode(), crc)
         words = groups[name].astype(_LITTLE_ENDIAN, copy=False).tobytes()
-        for start in range(0, len(words), CRC_WORDS):
-            crc = zlib.crc32(words[start : start + CRC_WORDS], crc)
+        for start in range(0, len(words), CRC_BYTES):
+            crc = zlib.crc32(words[start : start + CRC_BYTES], crc)
     return crc
 
 

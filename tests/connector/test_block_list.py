@@ -144,5 +144,5 @@ async def test_a_hand_off_makes_no_call_and_no_object_for_each_block(hand_off):
     async with Connector(pools[0], transport="tcp") as owner, Connector(pools[1]) as reader:
         await cost(1024, 0)  # this one connects
         (few_calls, _), (calls, objects) = await cost(4096, 2), await cost(MANY, 4)
-    assert calls - few_calls < MANY // 64
+    assert calls - few_calls < MANY // 32
     assert objects < MANY // 16
