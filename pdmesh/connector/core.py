@@ -22,9 +22,8 @@ from pdmesh.connector.future import on_loop
 from pdmesh.connector.owner.lease import Lease
 from pdmesh.connector.owner.offer import OwnerContext
 from pdmesh.connector.owner.service import Owner
-from pdmesh.connector.reader.context import ReaderContext
+from pdmesh.connector.reader.context import ReaderContext, RelayedNotices
 from pdmesh.connector.reader.load import Loaded, Reader
-from pdmesh.connector.reader.notices import RelayedNotices
 from pdmesh.connector.reader.owners import LinkReport, RemoteOwners
 from pdmesh.connector.reader.roster import Manifests
 from pdmesh.connector.transports import TRANSPORTS, Transports

@@ -1,6 +1,7 @@
 """The manifest, which lets a reader load a lease's blocks, and its form on the wire."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Annotated, Any, NamedTuple
@@ -9,7 +10,16 @@ import msgspec
 from msgspec import Meta, Raw, Struct
 
 from pdmesh.connector.block_list import BlockArray, BlockIds, as_tuple, pack, unpack
-from pdmesh.control.messages import MAX_GROUPS, NEEDS_PROTOCOL_2, GroupName, LayoutMessage, decode, encode
+from pdmesh.control.messages import (
+    CACHED_FORMAT,
+    CACHED_LAYOUTS,
+    MAX_GROUPS,
+    NEEDS_PROTOCOL_2,
+    GroupName,
+    LayoutMessage,
+    decode,
+    encode,
+)
 from pdmesh.errors import InvalidRequest, ProtocolError
 from pdmesh.layout import KVLayout
 
@@ -162,7 +172,7 @@ class ManifestMessage(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def to_manifest(self) -> Manifest:
         fields = msgspec.structs.asdict(self)
-        fields["layout"] = self.layout.to_layout() if self.layout else None
+        fields["layout"] = _layout_in(self.layout)
         if self.groups:
             fields |= fields_for([each.group for each in self.groups])
         elif isinstance(fields["blocks"], Raw):
@@ -173,7 +183,21 @@ class ManifestMessage(Struct, frozen=True, kw_only=True, omit_defaults=True):
 class _SerializedManifest(ManifestMessage, frozen=True, kw_only=True):
     """What `to_bytes` wrote. That is for any release to read, so a lone pool's list is in `blocks`."""
 
+    layout: Raw = None  # type: ignore[assignment]
     blocks: Raw = ()  # type: ignore[assignment]
+
+
+def _layout_in(layout: LayoutMessage | Raw | None) -> KVLayout | None:
+    if isinstance(layout, Raw):
+        return _decode_layout(layout) if len(layout) > CACHED_FORMAT else _cached_layout(bytes(layout))
+    return layout.to_layout() if layout else None
+
+
+def _decode_layout(data: bytes | Raw) -> KVLayout | None:
+    try:
+        return _layout_in(decode(_LAYOUT_DECODER, data))
+    except ProtocolError as error:
+        raise ProtocolError(f"in its layout, {error.message}") from None
 
 
 def _packed(blocks: BlockArray | BlockIds) -> Raw:
@@ -187,3 +211,5 @@ def _newer_feature(manifest: Manifest) -> str:
 
 
 _DECODER = msgspec.msgpack.Decoder(_SerializedManifest)
+_LAYOUT_DECODER = msgspec.msgpack.Decoder(LayoutMessage | None)
+_cached_layout = functools.lru_cache(maxsize=CACHED_LAYOUTS)(_decode_layout)

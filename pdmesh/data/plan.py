@@ -66,6 +66,10 @@ class Geometry:
         return (1, 1, rows * (row_bytes + self.v.row_bytes)) if self.v else (halves, rows, row_bytes)
 
     @cached_property
+    def head_bytes(self) -> int:
+        return math.prod(self.head_shape)
+
+    @cached_property
     def head_form(self) -> tuple[int, ...]:
         """What two geometries must have in common to exchange pages."""
         return *self.shape[1:], (self.v or self.k).row_bytes
@@ -137,7 +141,7 @@ class Pages(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return len(self.layers) * len(self.blocks) * len(self.heads) * math.prod(self.geometry.head_shape)
+        return len(self.layers) * len(self.blocks) * len(self.heads) * self.geometry.head_bytes
 
 
 def runs(pages: Pages, order: Order) -> Runs:

@@ -153,10 +153,13 @@ class Link(ABC):
         entry = await self.read_slots(entry_offset(key), ENTRY_BYTES)
         return entry_contents(key, entry) if entry else None
 
-    async def read_by_key(self, read: Read, key: bytes) -> bytes | None:
-        """`find`, and if there is an entry, `read` from its lease in the same exchange.
+    async def read_by_key(
+        self, read: Read, key: bytes, on_entry: Callable[[bytes], Confirmation | None]
+    ) -> Verdict:
+        """`find`, and if there is an entry, `read_and_confirm` of its lease, all in one exchange.
 
-        It is for a link whose owner picks the blocks, so `read` need name no lease and no blocks.
+        It is for a link whose owner picks the blocks, so `read` need name no lease and no blocks. Once the
+        pages have come, `on_entry` is called on any thread, and says what to confirm.
         """
         raise NotImplementedError
 

@@ -18,6 +18,7 @@ from pdmesh.config.schema import TransferConfig
 from pdmesh.connector import protocol
 from pdmesh.connector.causes import briefly, path_name
 from pdmesh.connector.reader.pieces import count_pieces, worth_gathering
+from pdmesh.connector.reader.shares import OwnerShare
 from pdmesh.connector.transports import Transports
 from pdmesh.control.messages import Hello, decode, encode
 from pdmesh.control.peer import Peer
@@ -53,6 +54,7 @@ class PooledLink:
         self.read = staging.staged_read(link) if staging else link.read
         self.read_and_confirm = self._read_then_confirm if staging else link.read_and_confirm
         self.read_by_key = link.read_by_key if link.reads_by_key and not staging else None
+        self.shapes: dict[tuple[str, OwnerShare], Read] = {}  # short loads keep here what all have in common
         self._staging = staging
 
     @property

@@ -11,9 +11,8 @@ import torch
 
 from pdmesh.connector.arguments import BlockLists, Skips, block_lists, seconds, skips
 from pdmesh.connector.protocol import Reason
-from pdmesh.connector.reader.context import LoadSpec, ReaderContext
+from pdmesh.connector.reader.context import LoadSpec, ReaderContext, RelayedNotices
 from pdmesh.connector.reader.hold import hold
-from pdmesh.connector.reader.notices import RelayedNotices
 from pdmesh.connector.reader.rank_load import RankLoad
 from pdmesh.connector.reader.roster import Manifests, Roster
 from pdmesh.connector.reader.shares import OwnerShare, assign_shares

@@ -22,7 +22,7 @@ from pdmesh.control.peer import Peer
 from pdmesh.data.plan import Pages
 from pdmesh.data.pool import memory_of
 from pdmesh.data.slots import key_hash
-from pdmesh.data.transport import SLICE_BYTES, Read, Verdict
+from pdmesh.data.transport import SLICE_BYTES, Confirmation, Read, Verdict
 from pdmesh.errors import Error, LeaseLost, ProtocolError, TransferError, Unavailable
 from pdmesh.tasks import Tasks
 
@@ -35,13 +35,16 @@ class ShortLoad:
     """The one slice that a load takes from its one owner."""
 
     def __init__(
-        self, context: ReaderContext, rank: RankLoad, peer: Peer, link: PooledLink, read: Read
+        self, context: ReaderContext, rank: RankLoad, peer: Peer, link: PooledLink, group: str, read: Read
     ) -> None:
         self._context = context
         self._rank = rank
         self._peer = peer
         self._link = link
-        self._read = read  # all but the lease and its blocks
+        self._group = group
+        self._read = read  # until `_prepare`, it names no lease and no blocks of the owner's
+        self._digest = 0
+        self._confirmation: Confirmation | None = None
         self._renewals: Tasks | None = None
 
     @classmethod
@@ -55,26 +58,23 @@ class ShortLoad:
             return None
         peer, link = route
         (name,) = taken
-        layers, heads = shares[name]
-        pool, theirs = context.pools[name], rank.layouts[name]
-        into = Pages(
-            memory_of(pool).geometry,
-            shifted(layers, pool.layout.first_layer),
-            spec.into[name],
-            shifted(heads, pool.layout.heads.start),
-        )
-        if not 0 < into.nbytes <= min(link.slice_bytes, SLICE_BYTES):
-            return None
+        shape = link.shapes.get((name, shares[name]))
+        if not shape:
+            shape = link.shapes[name, shares[name]] = _shape(context, peer, name, shares[name])
+        blocks, skip = spec.into[name], spec.skip[name]
+        geometry, layers, _, heads = shape.into
         read = Read(
             "",
-            shifted(layers, theirs.first_layer),
-            range(spec.skip[name], spec.skip[name] + len(into.blocks)),
+            shape.layers,
+            range(skip, skip + len(blocks)),
             _NO_BLOCKS,
-            shifted(heads, theirs.heads.start),
-            into,
-            list(peer.hello.layouts).index(name),
+            shape.heads,
+            Pages(geometry, layers, blocks, heads),
+            shape.group,
         )
-        return cls(context, rank, peer, link, read)
+        if not 0 < read.into.nbytes <= min(link.slice_bytes, SLICE_BYTES):
+            return None
+        return cls(context, rank, peer, link, name, read)
 
     async def run(self, deadline: float) -> bool:
         """Returns True once the owner has confirmed the read, or False to leave the load to a LeasePump."""
@@ -100,50 +100,53 @@ class ShortLoad:
                 await self._renewals.close()
 
     async def _run(self) -> bool:
-        rank, peer, link = self._rank, self._peer, self._link
-        arrived = rank.keyed and await self._find()
-        manifest = rank.manifest
-        if not manifest.ready or manifest.epoch != peer.hello.epoch:
+        context, rank, link = self._context, self._rank, self._link
+        health, nbytes = context.owners.health(self._peer.address), self._read.into.nbytes
+        key = key_hash(rank.manifest.key or "") if rank.keyed else None
+        if key and link.read_by_key:
+            try:
+                verdict = await link.read_by_key(self._read, key, self._on_entry)
+            except ProtocolError:  # the lease is too short, which a LeasePump says better
+                return False
+            if not self._read.lease:
+                return False
+        elif (key and not rank.adopt(await link.link.find(key))) or not self._prepare():
             return False
-        named = {name: as_array(blocks) for name, _, blocks in groups_of(manifest)}
-        positions = self._read.positions
-        blocks = named[list(peer.hello.layouts)[self._read.group]][positions.start : positions.stop]
-        if len(blocks) < len(positions):
-            return False
-        read = Read(manifest.lease, self._read.layers, positions, blocks, *self._read[4:])
-        if link.should_gather([read]):
-            return False
-        digest = protocol.digest(named)
-        rank.short_load_id = str(next(self._context.short_loads))
-        confirmation = rank.confirmation(peer, link, digest)
-        health, nbytes = self._context.owners.health(peer.address), read.into.nbytes
-        verdict = None
-        if not arrived:
+        else:
             with health.rate.reading(nbytes):
-                if confirmation:
-                    verdict = await link.read_and_confirm(read, confirmation)
+                if self._confirmation:
+                    verdict = await link.read_and_confirm(self._read, self._confirmation)
                 else:
-                    await link.read(read)
-        self._context.bytes_read[link.name] += nbytes
+                    await link.read(self._read)
+                    verdict = Verdict.UNKNOWN
+        context.bytes_read[link.name] += nbytes
         if link.through_host:
-            self._context.owners.links.bytes_staged[link.name] += nbytes
+            context.owners.links.bytes_staged[link.name] += nbytes
         health.load_succeeded()
         rank.transport, rank.staged = link.name, link.through_host
-        if verdict is None:
-            verdict = await link.confirm(confirmation) if confirmation else Verdict.UNKNOWN
-        if not await rank.conclude(peer, confirmation, verdict, digest):
+        if not await rank.conclude(self._peer, self._confirmation, verdict, self._digest):
             raise LeaseLost("the owner did not confirm the read")
         return True
 
-    async def _find(self) -> bool:
-        """Look the key up in the owner's slots. Returns whether the pages came with the answer."""
-        rank, link = self._rank, self._link
-        key = key_hash(rank.manifest.key or "")
-        try:
-            entry = await (link.read_by_key(self._read, key) if link.read_by_key else link.link.find(key))
-        except ProtocolError:  # the lease is too short, which a LeasePump says better
+    def _on_entry(self, entry: bytes) -> Confirmation | None:
+        """Runs on the link's thread, while the load waits for it."""
+        return self._confirmation if self._rank.adopt(entry) and self._prepare() else None
+
+    def _prepare(self) -> bool:
+        """Complete the read and its confirmation from the whole manifest. Says whether that allows them."""
+        rank, manifest = self._rank, self._rank.manifest
+        if not manifest.ready or manifest.epoch != self._peer.hello.epoch:
             return False
-        return rank.adopt(entry) and link.read_by_key is not None
+        named = {name: as_array(blocks) for name, _, blocks in groups_of(manifest)}
+        _, layers, positions, _, heads, into, group = self._read
+        blocks = named[self._group][positions.start : positions.stop]
+        read = Read(manifest.lease, layers, positions, blocks, heads, into, group)
+        if len(blocks) < len(positions) or self._link.should_gather([read]):
+            return False
+        self._read, self._digest = read, protocol.digest(named)
+        rank.short_load_id = str(next(self._context.short_loads))
+        self._confirmation = rank.confirmation(self._peer, self._link, self._digest)
+        return True
 
     def _start_renewing(self, deadline: float) -> None:
         async def renew() -> None:
@@ -157,3 +160,13 @@ class ShortLoad:
 
         self._renewals = Tasks()
         self._renewals.spawn(renew())
+
+
+def _shape(context: ReaderContext, peer: Peer, group: str, share: OwnerShare) -> Read:
+    """A read of this share, but of no block."""
+    pool, theirs = context.pools[group], peer.hello.layouts[group]
+    ours = pool.layout
+    our_layers, our_heads = shifted(share.layers, ours.first_layer), shifted(share.heads, ours.heads.start)
+    layers, heads = shifted(share.layers, theirs.first_layer), shifted(share.heads, theirs.heads.start)
+    into = Pages(memory_of(pool).geometry, our_layers, _NO_BLOCKS, our_heads)
+    return Read("", layers, range(0), _NO_BLOCKS, heads, into, list(peer.hello.layouts).index(group))

@@ -5,7 +5,6 @@ import contextlib
 import functools
 import socket
 from collections.abc import Callable, Iterator
-from typing import TypeVar
 
 from pdmesh.address import Address
 from pdmesh.config.schema import TransferConfig
@@ -25,8 +24,6 @@ from pdmesh.data.tcp.wire import (
 )
 from pdmesh.data.transport import Confirmation, Cutoff, Read, ThreadedLink, Verdict
 from pdmesh.errors import LeaseLost, ProtocolError, TransferError, Unavailable
-
-T = TypeVar("T")
 
 
 class TcpLink(ThreadedLink):
@@ -72,37 +69,38 @@ class TcpLink(ThreadedLink):
         return await self._on_thread(lambda cutoff: self._confirm(confirmation, cutoff), 0)
 
     async def read_and_confirm(self, read: Read, confirmation: Confirmation) -> Verdict:
-        arrived = False
+        return await self._fetch_and_confirm(read.lease.encode(), read, lambda _: confirmation)
 
-        def confirm(entry: bytes | None, cutoff: Cutoff) -> Verdict:
-            nonlocal arrived
-            _raise_if_lost(entry)
-            arrived = True
-            return self._confirm(confirmation, cutoff)
-
+    async def read_by_key(
+        self, read: Read, key: bytes, on_entry: Callable[[bytes], Confirmation | None]
+    ) -> Verdict:
         try:
-            return await self._fetch_at_once(read.lease.encode(), read, confirm)
-        except TransferError:
-            if not arrived:
-                raise
-            return Verdict.UNKNOWN  # the release may have been delivered, so reading again could be too late
-
-    async def read_by_key(self, read: Read, key: bytes) -> bytes | None:
-        return await self._fetch_at_once(BY_KEY + key, read, lambda entry, _: entry)
+            return await self._fetch_and_confirm(BY_KEY + key, read, on_entry)
+        except LeaseLost:
+            return Verdict.UNKNOWN
 
     def _read(self, read: Read, cutoff: Cutoff) -> None:
-        _raise_if_lost(self._fetch(self._page_request(read.lease.encode(), read), read, cutoff))
+        self._fetch(self._page_request(read.lease.encode(), read), read, cutoff)
 
-    async def _fetch_at_once(self, name: bytes, read: Read, then: Callable[[bytes | None, Cutoff], T]) -> T:
-        """`_fetch` and `then`, on a thread. On an idle link the owner is asked first, while that wakes."""
+    async def _fetch_and_confirm(
+        self, name: bytes, read: Read, on_entry: Callable[[bytes], Confirmation | None]
+    ) -> Verdict:
+        """Both in one job. On an idle link the owner is asked first, and works while the thread wakes."""
         request = self._page_request(name, read)
         asked = self._ask_if_idle(request)
+        confirmation = None
 
-        def job(cutoff: Cutoff) -> T:
-            return then(self._fetch(request, read, cutoff, asked.pop() if asked else None), cutoff)
+        def job(cutoff: Cutoff) -> Verdict:
+            nonlocal confirmation
+            confirmation = on_entry(self._fetch(request, read, cutoff, asked.pop() if asked else None))
+            return self._confirm(confirmation, cutoff) if confirmation else Verdict.UNKNOWN
 
         try:
             return await self._on_thread(job, read.into.nbytes)
+        except TransferError:
+            if not confirmation:
+                raise
+            return Verdict.UNKNOWN  # the release may have been delivered, so reading again could be too late
         finally:
             if asked:  # the job never ran, and the answer is not for the next read to find
                 self._discard(asked.pop())
@@ -128,10 +126,8 @@ class TcpLink(ThreadedLink):
             raise ProtocolError("the owner has no such group")
         return self._request(name, bounds, read.group)
 
-    def _fetch(
-        self, request: bytes, read: Read, cutoff: Cutoff, asked: socket.socket | None = None
-    ) -> bytes | None:
-        """Fill `read.into`. Returns None if there is no such lease, and for a key its entry."""
+    def _fetch(self, request: bytes, read: Read, cutoff: Cutoff, asked: socket.socket | None = None) -> bytes:
+        """Fill `read.into`. For a key, returns its entry."""
         entry = b""
         sock = asked or self._take_connection(cutoff)
         with self._using(sock, cutoff):
@@ -144,9 +140,11 @@ class TcpLink(ThreadedLink):
                     entry = _receive(sock, *ENTRY_HEADER.unpack(_receive(sock, ENTRY_HEADER.size)))
                 iovec.receive(sock, into)
         self._idle.append(sock)
-        if status not in (OK, LOST):
+        if status == LOST:
+            raise LeaseLost("the lease is no longer open")
+        if status != OK:
             raise ProtocolError("the owner refused the read: those pages are not ready, or not in the lease")
-        return entry if status == OK else None
+        return entry
 
     def _confirm(self, confirmation: Confirmation, cutoff: Cutoff) -> Verdict:
         """Ask once the bytes are here. Until then, the kernel may yet take spliced ones from the pool."""
@@ -206,11 +204,6 @@ class TcpLink(ThreadedLink):
         finally:
             for sock in self._sockets:
                 sock.close()
-
-
-def _raise_if_lost(fetched: bytes | None) -> None:
-    if fetched is None:
-        raise LeaseLost("the lease is no longer open")
 
 
 def _receive(sock: socket.socket, nbytes: int) -> bytes:

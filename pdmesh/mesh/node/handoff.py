@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from pdmesh.address import Address
 from pdmesh.config import Config
 from pdmesh.connector.core import ConnectorCore
+from pdmesh.connector.reader.context import RelayedNotices
 from pdmesh.connector.reader.load import Loaded
-from pdmesh.connector.reader.notices import RelayedNotices
 from pdmesh.control.peer import Replies
 from pdmesh.errors import Error, ProtocolError, with_context
 from pdmesh.mesh.node.handoff_state import HandOffState
