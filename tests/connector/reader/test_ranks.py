@@ -71,6 +71,7 @@ async def test_a_lease_for_every_rank_ends_with_the_last_of_them(options):
         await readers[1].release((await prefill.offer([], ready=False)).manifest)
         assert lease.outcome is None
         await asyncio.gather(first, readers[1].load(lease.manifest, range(32)))
+        await lease.wait()
         assert prefill._core.stats().leases_ended == {"released": 2, "expired": 0, "cancelled": 0}
     assert contents(readers[1].pool).equal(contents(prefill.pool)[:, :, 2:])
 
