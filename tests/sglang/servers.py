@@ -11,6 +11,7 @@ import multiprocessing
 import multiprocessing.forkserver
 import os
 import random
+import re
 import runpy
 import signal
 import subprocess
@@ -99,6 +100,16 @@ def _serve(arguments, variables, log):
     del sys.modules["sglang.launch_server"]
     with mock.patch("multiprocessing.set_start_method"):
         runpy.run_module("sglang.launch_server", run_name="__main__")
+
+
+def shared_files(pid):
+    """What a server and its descendants have made in /dev/shm, and would leave there if killed."""
+    files = set()
+    with contextlib.suppress(OSError):
+        files |= set(map(Path, re.findall(r"/dev/shm/sgl\S+", Path(f"/proc/{pid}/maps").read_text())))
+        for children in Path(f"/proc/{pid}/task").glob("*/children"):
+            files = files.union(*map(shared_files, children.read_text().split()))
+    return files
 
 
 class Load(NamedTuple):
@@ -197,10 +208,14 @@ class Server(Program):
         return "ready to roll" in self.log.read_text()
 
     def kill(self):
+        files = set()
         if self.process.exitcode is None:
+            files = shared_files(self.process.pid)
             self.process.kill()  # it may have no group yet
         self.signal(signal.SIGKILL)
         self.process.join()
+        for file in files:
+            file.unlink(missing_ok=True)
 
     def room(self, number=None):
         """The fields that a router adds to both legs, with this server as prefill."""
@@ -216,9 +231,13 @@ class Server(Program):
         # A server imports this file, and must not import that one before it has named its metrics' folder.
         from prometheus_client.parser import text_string_to_metric_families
 
+        def text():
+            status, body = self.call("/metrics")  # SGLang gives up a rendering that is slow
+            return status == 200 and body
+
         return sum(
             sample.value
-            for family in text_string_to_metric_families(self.call("/metrics")[1])
+            for family in text_string_to_metric_families(until(text, f"the metrics of {self.log}"))
             for sample in family.samples
             if sample.name == f"sglang:{name}" and labels.items() <= sample.labels.items()
         )
