@@ -28,6 +28,7 @@ IOVEC_BYTES = 16
 STALL_MICROSECONDS = 20_000  # a sender whose socket stays full this long gives up its pipe
 MIN_SPLICE_RATE = 1e9  # bytes a second; any slower, and a copy costs less than the returns to Python
 MAX_SPLICE_LAG = 0.008  # seconds behind that rate, at which a sender turns to copying
+MAX_UNSENT_BYTES = 512 << 10  # a copy runs no further ahead of the network, so it stays in the CPU's cache
 COPY_SECONDS = 1.0  # before it tries to splice again
 
 _IOVEC = struct.Struct("QQ")
@@ -240,7 +241,7 @@ class Sender:
         self._clock = clock
         self._lag = 0.0  # seconds
         self._copy_until = 0.0
-        self._stall_microseconds = 0
+        self._copying: bool | None = None  # what the socket's options are set for
 
     def send(self, runs: Runs) -> None:
         _transfer_all(runs, self._move)
@@ -266,7 +267,7 @@ class Sender:
             self._pipes = None
             return 0
         try:
-            self._time_out_after(STALL_MICROSECONDS)
+            self._set_options(copying=False)
             while left:
                 left -= os.splice(pipe.out, self._fd, left)
         except BlockingIOError:
@@ -280,7 +281,7 @@ class Sender:
 
     def _copy(self, runs: Runs) -> int:
         """With no pipe in hand, this blocks for as long as the reader stalls."""
-        self._time_out_after(0)
+        self._set_options(copying=True)
         if len(runs) <= IOV_MAX:
             return _sendmsg(self._fd, _one_message(runs), 0)
         sent = _in_messages(runs, lambda *messages: _sendmmsg(self._fd, *messages, 0))
@@ -289,11 +290,14 @@ class Sender:
             raise OSError(errno.EIO, "the system left a gap in what was sent")
         return sum(sent)
 
-    def _time_out_after(self, microseconds: int) -> None:
-        """Set the socket's timeout for sending. Zero is none."""
-        if microseconds != self._stall_microseconds:
-            self._sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", 0, microseconds))
-            self._stall_microseconds = microseconds
+    def _set_options(self, *, copying: bool) -> None:
+        """A splice has a timeout, and a copy a limit on what waits to be sent. Zero sets neither."""
+        if copying != self._copying:
+            timeout, unsent = (0, MAX_UNSENT_BYTES) if copying else (STALL_MICROSECONDS, 0)
+            self._sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", 0, timeout))
+            with contextlib.suppress(OSError):  # some sandboxes lack it
+                self._sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, unsent)
+            self._copying = copying
 
 
 def can_splice() -> bool:
