@@ -49,7 +49,9 @@ async def calls_of_a_load(monkeypatch, source, rate, **options):
         for owner, names in CALLS.items():
             for name in names:
                 count(owner, name, getattr(owner, name))
-        await decode.load((await prefill.offer(blocks)).manifest, into)
+        lease = await prefill.offer(blocks)
+        prefill.flush()  # so that all is ready at once, staged or not
+        await decode.load(lease.manifest, into)
     assert same(source, blocks[::8], decode.pool, into[::8])
     return calls
 
@@ -66,10 +68,9 @@ async def test_over_shm_a_call_takes_as_many_pieces_as_the_kernel_allows(monkeyp
     assert calls["_process_vm_readv"] <= 8 + 1  # and one for the confirmation
 
 
-async def test_staging_makes_a_few_copies(monkeypatch, source):
+async def test_staging_makes_four_copies_at_each_end(monkeypatch, source):
     calls = await calls_of_a_load(monkeypatch, source, 1e9, transport="tcp", force_staging=True)
-    assert calls["gather"] == 4
-    assert calls["scatter"] == calls["_recvmsg"] <= 16  # 4 if each copy is announced alone, else cut finer
+    assert calls["gather"] == calls["_recvmsg"] == calls["scatter"] == 4
 
 
 async def test_a_slow_link_keeps_short_slices(monkeypatch, source):
