@@ -12,7 +12,7 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check --constraint con
 export HF_HUB_DISABLE_TELEMETRY := 1
 export PROMPT
 
-.PHONY: run test test-system test-interop test-vllm test-sglang test-rdma chaos lint bench bench-transfer bench-vllm clean
+.PHONY: run test test-system test-interop test-vllm test-sglang test-rdma chaos lint bench bench-transfer bench-vllm bench-sglang clean
 
 run: $(VENV)/.run
 	@[ "$(ENGINE)" = sim ] || echo "The first run downloads SmolLM2-135M-Instruct (270 MB) from Hugging Face."
@@ -55,7 +55,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 # Every figure in docs/. It takes a quiet Linux machine with 16 GB free, and about an hour.
-bench: bench-transfer bench-vllm $(VENV)/.dev
+bench: bench-transfer bench-vllm bench-sglang $(VENV)/.dev
 	benchmarks/isolated $(BIN)/python -m benchmarks.handoff
 	benchmarks/isolated $(BIN)/python -m benchmarks.groups
 	$(BIN)/python -m benchmarks.rdma_post
@@ -75,6 +75,9 @@ bench-transfer: $(VENV)/.peers
 
 bench-vllm: .venv-vllm/.ready
 	benchmarks/isolated .venv-vllm/bin/python -m benchmarks.vllm_transfer
+
+bench-sglang: .venv-sglang/.ready
+	benchmarks/isolated .venv-sglang/bin/python -m benchmarks.sglang_transfer
 
 clean:
 	rm -rf $(VENV) .venv-interop .venv-vllm .venv-sglang dist

@@ -20,16 +20,13 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.transfer.engines import SEGMENTS, SHAPE, TOKEN_BYTES, UCX, print_table
 from tests.models import tiny_model
 from tests.relay import free_port
 from tests.vllm.servers import BLOCK, Server, pdmesh_config, until
 
-SHAPE = {"num_hidden_layers": 32, "num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128}
-TOKEN_BYTES = 32 * 8 * 128 * 2 * 2
 NIXL = {"kv_connector": "NixlConnector", "kv_role": "kv_both"}
 NO_POOL = {"kv_connector_extra_config": {"num_threads": 0}}
-UCX = {"UCX_NET_DEVICES": "lo", "UCX_TLS": "tcp"}
-SEGMENTS = {"UCX_TCP_TX_SEG_SIZE": "256k", "UCX_TCP_RX_SEG_SIZE": "256k"}
 # By name: the connector and its environment.
 CONTENDERS = {
     "pdmesh": (pdmesh_config(transport="tcp"), {}),
@@ -166,12 +163,7 @@ def main() -> None:
             for name, taken in samples.items()
         }
         titles = [f"{'Busy' if busy else 'Idle'}, {tokens * TOKEN_BYTES >> 20} MiB" for busy, tokens in cases]
-        rows = [[title, *titles], ["---"] * (1 + len(cases))]
-        rows += [[name, *(f"{figure:.1f}" for figure in figures)] for name, figures in medians.items()]
-        if (ours := medians.pop("pdmesh", None)) and medians:
-            leads = [min(theirs) / mine for mine, *theirs in zip(ours, *medians.values(), strict=True)]
-            rows.append(["The best NIXL ÷ pdmesh", *(f"{lead:.2f}" for lead in leads)])
-        print("\n".join(f"| {' | '.join(row)} |" for row in rows), end="\n\n")
+        print_table(title, titles, medians, "The best NIXL")
 
 
 if __name__ == "__main__":

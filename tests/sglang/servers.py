@@ -10,6 +10,7 @@ import json
 import multiprocessing
 import multiprocessing.forkserver
 import os
+import pkgutil
 import random
 import re
 import runpy
@@ -35,7 +36,8 @@ ENVIRONMENT = {
     "SGLANG_USE_CPU_ENGINE": "1",
     "TORCHDYNAMO_DISABLE": "1",
 }
-MODELS = {"llama"}  # SGLang imports every file of its models/ but those that it is told to leave out
+# SGLang imports every file of its models/ but those that it is told to leave out.
+MODELS = {"llama", "llama_eagle", "deepseek_v2", "gemma2", "gemma3_causal", "qwen3_next", "lfm2", "falcon_h1"}
 CPU_FLAGS = [
     "--device",
     "cpu",
@@ -87,7 +89,7 @@ def in_fork(function, *arguments):
         return process.submit(function, *arguments).result()
 
 
-def _serve(arguments, variables, log):
+def _serve(arguments, variables, log, setup):
     os.setsid()
     metrics = log.with_suffix(".metrics")
     metrics.mkdir()
@@ -95,6 +97,8 @@ def _serve(arguments, variables, log):
     with open(log, "w") as output:
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
+    for name in setup:
+        pkgutil.resolve_name(name)()
     multiprocessing.set_start_method("fork", force=True)
     sys.argv = ["sglang", *arguments]
     del sys.modules["sglang.launch_server"]
@@ -168,9 +172,14 @@ class Program(contextlib.AbstractContextManager):
 
 
 class Server(Program):
-    """`mode` is "prefill", "decode" or "null". Later `flags` override earlier ones."""
+    """`mode` is "prefill", "decode" or "null". Later `flags` override earlier ones.
 
-    def __init__(self, model, mode, log, *flags, backend="pdmesh", overlap=False, variables=None, ports=None):
+    `setup` names functions, as "module:function", that its process calls before SGLang starts.
+    """
+
+    def __init__(
+        self, model, mode, log, *flags, backend="pdmesh", overlap=False, variables=None, ports=None, setup=()
+    ):
         self.ports = ports or (free_port(), free_port())  # give a dead server's to restart it
         super().__init__(log, self.ports[0])
         self.bootstrap_port = self.ports[1]
@@ -198,7 +207,9 @@ class Server(Program):
         cores = ",".join(map(str, sorted(os.sched_getaffinity(0))))
         variables = {"SGLANG_CPU_OMP_THREADS_BIND": "|".join([cores] * MAX_RANKS), **(variables or {})}
         preload()
-        self.process = _forks.Process(target=_serve, args=([*map(str, [*arguments, *flags])], variables, log))
+        self.process = _forks.Process(
+            target=_serve, args=([*map(str, [*arguments, *flags])], variables, log, setup)
+        )
         self.process.start()
 
     def is_alive(self):

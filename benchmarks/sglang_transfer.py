@@ -1,0 +1,122 @@
+"""A hand-off inside SGLang over TCP: pdmesh against its Mooncake and NIXL back ends, default and tuned.
+
+Run it with the Python of `tests/sglang/setup`, under benchmarks/isolated. The pools hold Llama 3 8B's KV,
+128 KiB a token. Prefill answers from its prefix cache, and decode has none.
+"""
+
+import argparse
+import json
+import signal
+import statistics
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.transfer.engines import SEGMENTS, SHAPE, TOKEN_BYTES, UCX, print_table
+from benchmarks.transfer.sglang_hooks import INTACT
+from tests.models import tiny_model
+from tests.sglang.servers import Fleet, preload, prompt, until
+
+HOOKS = "benchmarks.transfer.sglang_hooks"
+PAGE = 64  # tokens, when tuned
+# From a request's entry into decode's queues until it may run. No back end has a hand in this clock.
+STAGES = ("decode_bootstrap", "decode_transferred")
+SETTLE_SECONDS = 0.03
+
+
+class Contender(NamedTuple):
+    backend: str
+    variables: dict[str, str]
+    page: int = 1
+
+
+TCP = {"PDMESH_TRANSFER_TRANSPORT": "tcp"}
+NIXL = {"NIXL_ON_CPU": "1", **UCX}
+NIXL_TUNED = NIXL | SEGMENTS | {"SGLANG_DISAGGREGATION_NIXL_BACKEND_PARAMS": '{"num_threads": "0"}'}
+MOONCAKE_TUNED = {"MC_TCP_SLICE_SIZE": str(1 << 20)}
+PAUSING = {"PAUSE_SECONDS": "0.001"}
+CONTENDERS = {
+    "pdmesh": Contender("pdmesh", TCP),
+    "Mooncake, default": Contender("mooncake_tcp", {}),
+    "Mooncake, tuned": Contender("mooncake_tcp", MOONCAKE_TUNED, PAGE),
+    "Mooncake, tuned, SGLang patched": Contender("mooncake_tcp", MOONCAKE_TUNED | PAUSING, PAGE),
+    "NIXL, default": Contender("nixl", NIXL),
+    "NIXL, tuned": Contender("nixl", NIXL_TUNED, PAGE),
+    "NIXL, tuned, SGLang patched": Contender("nixl", NIXL_TUNED | PAUSING, PAGE),
+}
+
+
+class Pair:
+    def __init__(self, fleet: Fleet, contender: Contender, model: str, tokens: int) -> None:
+        self.page = contender.page
+        flags = ("--dtype", "bfloat16", "--page-size", self.page, "--skip-server-warmup")
+        flags += ("--max-total-tokens", 2 * tokens + 1024, "--chunked-prefill-size", -1)
+        setup = [f"{HOOKS}:replace_forward_pass"]
+        if "PAUSE_SECONDS" in contender.variables:
+            setup.append(f"{HOOKS}:pause_between_polls")
+        options = {"backend": contender.backend, "variables": contender.variables, "setup": setup}
+        self.prefill = fleet.server(model, "prefill", *flags, **options)
+        self.decode = fleet.server(model, "decode", *flags, **options)
+        for server in (self.prefill, self.decode):
+            server.wait_until_up()
+
+    def signal(self, number: int) -> None:
+        self.prefill.signal(number)
+        self.decode.signal(number)
+
+    def transfer(self, tokens: int) -> float:
+        """The seconds that one request waits in decode."""
+        # One token in the last page: every back end moves all of the page, and prefill has the rest cached.
+        ids, room = prompt(tokens - self.page + 1), self.prefill.room()
+        before = self._waited()
+        with ThreadPoolExecutor(1) as thread:
+            # Prefill's leg goes first, so that its way through the HTTP server is not in decode's wait.
+            first = thread.submit(self.prefill.generate, ids, 2, return_logprob=False, **room)
+            until(lambda: self.prefill.load().busy, "prefill's leg", pause=0.01)
+            time.sleep(SETTLE_SECONDS)
+            status, text = self.decode.generate(ids, 2, return_logprob=False, **room)
+            assert status == first.result()[0] == 200, (text, first.result())
+        assert json.loads(text)["output_ids"] == [INTACT, INTACT], "decode lacks the KV that prefill wrote"
+        return self._waited() - before
+
+    def _waited(self) -> float:
+        return sum(self.decode.metric("per_stage_req_latency_seconds_sum", stage=stage) for stage in STAGES)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokens", type=int, nargs="+", default=[128, 1024])
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    arguments = parser.parse_args()
+    if any(tokens < PAGE or tokens % PAGE for tokens in arguments.tokens):
+        parser.error(f"--tokens must be multiples of {PAGE}")
+    samples = {name: {tokens: [] for tokens in arguments.tokens} for name in arguments.contenders}
+
+    preload()
+    with tempfile.TemporaryDirectory() as folder, Fleet(Path(folder)) as fleet:
+        model = tiny_model(Path(folder, "model"), max_position_embeddings=1 << 17, **SHAPE)
+        pairs = {}
+        for name in arguments.contenders:
+            pair = pairs[name] = Pair(fleet, CONTENDERS[name], model, max(arguments.tokens))
+            pair.transfer(max(arguments.tokens))  # it connects, and prefill fills its cache
+            pair.signal(signal.SIGSTOP)  # an idle pair may spin
+            print(f"{name} is up", file=sys.stderr)
+        for _ in range(arguments.rounds):
+            for name, pair in pairs.items():
+                pair.signal(signal.SIGCONT)
+                for tokens, taken in samples[name].items():
+                    taken += [pair.transfer(tokens) for _ in range(1 + arguments.repeats)][1:]
+                pair.signal(signal.SIGSTOP)
+
+    medians = {name: [statistics.median(each) * 1e3 for each in by.values()] for name, by in samples.items()}
+    sizes = [f"{tokens * TOKEN_BYTES >> 20} MiB" for tokens in arguments.tokens]
+    print_table("Wait, ms", sizes, medians, "The best peer")
+
+
+if __name__ == "__main__":
+    main()
