@@ -5,6 +5,7 @@ one list of indices for a request, and becomes one group, or one for each size o
 named by component, so two servers that differ in one refuse each other by that name.
 """
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -38,6 +39,7 @@ class StageLayer(NamedTuple):
     page_bytes: int
     pages: int
     part: int = 0  # which of its model layer's buffers in this component, such as a convolution's or an SSM's
+    stride: int | None = None  # from one page to the next, if they are not back to back
 
 
 class Component(NamedTuple):
@@ -163,6 +165,9 @@ class RankBuffers:
                 buffers = _in_parts(buffers, list(range(len(buffers) // 2)) * 2)  # all K's, then all V's
             elif layer_ids := args.state_layer_ids[state]:
                 buffers = _in_parts(buffers, layer_ids)
+            if name == "mamba" and (by_head := self._state_by_head(state, buffers)):
+                yield by_head
+                continue
             yield self._opaque(
                 name, state, STATES[name], buffers, "replicated" if name == "dsa" else "opaque"
             )
@@ -196,6 +201,32 @@ class RankBuffers:
             raise ConfigError(f"pdmesh cannot serve the buffers of a {type(pool).__name__}")
         return self._opaque(name, state, reach, _in_parts(buffers, list(range(half)) * 2), "opaque", order)
 
+    def _state_by_head(self, state: int, buffers: list[StageLayer]) -> Component | None:
+        """A state cache as heads, so that TP sizes may differ, or None if SGLang does not say how it is cut.
+
+        A buffer's slot is rows of channels. A convolution's row is sections, such as q, k and v, and a rank
+        has its share of each. So each section of each row is a layer of its own.
+        """
+        args, tp_size = self.args, self.tp_size
+        widths, named = args.state_dim_per_tensor[state], args.state_conv_shard_groups[state]
+        if not any(named):
+            return None
+        sections = [each or [width * tp_size] for each, width in zip(named, widths, strict=True)]
+        heads = math.gcd(*(channels for each in sections for channels in each))
+        # Ranks repeat the channels of a buffer of width 0, and those of which there are too few to go round.
+        if heads % tp_size or any(
+            not width or sum(each) != width * tp_size for each, width in zip(sections, widths, strict=True)
+        ):
+            return None
+        layers = []
+        for buffer, each, rows in zip(buffers, sections, args.state_slice_outer_counts[state], strict=True):
+            address = buffer.address
+            for channels in list(each) * rows:
+                size = buffer.page_bytes // rows * channels // sum(each)
+                layers.append(buffer._replace(address=address, page_bytes=size, stride=buffer.page_bytes))
+                address += size
+        return Component("mamba", state, "all", layers, {"kv_heads": heads, "page_format": "sglang state"})
+
     def _opaque(
         self,
         name: str,
@@ -224,7 +255,9 @@ class RankBuffers:
         )
         addresses, pages = [layer.address for layer in layers], min(layer.pages for layer in layers)
         dims = "block token head dim" if layout.page_format == BY_TOKEN else None
-        return KVPool.from_addresses(layout, addresses, pages, device=self.device, dims=dims)
+        return KVPool.from_addresses(
+            layout, addresses, pages, block_stride=layers[0].stride, device=self.device, dims=dims
+        )
 
 
 def _buffers(addresses: Sequence[int], lengths: Sequence[int], page_bytes: Sequence[int]) -> list[StageLayer]:
