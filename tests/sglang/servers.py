@@ -37,7 +37,7 @@ ENVIRONMENT = {
     "TORCHDYNAMO_DISABLE": "1",
 }
 # SGLang imports every file of its models/ but those that it is told to leave out.
-MODELS = {"llama", "llama_eagle", "deepseek_v2", "gemma2", "gemma3_causal", "qwen3_next", "lfm2", "falcon_h1"}
+MODELS = {"llama", "deepseek_v2", "gemma2", "qwen3_next"}
 CPU_FLAGS = [
     "--device",
     "cpu",
