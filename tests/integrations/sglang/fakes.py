@@ -90,7 +90,9 @@ class Cache:
 class Engine(contextlib.ExitStack):
     """The ranks of one server, by number."""
 
-    def __init__(self, mode, *, heads=2, device="cpu", model="a", patience=60, variables=None, **shape):
+    def __init__(
+        self, mode, *, heads=2, device="cpu", model="a", patience=60, variables=None, caches=None, **shape
+    ):
         super().__init__()
         variables = {"PDMESH_SECRET": SECRET, "PDMESH_TRANSFER_TRANSPORT": "tcp", **(variables or {})}
         options = BackendOptions.read(variables, host="127.0.0.1", timeout=60)
@@ -102,7 +104,7 @@ class Engine(contextlib.ExitStack):
             self.callback(self.service.close)
         for dp, pp, tp in np.ndindex(shape.dp, shape.pp, shape.tp):
             place = RankPlace(shape, dp, pp, tp)
-            cache = Cache(place, heads, device)
+            cache = caches[place.number] if caches else Cache(place, heads, device)
             bootstrap = BootstrapClient(options.adapter.secrets)
             self.callback(bootstrap.close)
             keywords = options.adapter.keywords(place.number)
