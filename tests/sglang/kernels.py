@@ -29,6 +29,9 @@ def install():
     torch.ops.sgl_kernel.fused_sigmoid_gating_delta_rule_update_cpu = delta_rule_for_one
 
     for name, kernel in {
+        "kernels.ops.attention.fla.fused_norm_gate.FusedRMSNormGated.forward": (
+            lambda norm, x, gate: F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps) * F.silu(gate)
+        ),
         "srt.speculative.draft_utils.DraftBackendFactory.create_draft_extend_backend": (
             lambda factory: TorchNativeAttnBackend(factory.draft_model_runner)
         ),

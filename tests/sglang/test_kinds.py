@@ -1,6 +1,7 @@
 """Each kind of cache and of parallelism that a CPU can run: real servers give an unsplit server's answers."""
 
 import functools
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -13,6 +14,7 @@ YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0, "original_max_pos
 # By kind: a family of transformers, and its config.
 MODELS = {
     "plain": ("llama", {"num_hidden_layers": 3, "hidden_size": 128}),
+    "drafter": ("llama", {"hidden_size": 128}),
     "mla": (
         "deepseek_v3",
         {
@@ -41,6 +43,9 @@ MODELS = {
         },
     ),
 }
+# The drafter is the model itself, so that many of its drafts are accepted.
+DRAFTER = "--speculative-algorithm STANDALONE --speculative-draft-model-path {} --speculative-num-steps 1"
+DRAFTER += " --speculative-eagle-topk 1 --speculative-num-draft-tokens 2"
 SETUP = ["tests.sglang.kernels:install"]
 LONG = 2 * CHUNK + 44
 FIRST = prompt(LONG, seed=10)
@@ -48,6 +53,7 @@ FIRST = prompt(LONG, seed=10)
 IN_TURN = [prompt(1), prompt(17, 1), prompt(CHUNK, 2), FIRST, FIRST[:320] + prompt(70, 3), FIRST + [7] * 9, FIRST]
 AT_ONCE = [prompt(length, seed) for seed, length in enumerate([5, 300, 33, 64] * 2, start=20)]
 CACHED = "--disaggregation-decode-enable-radix-cache"
+NO_CACHE = "--disable-radix-cache"
 DP = "--tp-size 2 --attn-dp-size 2"
 # The kind, the page size, prefill's flags and decode's.
 SPLITS = {
@@ -58,8 +64,9 @@ SPLITS = {
     "mla-tp1to2": ("mla", 1, "", "--tp-size 2"),
     "window-tp2to1": ("window", 1, "--tp-size 2", ""),
     "window-tp1to2": ("window", 16, "", f"--tp-size 2 {CACHED}"),
-    "state-tp2to1": ("state", 1, "--tp-size 2 --disable-radix-cache", ""),
-    "state-tp1to2": ("state", 16, "--disable-radix-cache", "--tp-size 2"),
+    "state-tp2to1": ("state", 1, f"--tp-size 2 {NO_CACHE}", ""),
+    "state-tp1to2": ("state", 16, NO_CACHE, "--tp-size 2"),
+    "drafter-tp2to1": ("drafter", 16, f"--tp-size 2 {NO_CACHE}", ""),
 }
 
 
@@ -73,6 +80,28 @@ def models(tmp_path_factory):
     )
 
 
+def start(fleet, models, kind, mode, flags):
+    model = models(kind)
+    drafter = DRAFTER.format(model).split() if kind == "drafter" else []
+    overlap = "--pp-size" not in flags
+    return fleet.server(model, mode, "--skip-server-warmup", *drafter, *flags.split(), overlap=overlap, setup=SETUP)
+
+
+def ask(server, tokens):
+    """The answer, and the number of passes that verified a draft. Only that shows a drafter's own KV."""
+    status, text = server.generate(tokens)
+    assert status == 200, text
+    reply = json.loads(text)["meta_info"]
+    chances, ids, _ = zip(*reply["output_token_logprobs"], strict=True)
+    return (ids, chances), reply.get("spec_verify_ct")
+
+
+def ask_all(server):
+    answers = [ask(server, each) for each in IN_TURN]
+    with ThreadPoolExecutor(len(AT_ONCE)) as threads:
+        return answers + list(threads.map(functools.partial(ask, server), AT_ONCE))
+
+
 @pytest.fixture(scope="module")
 def unsplit(models, tmp_path_factory):
     """Gives an unsplit server's answers to all the prompts."""
@@ -80,25 +109,22 @@ def unsplit(models, tmp_path_factory):
     @functools.cache
     def answers(kind):
         with Fleet(tmp_path_factory.mktemp("unsplit")) as fleet:
-            server = fleet.server(models(kind), "null", "--disable-radix-cache", setup=SETUP).wait_until_up()
-            return [server.answer(each) for each in IN_TURN + AT_ONCE]
+            return ask_all(start(fleet, models, kind, "null", NO_CACHE).wait_until_up())
 
     return answers
 
 
 @pytest.mark.parametrize(("kind", "page", "prefill_flags", "decode_flags"), SPLITS.values(), ids=SPLITS)
 def test_the_answers_are_an_unsplit_servers(fleet, models, unsplit, kind, page, prefill_flags, decode_flags):
-    prefill, decode = (
-        fleet.server(models(kind), mode, "--page-size", page, *flags.split(), overlap="--pp-size" not in flags, setup=SETUP)
-        for mode, flags in (("prefill", prefill_flags), ("decode", decode_flags))
-    )
+    prefill = start(fleet, models, kind, "prefill", f"--page-size {page} {prefill_flags}")
+    decode = start(fleet, models, kind, "decode", f"--page-size {page} {decode_flags}")
     expected = unsplit(kind)
-    router = fleet.router(prefill, decode)
-    answers = [router.answer(each) for each in IN_TURN]
-    with ThreadPoolExecutor(len(AT_ONCE)) as threads:
-        answers += threads.map(router.answer, AT_ONCE)
-    for answer, theirs in zip(answers, expected, strict=True):
+    answers = ask_all(fleet.router(prefill, decode))
+    for (answer, _), (theirs, _) in zip(answers, expected, strict=True):
         assert_same(answer, theirs)
+    passes = [count for _, count in answers]
+    assert passes == [count for _, count in expected]
+    assert all(passes) == (kind == "drafter")
     prefill.settle()
     decode.settle()
     assert decode.metric("pdmesh_loaded_bytes_total")
