@@ -3,6 +3,7 @@
 They read and write SGLang's own pools, by its own indices. A server calls `install` before SGLang starts.
 """
 
+import os
 import pkgutil
 import sys
 from itertools import pairwise
@@ -18,7 +19,10 @@ def install():
 
     # SGLang's own reads a window's pool by the full pool's indices, and cannot verify a draft.
     TorchNativeAttnBackend.forward_extend = TorchNativeAttnBackend.forward_decode = attend
+    TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda backend: 1
     mla.AttentionBackendRegistry.register("torch_native", lambda *_: mla.AttnForwardMethod.MLA)
+    # On few cores, a gloo thread that preempts the holder of its lock spins for a whole time slice.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
     sys.modules["sgl_kernel.mamba"] = SimpleNamespace(
         causal_conv1d_fn_cpu=convolve,
@@ -31,6 +35,9 @@ def install():
     for name, kernel in {
         "kernels.ops.attention.fla.fused_norm_gate.FusedRMSNormGated.forward": (
             lambda norm, x, gate: F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps) * F.silu(gate)
+        ),
+        "srt.models.qwen2_moe.fused_gate_sigmoid_mul_add": (
+            lambda x, gate, shared, out: out.add_((x @ gate).sigmoid()[:, None] * shared)
         ),
         "srt.speculative.draft_utils.DraftBackendFactory.create_draft_extend_backend": (
             lambda factory: TorchNativeAttnBackend(factory.draft_model_runner)
@@ -133,6 +140,7 @@ def build_chain(parents, best, lengths, mask, positions, index, *_):
 
 
 def verify_chain(predicts, accept_index, accept_token_num, candidates, retrive_index, target_predict, **_):
+    print(f"drafted {candidates.tolist()}", flush=True)  # no answer depends on a draft, so tests read it here
     predicts[: target_predict.numel()] = target_predict.flatten()
     accept_token_num[:] = (candidates[:, 1:] == target_predict[:, :-1]).cumprod(1).sum(1)
     accepted = torch.arange(candidates.shape[1]) <= accept_token_num[:, None]

@@ -43,7 +43,9 @@ class Rank:
         )
         args.page_size, args.num_draft_entries = page, len(drafts[0])
         utils.setup_state_kv_args(args, storage, self.draft)
-        self.described = RankBuffers(args, storage, self.draft, HEADS, tp_size=place.shape.tp, tp_rank=place.tp)
+        self.described = RankBuffers(
+            args, storage, self.draft, HEADS, tp_size=place.shape.tp, tp_rank=place.tp
+        )
         self._row = torch.zeros(1, 8, dtype=torch.uint8)
         self.rows = MetadataRows([self._row.data_ptr()], [8], [8])
 
@@ -123,7 +125,9 @@ class Rank:
             full_attention_layer_ids=full,
             mamba_pool=states,
             use_mla=True,
-            head_num=1,head_dim=64,**LATENT | self.sized,
+            head_num=1,
+            head_dim=64,
+            **LATENT | self.sized,
         )
         for layer, latent in zip(full, pool.full_kv_pool.kv_buffer, strict=True):
             self._add("pages", "latent", layer, latent.unflatten(0, (-1, self.page)))
@@ -154,7 +158,9 @@ class Rank:
         share = self.place.tp * shares // self.place.shape.tp
         for name in ("k_buffer", "v_buffer", "k_scale_buffer", "v_scale_buffer"):
             for layer, tensor in zip(layers, getattr(pool, name) or [], strict=False):
-                by_page = tensor.flatten(1) if tensor.ndim > 3 else tensor.flatten(1).unflatten(0, (-1, self.page))
+                by_page = (
+                    tensor.flatten(1) if tensor.ndim > 3 else tensor.flatten(1).unflatten(0, (-1, self.page))
+                )
                 self._add(indices, name, layer, by_page, share, shares)
 
     def _add(self, indices, name, layer, tensor, share=0, shares=1):

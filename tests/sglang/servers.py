@@ -37,7 +37,7 @@ ENVIRONMENT = {
     "TORCHDYNAMO_DISABLE": "1",
 }
 # SGLang imports every file of its models/ but those that it is told to leave out.
-MODELS = {"llama", "deepseek_v2", "gemma2", "qwen3_next"}
+MODELS = {"llama", "llama_eagle", "deepseek_v2", "gemma2", "qwen3_next"}
 CPU_FLAGS = [
     "--device",
     "cpu",
@@ -82,10 +82,15 @@ def preload():
         multiprocessing.forkserver.ensure_running()
 
 
-def in_fork(function, *arguments):
-    """Call a module's function in a fresh process that has imported SGLang, and loaded no plugin."""
+def fork():
+    """An executor of one fresh process, which has imported SGLang and loaded no plugin."""
     preload()
-    with ProcessPoolExecutor(1, _forks) as process:
+    return ProcessPoolExecutor(1, _forks)
+
+
+def in_fork(function, *arguments):
+    """Call a module's function in a `fork` of its own."""
+    with fork() as process:
         return process.submit(function, *arguments).result()
 
 

@@ -10,14 +10,20 @@ from pdmesh import ConfigError
 from pdmesh.integrations.sglang.bootstrap import RankPlace, ServerShape
 from pdmesh.integrations.sglang.room import Poll
 from tests.integrations.sglang.fakes import Engine, request, until
-from tests.sglang.servers import in_fork
+from tests.sglang.servers import fork
 
 pytestmark = [pytest.mark.sglang, pytest.mark.timeout(900)]
 
 # A prompt of five pages, of which a window has the last two. Decode's indices are past its cached prefix.
 SOURCE = {"pages": [3, 4, 9, 1, 6], "window": [7, 2], "slot": [5]}
 TARGET = {"pages": [8, 2, 3, 11, 5], "window": [4, 10], "slot": [2]}
-INDICES = {"mamba": "slot", "swa": "window", "block_scale_swa": "window", "dsa": "pages", "block_scale": "pages"}
+INDICES = {
+    "mamba": "slot",
+    "swa": "window",
+    "block_scale_swa": "window",
+    "dsa": "pages",
+    "block_scale": "pages",
+}
 
 
 def _server(stack, mode, kind, page, shape):
@@ -64,6 +70,12 @@ def _hand_off(kind, page, prefill_shape, decode_shape, cached):
     return {name for rank in decode.caches for _, name, _ in rank.buffers}
 
 
+@pytest.fixture(scope="module")
+def hand_off():
+    with fork() as process:
+        yield lambda *arguments: process.submit(_hand_off, *arguments).result()
+
+
 KV = {"k_buffer", "v_buffer"}
 SCALED = KV | {"k_scale_buffer", "v_scale_buffer"}
 STATE = {"latent", "convolution", "matrices"}
@@ -87,16 +99,16 @@ STATE = {"latent", "convolution", "matrices"}
     ],
     ids=lambda value: "" if isinstance(value, set) else str(value),
 )
-def test_a_hand_off(kind, page, prefill, decode, cached, buffers):
-    assert in_fork(_hand_off, kind, page, prefill, decode, cached) == buffers
+def test_a_hand_off(hand_off, kind, page, prefill, decode, cached, buffers):
+    assert hand_off(kind, page, prefill, decode, cached) == buffers
 
 
 @pytest.mark.parametrize(("kind", "group"), [("mamba2", "mamba"), ("scaled", "block_scale")])
-def test_what_cannot_be_cut_by_head_is_refused_between_unequal_ranks(kind, group):
-    [failure] = in_fork(_hand_off, kind, 16, {"tp": 2}, {}, 0)
+def test_what_cannot_be_cut_by_head_is_refused_between_unequal_ranks(hand_off, kind, group):
+    [failure] = hand_off(kind, 16, {"tp": 2}, {}, 0)
     assert f"group '{group}': tp_size differs" in failure
 
 
-def test_another_kind_of_state_is_refused_by_name():
+def test_another_kind_of_state_is_refused_by_name(hand_off):
     with pytest.raises(ConfigError, match="cannot serve a model with dsa_tail state"):
-        in_fork(_hand_off, "sparse_with_tail", 128, {}, {}, 0)
+        hand_off("sparse_with_tail", 128, {}, {}, 0)
