@@ -11,7 +11,7 @@ INTACT, DAMAGED = 3, 4  # the tokens with which decode answers
 
 
 def replace_forward_pass() -> None:
-    """A CPU's forward pass would be most of the wait. In its place prefill writes KV, and decode checks it."""
+    """A CPU's forward pass would be most of the wait. Instead prefill writes KV, and decode checks it."""
     from sglang.srt.layers.logits_processor import LogitsProcessorOutput
     from sglang.srt.model_executor.forward_context import get_req_to_token_pool, get_token_to_kv_pool
     from sglang.srt.models.llama import LlamaForCausalLM

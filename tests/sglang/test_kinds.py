@@ -53,7 +53,7 @@ MODELS = {
 
 CACHED, NO_CACHE = "--disaggregation-decode-enable-radix-cache", "--disable-radix-cache"
 DP = "--tp-size 2 --attn-dp-size 2"
-EAGLE = "--speculative-algorithm EAGLE --speculative-num-steps 1 --speculative-eagle-topk 1 --speculative-num-draft-tokens 2"
+EAGLE = "--speculative-algorithm EAGLE --speculative-num-steps 1 --speculative-eagle-topk 1"
 # The kind, the page size, prefill's flags and decode's.
 SPLITS = {
     "stages-2to1": ("plain", 16, "--pp-size 2", CACHED),
@@ -97,7 +97,13 @@ def save_model(folder, kind):
 def start(fleet, folder, mode, flags):
     flags = [*flags.split(), "--skip-server-warmup"]
     if (folder / "drafter").exists():
-        flags += [*EAGLE.split(), "--speculative-draft-model-path", folder / "drafter"]
+        flags += [
+            *EAGLE.split(),
+            "--speculative-num-draft-tokens",
+            2,
+            "--speculative-draft-model-path",
+            folder / "drafter",
+        ]
     ports = [
         free_port() for _ in range(10)
     ]  # attention DP binds seven in a row, at a fixed distance from the first
