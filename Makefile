@@ -2,6 +2,8 @@
 # TORCH_INDEX  where to get torch, such as https://download.pytorch.org/whl/cpu
 # ENGINE       torch, or sim, which fetches no model
 # TRACE        for bench, Mooncake's conversation_trace.jsonl: see docs/measure/tools.md
+# DEVICE, PARTS, LOGS                for test-gpu: see docs/operate/gpus.md
+# FOR_PYTHON, FOR_MACHINE, PACKAGES  for gpu-wheels: see the same
 PYTHON ?= python3
 ENGINE ?= torch
 PROMPT ?= Explain in two sentences why the sky is blue.
@@ -47,6 +49,23 @@ chaos: $(VENV)/.dev
 # Needs QEMU and pyverbs: see docs/operate/rdma.md.
 test-rdma: $(VENV)/.dev
 	tests/softroce/run-tests $(BIN)/python
+
+.PHONY: test-gpu gpu-wheels
+
+# Needs one GPU, and PYTHON's own torch. With no GPU make itself stops, so that the reason is its last line.
+test-gpu: DEVICE = cuda:0
+test-gpu: LOGS = build/gpu
+test-gpu:
+	$(call stop-if,$(shell $(PYTHON) -m tests.gpu.machine $(DEVICE)))
+	@$(PYTHON) -m tests.gpu --device $(DEVICE) --logs "$(LOGS)" $(PARTS)
+
+stop-if = $(if $1,$(error $1))
+
+# What test-gpu needs beside torch, for a machine with no network.
+gpu-wheels: FOR_PYTHON = 3.12
+gpu-wheels: FOR_MACHINE = x86_64
+gpu-wheels:
+	@$(PYTHON) -m tests.gpu.packages $(FOR_PYTHON) $(FOR_MACHINE) $(PACKAGES)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

@@ -9,9 +9,9 @@ def llama(tmp_path_factory):
 
 
 @pytest.fixture
-def gpu():
-    """The adversarial GPU of tests/lazy_gpu."""
-    from tests.lazy_gpu import LazyGpu
+def gpu(request):
+    """The adversarial GPU of tests/lazy_gpu, or under `make test-gpu` a real one."""
+    from tests.gpu.real import gpu_under_test
 
-    with LazyGpu() as gpu:
+    with gpu_under_test(busy=getattr(request, "param", None) == "busy") as gpu:
         yield gpu

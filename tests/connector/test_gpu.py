@@ -123,6 +123,7 @@ def test_a_new_pool_is_not_zeroed_after_a_load_that_follows_nothing(gpu):
 
 
 @pytest.mark.parametrize("slow_leases", [1, FENCE_THREADS + 1])
+@pytest.mark.lazy_gpu_only
 async def test_a_lease_that_waits_for_its_kernels_holds_up_only_its_own_marks_and_a_flush(gpu, slow_leases):
     step_ends = threading.Event()
     owner = STAGED | {"staging": "non_blocking"}
@@ -147,6 +148,7 @@ async def test_a_lease_that_waits_for_its_kernels_holds_up_only_its_own_marks_an
 
 
 @pytest.mark.parametrize("fault", ["recording", "waiting"])
+@pytest.mark.lazy_gpu_only
 def test_a_device_that_fails_at_a_mark_revokes_the_lease(gpu, pair, monkeypatch, fault):
     prefill, decode = pair
     lease = prefill.offer([7], ready=False)
@@ -161,6 +163,7 @@ def test_a_device_that_fails_at_a_mark_revokes_the_lease(gpu, pair, monkeypatch,
     assert lease.wait_sync(20) == "cancelled"
 
 
+@pytest.mark.lazy_gpu_only
 def test_a_device_that_fails_before_a_load_fails_it(gpu, pair):
     prefill, decode = pair
     lease = prefill.offer([7], after=None)

@@ -51,6 +51,7 @@ async def load(owner, reader):
     return done
 
 
+@pytest.mark.lazy_gpu_only
 async def test_rdma_that_cannot_reach_the_gpu_is_staged_and_says_why(gpu, ports, caplog):
     caplog.set_level(logging.INFO, "pdmesh")
     options = {"transport": "rdma", "staging_mib": 1}
@@ -66,6 +67,7 @@ async def test_rdma_that_cannot_reach_the_gpu_is_staged_and_says_why(gpu, ports,
     assert "over rdma (staged)" in caplog.text
 
 
+@pytest.mark.lazy_gpu_only
 async def test_a_gpu_with_no_rdma_at_all_has_no_fault(gpu, ports):
     ports.clear()
     async with Connector(KVPool(LAYOUT, 1, gpu.device), staging_mib=1) as connector:

@@ -4,7 +4,6 @@ import threading
 from types import SimpleNamespace
 
 import pytest
-import torch
 
 from pdmesh import ConfigError, Connector, KVLayout, KVPool, LeaseLost, TransferError
 from pdmesh.connector.reader.slices import SliceSchedule
@@ -274,25 +273,3 @@ async def test_a_connector_that_can_have_no_copy_thread_does_not_open(monkeypatc
         patch.setattr(threading.Thread, "start", no_thread)
         with pytest.raises(ConfigError, match="ulimit -u"):
             await Connector(filled(), **STAGED).__aenter__()
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("mode", ["sync", "non_blocking", "async"])
-async def test_gpu_pools_are_read_only_after_the_kernels_that_write_them(mode):
-    reference, source = filled(), KVPool(LAYOUT, 32, device="cuda")
-    layers = [reference.layer(layer).cuda() for layer in range(LAYOUT.layers)]
-    options = {"transport": "tcp", "staging": mode, "verify": True}
-    async with connected(source, KVPool(LAYOUT, 32, device="cuda"), options, options) as (prefill, decode):
-        lease = await prefill.offer([7, 3, 9], ready=False)
-        loading = asyncio.create_task(decode.load(lease.manifest, [0, 1, 2]))
-
-        def model_step():
-            for number, layer in enumerate(layers):
-                torch.cuda._sleep(100_000_000)
-                source.layer(number).copy_(layer)
-                lease.mark_ready(layers=number + 1)
-            prefill.flush()
-
-        await asyncio.to_thread(model_step)
-        await loading
-    assert same(reference, [7, 3, 9], decode.pool, [0, 1, 2])

@@ -76,9 +76,8 @@ def test_bad_input_is_refused_with_the_cause(change, complaint):
         KVPool.from_addresses(**{"layout": LAYOUT, "addresses": AT[:3], "blocks": 4} | change)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-async def test_addresses_on_a_gpu_are_used_in_place():
-    source, own = filled(), KVPool(LAYOUT, 4, "cuda")
+async def test_addresses_on_a_gpu_are_used_in_place(gpu):
+    source, own = filled(), KVPool(LAYOUT, 4, gpu.device)
     addresses = [own.layer(layer).data_ptr() for layer in range(3)]
-    await load(source, KVPool.from_addresses(LAYOUT, addresses, 4, device="cuda"))
+    await load(source, KVPool.from_addresses(LAYOUT, addresses, 4, device=gpu.device))
     assert torch.equal(contents(own, [0, 2]), contents(source, [5, 1]))

@@ -88,6 +88,7 @@ def test_a_checksum_is_the_same_on_a_gpu(gpu):
     assert there.checksum(BLOCKS, range(1, 3)) == here.checksum(BLOCKS, range(1, 3))
 
 
+@pytest.mark.lazy_gpu_only
 def test_pinned_memory_is_as_large_as_asked_and_is_unpinned_with_its_last_view(gpu):
     view = allocate_host(9 << 20, gpu.device)[5:]
     assert gpu.driver.pinned == {view.data_ptr() - 5: 9 << 20}

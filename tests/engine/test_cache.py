@@ -5,7 +5,6 @@ import itertools
 import threading
 
 import pytest
-import torch
 
 from pdmesh.cache.events import POOL, Stored
 from pdmesh.cache.tiers.device import CopyChannel, PoolLoad
@@ -248,12 +247,3 @@ async def test_a_tier_that_cannot_be_opened_stops_the_engine(tmp_path):
         await engine.__aenter__()
     with pytest.raises(Unavailable, match="not running"):
         engine.submit(PROMPT, SAMPLING)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-async def test_on_cuda_a_lone_last_token_waits_for_its_load(llama):
-    prompt = PROMPT[: 3 * BLOCK + 1]
-    async with serving(llama, cache=HOST, blocks=8, device="cuda") as engine:
-        expected, _ = await reuse(engine, prompt)
-        await empty_pool(engine)
-        assert await reuse(engine, prompt) == (expected, 3 * BLOCK)

@@ -13,11 +13,10 @@ from unittest import mock
 
 import torch
 
-from tests.lazy_gpu import LazyGpu
+from tests.gpu.real import REAL_GPU, gpu_under_test
 from tests.lazy_gpu.streams import DEVICE, on_the_host
 from tests.lazy_gpu.tensors import POISON
 
-REAL_GPU = os.environ.get("TEST_GPU")
 HANDLE_BYTES = 66  # torch reads so many, and no further
 OFFSET = 512  # of a block in its segment
 
@@ -25,11 +24,8 @@ OFFSET = 512  # of a block in its segment
 @contextlib.contextmanager
 def some_gpu():
     """Yields the device."""
-    if REAL_GPU:
-        yield torch.empty(0, device=REAL_GPU).device
-        return
-    with LazyGpu(), SharingDriver().installed():
-        yield DEVICE
+    with gpu_under_test() as gpu, contextlib.nullcontext() if REAL_GPU else SharingDriver().installed():
+        yield gpu.device
 
 
 class SharingDriver:

@@ -16,16 +16,16 @@ from pdmesh.bench.link import reader
 from pdmesh.bench.link.owner import serve_owner
 from pdmesh.cli import main
 from pdmesh.data.device import use_device
-from tests.ipc.driver import REAL_GPU
+from tests.gpu.real import REAL_GPU
 from tests.ipc.far import FarConnector
 from tests.pools import filled
 
 SETTINGS = ("--set=transfer.staging_mib=1", "--set=transfer.rdma_device=none")
 
 
-def invoke(*arguments):
+def invoke(*arguments, settings=SETTINGS):
     with mock.patch("pdmesh.launch.process.start_logging"):  # or it would outlast the test
-        return CliRunner().invoke(main, [*map(str, arguments), *SETTINGS], catch_exceptions=False)
+        return CliRunner().invoke(main, [*map(str, arguments), *settings], catch_exceptions=False)
 
 
 def _start_owner(config, device):

@@ -19,6 +19,7 @@ from typing import NamedTuple
 import pytest
 
 from pdmesh.data import device
+from tests.gpu.plugin import takes_gpu
 
 ROOT = Path(__file__).parents[2]
 MUTANT_SECONDS = 45  # a test that hangs without a site has failed
@@ -92,10 +93,6 @@ class Interceptor:
         self._test = None
 
     def pytest_collection_modifyitems(self, items):
-        def takes_gpu(item):
-            parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
-            return "gpu" in item.fixturenames or any(isinstance(p, str) and p == "gpu" for p in parameters)
-
         items[:] = filter(takes_gpu, items)
         for module, function in {(site.module, site.function) for site in self._sites}:
             if namespace := sys.modules.get(module) or _importable(module):

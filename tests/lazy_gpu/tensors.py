@@ -65,7 +65,7 @@ class Placement(TorchFunctionMode):
             return self._pinned(args[0].clone())
         if kwargs.pop("pin_memory", False):
             return self._pinned(func(*args, **kwargs))
-        device = kwargs.get("device")
+        device = kwargs.get("device", DEVICE if there and name == "new_tensor" else None)
         if name == "_parse_to" or device is None or not (there or torch.device(device).type == "cuda"):
             return self._call(func, args, kwargs)
         if args and not isinstance(args[0], Tensor) and hasattr(args[0], "__cuda_array_interface__"):

@@ -9,6 +9,8 @@ from pdmesh.data.device import pinned_zeros, record_event
 from tests.lazy_gpu import LazyGpu
 from tests.lazy_gpu.streams import on_the_host
 
+pytestmark = pytest.mark.lazy_gpu_only
+
 
 def peek(tensor):
     """What a NIC would read."""

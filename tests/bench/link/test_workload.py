@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 import pdmesh
 from pdmesh.bench.link import limits, workload
@@ -29,7 +30,7 @@ def test_on_a_gpu_each_step_works_from_any_thread_and_leaves_nothing_queued(gpu)
     def step(function, *arguments):
         with ThreadPoolExecutor(1) as thread:
             thread.submit(function, *arguments).result()
-        assert gpu.driver.default_stream.query()
+        assert torch.cuda.current_stream().query()
 
     step(workload.fill, pool)
     step(workload.check, pool, in_place)

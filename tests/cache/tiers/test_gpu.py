@@ -18,11 +18,11 @@ def test_blocks_come_back_layer_by_layer_and_wait_for_no_step(gpu, tmp_path, med
     pool = filled(device=gpu.device)
     expected, model = contents(pool, range(4)), torch.cuda.Stream(gpu.device)
     settings = {"host_blocks": 8} if medium == "host" else {"disk_path": str(tmp_path)}
-    step = gpu.probe()
     config = CacheConfig(prefetch_seconds=60, **settings)
     with torch.cuda.stream(model):
         tiers = Tiers.open(config, pool, lambda *event: None)
     with contextlib.closing(tiers):
+        step = gpu.probe()  # only now: CUDA may wait for the whole device when it pins or unpins memory
         seen_by_tier = []
         write = tiers._tiers[0].write
         tiers._tiers[0].write = lambda moves: (
@@ -44,4 +44,4 @@ def test_blocks_come_back_layer_by_layer_and_wait_for_no_step(gpu, tmp_path, med
             load.done.result(60)
             assert torch.equal(first_layer, expected[0])
             assert torch.equal(contents(pool, range(8, 12)), expected)
-    assert not step.is_set()
+        assert not step.is_set()

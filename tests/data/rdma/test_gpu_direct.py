@@ -9,6 +9,8 @@ from pdmesh import Unavailable
 from pdmesh.data.rdma import gpu_direct
 from pdmesh.data.rdma.gpu_direct import PATTERN_BYTES, prove_gpu_direct
 
+pytestmark = pytest.mark.lazy_gpu_only
+
 
 async def prove(device, monkeypatch, written=PATTERN_BYTES, read=PATTERN_BYTES):
     async def exchange(nic, port, host, gpu, *, as_dma_buf):

@@ -41,12 +41,12 @@ def edit_weights(folder, edit):
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
 
 
-def assert_as_reference(reference, prompt, tokens):
+def assert_as_reference(reference, prompt, tokens, tolerance=1e-4):
     with torch.no_grad():
         logits = reference(torch.tensor([prompt + ids(tokens)])).logits[0, len(prompt) - 1 : -1]
     best = logits.log_softmax(-1).max(-1)
     assert ids(tokens) == best.indices.tolist()
-    assert [token.logprobs.logprob for token in tokens] == pytest.approx(best.values.tolist(), abs=1e-4)
+    assert [token.logprobs.logprob for token in tokens] == pytest.approx(best.values.tolist(), abs=tolerance)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

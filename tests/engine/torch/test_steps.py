@@ -1,7 +1,5 @@
 """The torch runner's inputs, and what makes its decode steps fit for CUDA graphs."""
 
-import asyncio
-
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -13,18 +11,17 @@ from pdmesh.engine.scheduler.sequence import Request
 from pdmesh.engine.torch.inputs import bucket
 from pdmesh.engine.torch.request_table import Upload
 from pdmesh.engine.torch.runner import TorchRunner
-from tests.engine.harness import BLOCK, answer, greedily, ids, prompt_of, serving, settings, split_answer
-from tests.models import FAMILIES, greedy, reference_model, tiny_model
+from tests.engine.harness import BLOCK, greedily, prompt_of, settings
+from tests.models import FAMILIES, tiny_model
 
 LENGTHS = [3, 15, 70, 130, 260]  # five sequences in twelve tiles, padded to six in sixteen
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
 class Batch:
     """Sequences whose prompts are computed, in a pool that began as NaN."""
 
-    def __init__(self, name, lengths, device="cpu"):
-        config = settings(name, device=device)
+    def __init__(self, name, lengths, **options):
+        config = settings(name, **options)
         self.runner = TorchRunner(config, lambda line: None)
         self.layers = [self.runner.pool.layer(layer).fill_(float("nan")) for layer in range(2)]
         self.scheduler = Scheduler(config.scheduler, config.cache.blocks, BLOCK)
@@ -108,26 +105,3 @@ def test_only_new_blocks_are_uploaded_and_in_one_copy(llama, monkeypatch):
             table.host[each.row, : len(each.blocks)].tolist() == each.blocks for each in step.sequences
         )
         batch.advance(step)
-
-
-@needs_cuda
-def test_on_cuda_a_decode_step_replays_without_waiting(llama):
-    batch = Batch(llama, LENGTHS, "cuda")
-    batch.advance(batch.scheduler.schedule())
-    step, runner = batch.scheduler.schedule(), batch.runner
-    assert torch.from_numpy(runner.builder.table.host).is_pinned()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        replayed = runner.forward(step, lambda layers: None)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    torch.testing.assert_close(replayed, runner.compute(runner.builder.build(step)))
-
-
-@needs_cuda
-async def test_on_cuda_answers_equal_generate(llama):
-    prompts, reference = [prompt_of(length) for length in LENGTHS], reference_model(llama)
-    async with serving(llama, device="cuda") as source, serving(llama, device="cuda") as target:
-        local = await asyncio.gather(*(answer(target, prompt, greedily(40)) for prompt in prompts))
-        split = [await split_answer(source, target, prompt, greedily(40)) for prompt in prompts]
-    assert list(map(ids, local + split)) == [greedy(reference, prompt, 40) for prompt in prompts] * 2
