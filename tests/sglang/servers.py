@@ -113,12 +113,14 @@ def _serve(arguments, variables, log, setup):
 
 def shared_files(pid):
     """What a server and its descendants have made in /dev/shm, and would leave there if killed."""
+    import psutil  # only SGLang's environment has it
+
     files = set()
-    with contextlib.suppress(OSError):
-        files |= set(map(Path, re.findall(r"/dev/shm/sgl\S+", Path(f"/proc/{pid}/maps").read_text())))
-        for children in Path(f"/proc/{pid}/task").glob("*/children"):
-            files = files.union(*map(shared_files, children.read_text().split()))
-    return files
+    with contextlib.suppress(psutil.Error):
+        for process in (psutil.Process(pid), *psutil.Process(pid).children(recursive=True)):
+            with contextlib.suppress(OSError):
+                files |= set(re.findall(r"/dev/shm/sgl\S+", Path(f"/proc/{process.pid}/maps").read_text()))
+    return set(map(Path, files))
 
 
 class Load(NamedTuple):
