@@ -214,7 +214,7 @@ def read_bytes(pid: int, address: int, nbytes: int) -> bytes:
 
 def _address(runs: Runs) -> int:
     """`runs.ctypes.data`, at a tenth of the cost."""
-    return ctypes.addressof(ctypes.c_char.from_buffer(runs))
+    return ctypes.addressof(ctypes.c_char.from_buffer(runs.data))
 
 
 def run_of(buffer: np.ndarray) -> Runs:
