@@ -96,11 +96,16 @@ class PdmeshConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> KVCacheAccess:
-        """ipc can share only torch's own allocations, so asking for it turns off vLLM's extensible cache."""
+        """ipc cannot share vLLM's extensible cache, which LEGACY_IPC forbids outright.
+
+        EXPORTS_FABRIC only turns it off by default, where there is no IMEX channel: a user can still ask.
+        """
         extra = kv_transfer_config.kv_connector_extra_config
         transfer = AdapterOptions.read(EXTRA_CONFIG, extra, os.environ).transfer
-        if transfer.transport in ("auto", "ipc") and not transfer.force_staging:
-            return KVCacheAccess.REGISTERS | KVCacheAccess.LEGACY_IPC
+        if transfer.transport == "ipc":
+            return KVCacheAccess.LEGACY_IPC
+        if transfer.transport == "auto" and not transfer.force_staging:
+            return KVCacheAccess.REGISTERS | KVCacheAccess.EXPORTS_FABRIC
         return KVCacheAccess.REGISTERS
 
     # In the scheduler
