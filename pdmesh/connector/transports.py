@@ -75,7 +75,7 @@ class Transports:
         self._staging_regions: list[Region] = []
         self._allocating = asyncio.Lock()
         self._why_staged: dict[str, str] = {}  # of those that should have reached the GPU
-        self._readers_need_staging = False  # some do, and none reads over ipc
+        self._all_read_over_ipc = False  # there are readers, and none has linked over another transport
         self._tasks = Tasks()
         layouts = [pool.layout for pool in pools.values()]
         nbytes = int(config.staging_mib * 2**20)
@@ -99,10 +99,13 @@ class Transports:
     def always_staged(self) -> bool:
         """Whether an offer should be staged before its reader comes.
 
-        Since ipc serves only this host, having it says nothing, and the readers so far decide.
+        ipc serves only some readers, so it counts as a direct path only while they all use it.
         """
-        direct = self.opened.keys() - self.staged
-        return not direct or (direct == {"ipc"} and self._readers_need_staging)
+        return bool(self.staged) and not self._direct_for_any_reader and not self._all_read_over_ipc
+
+    @property
+    def _direct_for_any_reader(self) -> bool:
+        return bool(self.opened.keys() - self.staged - {"ipc"})
 
     @property
     def faults(self) -> dict[str, str]:
@@ -161,7 +164,7 @@ class Transports:
                     raise
                 why_staged = error.message
         # While a better transport reaches the pools, this one may never be used, so its staging can wait.
-        if transport.reaches_gpu or self.staged == set(self.opened):
+        if transport.reaches_gpu or not self._direct_for_any_reader:
             await self._allocate_staging()
         check = functools.partial(leased, staged=True)
         opened = await transport.open(
@@ -252,8 +255,8 @@ class Transports:
 
     def _survey_readers(self) -> None:
         """A reader that cannot map the pools goes on to link over another transport."""
-        kinds = [links.keys() for links in self._admitted.values()]
-        self._readers_need_staging = any(self.staged & each for each in kinds) and {"ipc"} not in kinds
+        kinds = {kind for links in self._admitted.values() for kind in links}
+        self._all_read_over_ipc = kinds == {"ipc"}
 
     async def close(self) -> None:
         await self._tasks.close()

@@ -33,9 +33,9 @@ def test_links_that_are_down_are_told_by_owner():
 
 def test_a_failed_path_to_the_gpu_is_told_once_for_its_nodes():
     nodes = [node(f"decode-{n}", gpu_faults={"rdma": "no peermem"}) for n in range(2)]
-    assert notes([*nodes, node("prefill-0", gpu_faults={"ipc": "no peer access"})], []) == [
+    assert notes([*nodes, node("prefill-0", gpu_faults={"ipc": "wrong bytes"})], []) == [
         "On decode-0, decode-1, rdma is staged through host memory: no peermem",
-        "On prefill-0, ipc has failed: no peer access",
+        "On prefill-0, ipc has failed: wrong bytes",
     ]
 
 

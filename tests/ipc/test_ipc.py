@@ -10,10 +10,11 @@ from unittest import mock
 import pytest
 import torch
 
-from pdmesh import Connector, Error, KVLayout, KVPool, ProtocolError, Unavailable
+from pdmesh import Connector, Error, KVLayout, KVPool, ProtocolError, SyncConnector, Unavailable
 from pdmesh.data.device import synchronize
 from pdmesh.data.ipc import copies, sharing
 from pdmesh.data.ipc.transport import IpcHandshakeRequest
+from pdmesh.data.memory import Memory
 from tests.ipc.far import FarConnector, FarProcess, far_ends
 from tests.pools import LAYOUT, filled, same, untouched
 from tests.waiting import until
@@ -81,18 +82,32 @@ def _forget_ipc(transports):
     del transports._hello.transports["ipc"], transports.opened["ipc"]
 
 
-async def test_auto_takes_ipc_first_and_stages_nothing(far, owner, reader):
+async def test_auto_takes_ipc_first(owner, reader):
     done = await load(owner, reader)
     assert (done.transport, done.staged, reason(owner, reader)) == ("ipc", False, "")
     assert reader._core.stats().gpu_faults == {}
-    assert not in_transports(far, owner, _always_staged)
 
 
-async def test_an_owner_stages_ahead_once_its_readers_turn_out_to_need_that(far, owner, device):
+async def test_an_owner_stages_ahead_unless_all_its_readers_use_ipc(far, owner, reader, device):
+    assert in_transports(far, owner, _always_staged)
+    await load(owner, reader)
     assert not in_transports(far, owner, _always_staged)
     async with Connector(KVPool(LAYOUT, 8, device), transport="tcp", staging_mib=1) as remote:
         assert (await load(owner, remote)).staged
         assert in_transports(far, owner, _always_staged)
+    await until(lambda: not in_transports(far, owner, _always_staged))
+
+
+@pytest.mark.parametrize("staging", ["sync", "non_blocking"])
+def test_ipc_leaves_the_first_offer_staged_before_its_reader_comes(device, staging):
+    with (
+        SyncConnector(filled(device=device), staging=staging, **AUTO) as owner,
+        mock.patch.object(Memory, "gather", autospec=True, side_effect=Memory.gather) as gather,
+    ):
+        assert "ipc" in owner._core.transports.opened
+        owner.offer([7, 3])
+        owner.flush()
+        assert gather.called
 
 
 async def test_a_wrong_pattern_keeps_kv_off_the_path_and_is_reported(far, owner, reader, mappings, caplog):
@@ -104,7 +119,7 @@ async def test_a_wrong_pattern_keeps_kv_off_the_path_and_is_reported(far, owner,
         assert "gave the wrong bytes" in text
 
 
-async def test_memory_that_cannot_be_mapped_is_reported_once_and_tried_again(far, device, caplog):
+async def test_memory_that_cannot_be_mapped_is_no_fault_and_is_tried_again(far, device, caplog):
     refusal = RuntimeError("CUDA error: peer access is not supported\nFor debugging consider")
     async with far_ends(far, filled(device=device), KVPool(LAYOUT, 8, device), [1]) as ends:
         with mock.patch.object(torch.UntypedStorage, "_new_shared_cuda", side_effect=refusal):
@@ -112,7 +127,19 @@ async def test_memory_that_cannot_be_mapped_is_reported_once_and_tried_again(far
                 with pytest.raises(Unavailable, match="peer access is not supported; ipc needs"):
                     await ends.connect()
         assert len(warnings(caplog)) == 1
-        assert "peer access" in ends.reader.fault
+        assert not ends.reader.fault
+        await ends.connect()
+
+
+async def test_the_fault_of_a_wrong_pattern_ends_with_a_trial_that_passes(far, device):
+    async with far_ends(far, filled(device=device), KVPool(LAYOUT, 8, device), [1]) as ends:
+
+        async def another_pattern(request):
+            return dataclasses.replace(ends.owner.accept(request)[0], seed=b"another")
+
+        with pytest.raises(Unavailable, match="wrong bytes"):
+            await ends.reader.connect("127.0.0.1", another_pattern)
+        assert "wrong bytes" in ends.reader.fault
         await ends.connect()
         assert not ends.reader.fault
 

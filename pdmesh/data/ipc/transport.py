@@ -31,8 +31,10 @@ PROOF_BLOCKS = 64
 PROOF_BLOCK_BYTES = 4096
 PROOF_BYTES = PROOF_BLOCKS * PROOF_BLOCK_BYTES
 HOW_TO_SHARE = (
-    "ipc needs a pool from torch's default allocator: not from cudaMallocAsync, nor vLLM's in sleep mode"
+    "ipc needs a pool from torch's default allocator: not from cudaMallocAsync, "
+    "nor vLLM's in sleep mode or with its extensible cache"
 )
+WRONG_BYTES = "a trial read of a peer's GPU memory gave the wrong bytes; check the IOMMU and ACS settings"
 HOW_TO_MAP = (
     "ipc needs peer access between the two GPUs (see `nvidia-smi topo -p2p r`), and in containers, "
     "both GPUs and the host's IPC and pid namespaces in each"
@@ -82,8 +84,11 @@ class IpcTransport(Transport[IpcHandshakeRequest, IpcHandshakeReply]):
 
     @property
     def fault(self) -> str:
-        """Why this pool cannot be shared, or why a peer on this host cannot be read; or ""."""
-        return self._why_unshared or next(iter(self._why_unread.values()), "")
+        """Why this pool cannot be shared, or that a peer's gave the wrong bytes; or "".
+
+        A peer that cannot be mapped is no fault: that is usual between containers.
+        """
+        return self._why_unshared or (WRONG_BYTES if WRONG_BYTES in self._why_unread.values() else "")
 
     @classmethod
     async def open(cls, context: TransportContext) -> Self:
@@ -124,16 +129,17 @@ class IpcTransport(Transport[IpcHandshakeRequest, IpcHandshakeReply]):
         reply = await handshake(self._here)
         _validate(reply)
         try:
-            await self._trial_read(reply)
-            link = await self._link(self._context.regions, reply.allocations, reply.geometries)
+            if await self._passes_trial(reply):
+                link = await self._link(self._context.regions, reply.allocations, reply.geometries)
+                self._why_unread.pop(reply.gpu, None)
+                return link
+            reason = WRONG_BYTES
         except (Unavailable, TransferError) as error:
             reason = f"{error.message}; {HOW_TO_MAP}"
-            if self._why_unread.get(reply.gpu) != reason:  # it is tried again every minute
-                log.warning("%s cannot read %s over ipc: %s", self._gpu, reply.gpu, reason)
-            self._why_unread[reply.gpu] = reason
-            raise Unavailable(reason) from None
-        self._why_unread.pop(reply.gpu, None)
-        return link
+        if self._why_unread.get(reply.gpu) != reason:  # it is tried again every minute
+            log.warning("%s cannot read %s over ipc: %s", self._gpu, reply.gpu, reason)
+        self._why_unread[reply.gpu] = reason
+        raise Unavailable(reason)
 
     async def _link(
         self, ours: Sequence[Region], allocations: Sequence[SharedAllocation], geometries: Sequence[Geometry]
@@ -147,7 +153,7 @@ class IpcTransport(Transport[IpcHandshakeRequest, IpcHandshakeReply]):
             raise
         return link
 
-    async def _trial_read(self, reply: IpcHandshakeReply) -> None:
+    async def _passes_trial(self, reply: IpcHandshakeReply) -> bool:
         """Read the pattern as KV is read. Where an IOMMU breaks peer access, the driver may not say so."""
         landing = await self._on_copy_thread(lambda: allocate(PROOF_BYTES, self._device))
         region = Region(landing.data_ptr(), PROOF_BYTES, self._device)
@@ -157,8 +163,7 @@ class IpcTransport(Transport[IpcHandshakeRequest, IpcHandshakeReply]):
             await link.read(Read("", into.layers, range(PROOF_BLOCKS), into.blocks, into.heads, into))
         finally:
             await link.close()
-        if not torch.equal(await self._on_copy_thread(landing.cpu), _pattern(reply.seed)):
-            raise Unavailable("a trial read of the peer's GPU memory gave the wrong bytes")
+        return torch.equal(await self._on_copy_thread(landing.cpu), _pattern(reply.seed))
 
     async def _on_copy_thread(self, job: Callable[[], T]) -> T:
         results: list[T] = []
