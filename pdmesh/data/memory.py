@@ -220,7 +220,7 @@ class Memory:
             halves = list(pages.chunk(len(self._parts), dim=2))
         for part, half in zip(self._parts, halves, strict=True):
             rows, index = part.select(layers, blocks, heads)
-            rows.index_copy_(0, index.flatten(), half)
+            _write_rows(rows, index.flatten(), half)
 
     def checksum(self, blocks: Blocks, heads: range, layers: range | None = None) -> int:
         """CRC-32 of these pages, by default of every layer, in an order that no stride changes."""
@@ -244,6 +244,14 @@ def _copy_layers(into: torch.Tensor, source: torch.Tensor) -> None:
         into.copy_(source, non_blocking=True)
     else:
         torch._foreach_copy_(into.unbind(), source.unbind(), non_blocking=True)
+
+
+def _write_rows(rows: torch.Tensor, index: torch.Tensor, source: torch.Tensor) -> None:
+    """On a GPU, a deterministic `index_copy_` would read and rewrite all the rows unless they are dense."""
+    if torch.are_deterministic_algorithms_enabled() and is_gpu(rows.device) and not rows.is_contiguous():
+        torch._foreach_copy_([rows[row] for row in index.tolist()], source.unbind())
+    else:
+        rows.index_copy_(0, index, source)
 
 
 def _overlaps_itself(tensor: torch.Tensor) -> bool:

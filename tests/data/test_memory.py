@@ -65,6 +65,23 @@ def test_pages_go_both_ways_in_as_many_calls_for_many_layers_as_for_few(device, 
     assert calls[0] == calls[1]
 
 
+@pytest.mark.parametrize("form", FORMS)
+def test_deterministic_algorithms_get_no_scatter_that_rewrites_the_pool(gpu, monkeypatch, form):
+    index_copy = torch.Tensor.index_copy_
+
+    def only_if_dense(rows, *arguments):
+        assert rows.is_contiguous(), "CUDA would copy all of it, gaps included, and write that back"
+        return index_copy(rows, *arguments)
+
+    truth, copy = filled(device=gpu.device), memory_of(FORMS[form](KVPool(LAYOUT, 32, gpu.device)))
+    pages = host_pages(LAYOUT, 3, gpu.device)
+    memory_of(truth).gather(range(3), BLOCKS, range(4), pages)
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    monkeypatch.setattr(torch.Tensor, "index_copy_", only_if_dense)
+    copy.scatter(range(3), BLOCKS, range(4), pages)
+    assert copy.checksum(BLOCKS, range(4)) == memory_of(truth).checksum(BLOCKS, range(4))
+
+
 @pytest.mark.parametrize("copy", ["gather", "scatter"])
 @pytest.mark.parametrize("block", [-1, 32])
 def test_a_block_outside_the_pool_is_not_taken_for_one_of_another_layer(copy, block):
