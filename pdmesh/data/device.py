@@ -20,6 +20,9 @@ from pdmesh.errors import ConfigError, InvalidRequest
 from pdmesh.threads import in_thread
 
 _HOST_REGISTER_PORTABLE = 1  # pinned for every GPU, not only for the current one
+# torch hands out 32 streams of each priority in turn, and a model's have priority 0. So a copy's stream is
+# never one that a model runs or is captured on, and on a busy GPU its short kernels go first.
+_COPY_PRIORITY = -1
 
 
 @runtime_checkable
@@ -61,9 +64,9 @@ def use_device(device: torch.device) -> None:
 
 
 def use_new_stream(device: torch.device) -> None:
-    """As `use_device`, and give the thread a stream of its own, whose work waits for no other's."""
+    """As `use_device`, and give the thread a stream for copies, which wait for no model's work."""
     if is_gpu(device):
-        torch.accelerator.set_stream(torch.Stream(device))
+        torch.accelerator.set_stream(torch.Stream(device, priority=_COPY_PRIORITY))
 
 
 @contextlib.contextmanager
@@ -159,8 +162,7 @@ class GraphPool:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._scratch = torch.cuda.graph_pool_handle()
-        # torch hands out 32 streams of each priority in turn. A copier that got this one would be captured.
-        self._stream = torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
+        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
     def capture(self, work: Callable[[], object]) -> Callable[[], None]:
         """Run `work` once and capture it. Returns what queues it again. The thread must be on the device."""

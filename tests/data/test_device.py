@@ -1,4 +1,4 @@
-"""What CUDA forbids during a graph's capture."""
+"""What CUDA forbids during a graph's capture, and the streams that copies get."""
 
 import gc
 import threading
@@ -6,6 +6,20 @@ import threading
 import torch
 
 from pdmesh.data.device import GraphPool, use_device
+from pdmesh.data.staging.copier import Copier
+
+
+def test_copies_get_streams_from_a_higher_priority_than_a_model_and_its_graphs(gpu):
+    priorities, count, copier = [], torch.zeros(1, device=gpu.device), Copier(gpu.device)
+
+    def work():
+        priorities.append(torch.cuda.current_stream(gpu.device).priority)
+        count.add_(1)
+
+    GraphPool(gpu.device).capture(work)
+    copier.submit(work).result()
+    copier.close()
+    assert priorities == [0, 0, -1]
 
 
 def test_no_garbage_is_collected_during_a_capture(gpu):

@@ -107,6 +107,7 @@ class LazyStream:
 
     def __init__(self, driver, device=DEVICE, priority=0):
         driver.check_device(device)
+        self.priority = priority
         self.queued = self.ended = self.waits = 0
         self._driver = driver
         self._kernels = collections.deque()
