@@ -26,6 +26,7 @@ PARTS = {
             "tests/connector/test_gpu.py",
             "tests/connector/test_gathering.py",
             "tests/integrations/vllm/test_steps.py",
+            "tests/integrations/sglang/test_transfers.py",
         ),
         twice=True,
     ),

@@ -7,6 +7,7 @@ from tests.mesh.meshes import B, ask, pair, prompt_of
 PROMPT = prompt_of(2 * B + 3)
 
 
+@pytest.mark.lazy_gpu_only
 @pytest.mark.parametrize("role", ["prefill", "decode"])
 async def test_a_split_answer_is_exact_and_its_load_forces_no_kernel(llama, gpu, role):
     on_cpu = {
