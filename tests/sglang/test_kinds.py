@@ -52,7 +52,7 @@ MODELS = {
 }
 
 CACHED, NO_CACHE = "--disaggregation-decode-enable-radix-cache", "--disable-radix-cache"
-DP = "--tp-size 2 --attn-dp-size 2"
+DP = "--tp-size 2 --attn-dp-size 2 --enable-dp-lm-head"
 EAGLE = "--speculative-algorithm EAGLE --speculative-num-steps 1 --speculative-eagle-topk 1"
 # The kind, the page size, prefill's flags and decode's.
 SPLITS = {
