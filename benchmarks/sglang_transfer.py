@@ -1,7 +1,8 @@
 """A hand-off inside SGLang over TCP: pdmesh against its Mooncake and NIXL back ends, default and tuned.
 
 Run it with the Python of `tests/sglang/setup`, under benchmarks/isolated. The pools hold Llama 3 8B's KV,
-128 KiB a token. Prefill answers from its prefix cache, and decode has none.
+128 KiB a token. Prefill answers from its prefix cache, and decode has none. Each back end is timed with
+prefill's step inside the wait, as by default, and then with a prefill that has finished beforehand.
 """
 
 import argparse
@@ -24,7 +25,7 @@ HOOKS = "benchmarks.transfer.sglang_hooks"
 PAGE = 64  # tokens, when tuned
 # From a request's entry into decode's queues until it may run. No back end has a hand in this clock.
 STAGES = ("decode_bootstrap", "decode_transferred")
-SETTLE_SECONDS = 0.03
+SETTLE_SECONDS = 0.05  # for prefill to do all that it can without decode
 
 
 class Contender(NamedTuple):
@@ -50,7 +51,7 @@ CONTENDERS = {
 
 
 class Pair:
-    def __init__(self, fleet: Fleet, contender: Contender, model: str, tokens: int) -> None:
+    def __init__(self, fleet: Fleet, contender: Contender, model: str, tokens: int, ahead: bool) -> None:
         self.page = contender.page
         flags = ("--dtype", "bfloat16", "--page-size", self.page, "--skip-server-warmup")
         flags += ("--max-total-tokens", 2 * tokens + 1024, "--chunked-prefill-size", -1)
@@ -58,7 +59,8 @@ class Pair:
         if "PAUSE_SECONDS" in contender.variables:
             setup.append(f"{HOOKS}:pause_between_polls")
         options = {"backend": contender.backend, "variables": contender.variables, "setup": setup}
-        self.prefill = fleet.server(model, "prefill", *flags, **options)
+        optimistic = ("--optimistic-prefill-attempts", int(ahead))
+        self.prefill = fleet.server(model, "prefill", *flags, *optimistic, **options)
         self.decode = fleet.server(model, "decode", *flags, **options)
         for server in (self.prefill, self.decode):
             server.wait_until_up()
@@ -86,23 +88,13 @@ class Pair:
         return sum(self.decode.metric("per_stage_req_latency_seconds_sum", stage=stage) for stage in STAGES)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", type=int, nargs="+", default=[128, 1024])
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
-    arguments = parser.parse_args()
-    if any(tokens < PAGE or tokens % PAGE for tokens in arguments.tokens):
-        parser.error(f"--tokens must be multiples of {PAGE}")
+def measure(arguments: argparse.Namespace, model: str, ahead: bool) -> dict[str, list[float]]:
+    """Each contender's median wait for each size, in ms. With `ahead`, prefill does not wait for decode."""
     samples = {name: {tokens: [] for tokens in arguments.tokens} for name in arguments.contenders}
-
-    preload()
-    with tempfile.TemporaryDirectory() as folder, Fleet(Path(folder)) as fleet:
-        model = tiny_model(Path(folder, "model"), max_position_embeddings=1 << 17, **SHAPE)
+    with tempfile.TemporaryDirectory() as logs, Fleet(Path(logs)) as fleet:
         pairs = {}
         for name in arguments.contenders:
-            pair = pairs[name] = Pair(fleet, CONTENDERS[name], model, max(arguments.tokens))
+            pair = pairs[name] = Pair(fleet, CONTENDERS[name], model, max(arguments.tokens), ahead)
             pair.transfer(max(arguments.tokens))  # it connects, and prefill fills its cache
             pair.signal(signal.SIGSTOP)  # an idle pair may spin
             print(f"{name} is up", file=sys.stderr)
@@ -112,10 +104,25 @@ def main() -> None:
                 for tokens, taken in samples[name].items():
                     taken += [pair.transfer(tokens) for _ in range(1 + arguments.repeats)][1:]
                 pair.signal(signal.SIGSTOP)
+    return {name: [statistics.median(each) * 1e3 for each in by.values()] for name, by in samples.items()}
 
-    medians = {name: [statistics.median(each) * 1e3 for each in by.values()] for name, by in samples.items()}
-    sizes = [f"{tokens * TOKEN_BYTES >> 20} MiB" for tokens in arguments.tokens]
-    print_table("Wait, ms", sizes, medians, "The best peer")
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokens", type=int, nargs="+", default=[128, 1024])
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    arguments = parser.parse_args()
+    if any(tokens < PAGE or tokens % PAGE for tokens in arguments.tokens):
+        parser.error(f"--tokens must be multiples of {PAGE}")
+
+    preload()
+    with tempfile.TemporaryDirectory() as folder:
+        model = tiny_model(folder, max_position_embeddings=1 << 17, **SHAPE)
+        sizes = [f"{tokens * TOKEN_BYTES >> 20} MiB" for tokens in arguments.tokens]
+        for ahead, title in ((False, "Wait, with prefill's step, ms"), (True, "Wait, after prefill, ms")):
+            print_table(title, sizes, measure(arguments, model, ahead), "The best peer")
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 They read and write SGLang's own pools, by its own indices. A server calls `install` before SGLang starts.
 """
 
-import os
 import pkgutil
 import sys
 from itertools import pairwise
@@ -21,8 +20,6 @@ def install():
     TorchNativeAttnBackend.forward_extend = TorchNativeAttnBackend.forward_decode = attend
     TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda backend: 1
     mla.AttentionBackendRegistry.register("torch_native", lambda *_: mla.AttnForwardMethod.MLA)
-    # On few cores, a gloo thread that preempts the holder of its lock spins for a whole time slice.
-    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
     sys.modules["sgl_kernel.mamba"] = SimpleNamespace(
         causal_conv1d_fn_cpu=convolve,

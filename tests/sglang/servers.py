@@ -102,6 +102,9 @@ def _serve(arguments, variables, log, setup):
     with open(log, "w") as output:
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
+    if {"--tp-size", "--pp-size"} & set(arguments):
+        # On few cores, a gloo thread that preempts the holder of its lock spins for a whole time slice.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     for name in setup:
         pkgutil.resolve_name(name)()
     multiprocessing.set_start_method("fork", force=True)
