@@ -31,6 +31,7 @@ MAX_SPLICE_LAG = 0.008  # seconds behind that rate, at which a sender turns to c
 MAX_UNSENT_BYTES = 512 << 10  # a copy runs no further ahead of the network, so it stays in the CPU's cache
 COPY_SECONDS = 1.0  # before it tries to splice again
 
+_TCP_NOTSENT_LOWAT = getattr(socket, "TCP_NOTSENT_LOWAT", 25)  # conda builds Python on headers that lack it
 _IOVEC = struct.Struct("QQ")
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc_with_gil = ctypes.PyDLL(None, use_errno=True)  # for calls that are short and cannot block
@@ -296,7 +297,7 @@ class Sender:
             timeout, unsent = (0, MAX_UNSENT_BYTES) if copying else (STALL_MICROSECONDS, 0)
             self._sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", 0, timeout))
             with contextlib.suppress(OSError):  # some sandboxes lack it
-                self._sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, unsent)
+                self._sock.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, unsent)
             self._copying = copying
 
 

@@ -101,3 +101,10 @@ async def test_staging_that_cannot_be_allocated_late_fails_only_its_link(staging
         with pytest.raises(Unavailable, match="no staging memory: cannot allocate"):
             await remote.load((await owner.offer([1])).manifest, [0])
         await near.load((await owner.offer([1])).manifest, [0])
+
+
+async def test_tcp_works_on_a_python_that_was_built_on_old_headers(monkeypatch):
+    monkeypatch.delattr("socket.TCP_NOTSENT_LOWAT", raising=False)
+    async with Connector(filled(), transport="tcp") as owner, Connector(filled(), transport="tcp") as reader:
+        await reader.load((await owner.offer([7])).manifest, [0])
+    assert same(owner.pool, [7], reader.pool, [0])

@@ -3,6 +3,7 @@
 import argparse
 import os
 import platform
+import signal
 import sys
 import tempfile
 import time
@@ -36,6 +37,7 @@ def main():
         return obstacle
     where = machine.describe(options.device)
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a part's process is stopped too
     os.chdir(packages.ROOT)
     logs.mkdir(parents=True, exist_ok=True)
     results = {}

@@ -65,15 +65,18 @@ def test_the_parts_that_slow_a_real_gpu_pass_a_rehearsal(tmp_path):
 def test_the_suite_is_exactly_the_gpu_tests_of_make_test_and_make_test_system(tmp_path):
     """If this fails, add the file to tests/gpu/parts.py, or mark the test `lazy_gpu_only`."""
 
-    def found(*arguments):
+    def found(*arguments, env=None):
         events = tmp_path / "events"
         events.write_text("")
         command = [sys.executable, "-m", "pytest", "--collect-only", "-qq", "-p", "tests.gpu.plugin"]
-        subprocess.run([*command, f"--events={events}", *arguments], cwd=ROOT, check=True)
+        subprocess.run([*command, f"--events={events}", *arguments], cwd=ROOT, env=env, check=True)
         return Results.read(events).found
 
     paths = [path for part in PARTS.values() for path in part.paths]
-    on_hardware = found("-m", "", *paths)
+    for absent in "hypothesis", "openai", "opentelemetry", "redis", "ray":  # the suite asks for none of these
+        (tmp_path / f"{absent}.py").write_text("raise ImportError")
+    plugins = ("-p", "pytest_asyncio.plugin", "-p", "pytest_timeout")
+    on_hardware = found("-m", "", *plugins, *paths, env=environment_for("", str(tmp_path)))
     assert on_hardware == found("-m", "not (rdma or interop or vllm or sglang)")
     assert [path for path in paths if not any(test.startswith(path) for test in on_hardware)] == []
 

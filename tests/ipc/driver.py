@@ -5,6 +5,7 @@ of the few calls by which torch shares memory, so all of pdmesh's own code runs.
 """
 
 import contextlib
+import ctypes
 import mmap
 import os
 import weakref
@@ -17,6 +18,7 @@ from tests.gpu.real import REAL_GPU, gpu_under_test
 from tests.lazy_gpu.streams import DEVICE, on_the_host
 from tests.lazy_gpu.tensors import POISON
 
+MFD_CLOEXEC = 1
 HANDLE_BYTES = 66  # torch reads so many, and no further
 OFFSET = 512  # of a block in its segment
 
@@ -63,7 +65,7 @@ class SharingDriver:
             device.type == "cuda" and options["dtype"] == torch.uint8 and isinstance(nbytes, int) and nbytes
         ):
             return self._empty(*shape, **options)
-        descriptor = os.memfd_create("gpu")
+        descriptor = ctypes.CDLL(None).memfd_create(b"gpu", MFD_CLOEXEC)  # conda's Python has none in `os`
         os.truncate(descriptor, OFFSET + nbytes)
         segment = mmap.mmap(descriptor, 0)
         with on_the_host():

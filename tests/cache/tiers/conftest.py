@@ -4,7 +4,6 @@ import threading
 import pytest
 
 from tests.cache.tiers.rig import Rig
-from tests.cache.tiers.server import Server
 
 
 @pytest.fixture
@@ -18,6 +17,8 @@ def rigs():
 
 @pytest.fixture
 def server(tmp_path):
+    from tests.cache.tiers.server import Server  # `make test-gpu` does without redis
+
     server = Server(tmp_path)
     yield server
     server.kill()
