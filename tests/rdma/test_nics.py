@@ -16,7 +16,7 @@ from pdmesh.data.rdma.ports import select
 from pdmesh.data.rdma.verbs import Verbs
 from tests.connector.conformance import connected
 from tests.pools import filled, same, untouched
-from tests.rdma.fabric import CUT, SLOW, WIDE, arrived, in_flight, ip, run, second_rail
+from tests.rdma.fabric import CUT, SLOW, WIDE, arrived, ip, run, second_rail
 from tests.waiting import until
 
 pytestmark = pytest.mark.rdma
@@ -69,20 +69,18 @@ async def test_a_load_goes_over_two_nics_and_one_that_is_cut_leaves_the_other_to
         await until(lambda: devices(links[0]) == ["rxe0", "rxe2"])
         decode.pool.layer(0).zero_()
         before = wire.carried(), rail.carried()
-        wire.shape(SLOW)
         rail.shape(SLOW)
-        loading = await in_flight(decode.load((await prefill.offer(BLOCKS)).manifest, BLOCKS), decode.pool)
+        loading = asyncio.create_task(decode.load((await prefill.offer(BLOCKS)).manifest, BLOCKS))
         await until(lambda: min(wire.carried() - before[0], rail.carried() - before[1]) > 256 << 10)
         rail.shape(CUT)
         assert arrived(decode.pool) < len(BLOCKS)
-        wire.shape("rate 200mbit")
         assert (await loading).transport == "rdma"
         assert same(prefill.pool, BLOCKS, decode.pool, BLOCKS)
         assert [devices(link) for link in links] == [["rxe0"]]  # the link never broke
 
         decode.pool.layer(0).zero_()
-        rail.mend()
-        await wire.emptied()
+        rail.shape("rate 1gbit")  # what was held up on it now arrives
+        await rail.emptied()
         assert untouched(decode.pool)
         links[0]._renewal._run()  # the backoff is over
         assert await load_one(prefill, decode) == "rdma"
