@@ -3,6 +3,7 @@
 import asyncio
 
 import pytest
+import transformers.modeling_utils  # noqa: F401 - before the lazy GPU replaces the classes that it names
 
 from tests.engine.harness import answer, greedily, prompt_of, serving
 from tests.engine.torch.test_models import assert_as_reference
