@@ -4,9 +4,10 @@ A list may have a million blocks, so nothing here makes an object for each. And 
 not by numpy, which gives up the GIL for any long array: beside a busy thread, each such call costs 5 ms.
 """
 
-from collections.abc import Iterator, Sequence
+import struct
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 from msgspec import Meta, Raw
@@ -23,34 +24,17 @@ UINT_32 = b"\xce"
 
 
 class BlockArray:
-    """A block list that never changes. It equals the tuple of its numbers, which is made only on demand."""
+    """A block list that never changes. The tuple of its numbers is made only on demand, and once."""
 
     def __init__(self, array: Blocks) -> None:
         self.array = array
 
     @cached_property
     def numbers(self) -> BlockIds:
-        return tuple(self.array.tolist())
+        return struct.unpack(f"{len(self.array)}q", self.array.data)
 
     def __len__(self) -> int:
         return len(self.array)
-
-    def __iter__(self) -> Iterator[int]:
-        return iter(self.numbers)
-
-    def __eq__(self, other: object) -> bool:
-        if isinstance(other, BlockArray):
-            return self.array.tobytes() == other.array.tobytes()
-        return self.numbers == other
-
-    def __hash__(self) -> int:
-        return hash(self.numbers)
-
-    def __repr__(self) -> str:
-        return repr(self.numbers)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return tuple, (self.numbers,)
 
 
 def as_array(blocks: BlockArray | Sequence[int]) -> Blocks:

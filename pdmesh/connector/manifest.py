@@ -1,4 +1,8 @@
-"""The manifest, which lets a reader load a lease's blocks, and its form on the wire."""
+"""The manifest, which lets a reader load a lease's blocks, and its form on the wire.
+
+Inside the connector a Manifest's block lists may be BlockArrays. One that a user gets has tuples, so that it
+can be encoded, or be a field of a user's own message, like any other Struct.
+"""
 
 import dataclasses
 import functools
@@ -37,16 +41,12 @@ class ManifestGroup(NamedTuple):
     blocks: BlockIds
 
 
-class StoredGroup(NamedTuple):
-    """A ManifestGroup as a manifest keeps it. Only a hand-made one has a tuple."""
+class Manifest(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The description of a lease: its blocks, and where their owner is. Whoever holds it can read them.
 
-    name: str
-    layout: KVLayout
-    blocks: BlockArray | BlockIds
-
-
-class _StoredManifest(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """A Manifest's fields. Its block lists are kept as BlockArrays, until a user asks for a tuple."""
+    `lease.manifest` is complete. `Manifest(address=connector.address, key=key)` may be written before the
+    offer of that key, in any process; the reader then asks the owner for the rest.
+    """
 
     address: str
     key: Key | None = None
@@ -61,22 +61,6 @@ class _StoredManifest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     attached: bool = False  # the offer had an attachment, which comes with the confirmation
     by_rank: bool = False  # the offer had `readers=None`, so it awaits only its neighbours
 
-
-class Manifest(_StoredManifest, frozen=True, kw_only=True):
-    """The description of a lease: its blocks, and where their owner is. Whoever holds it can read them.
-
-    `lease.manifest` is complete. `Manifest(address=connector.address, key=key)` may be written before the
-    offer of that key, in any process; the reader then asks the owner for the rest.
-    """
-
-    @property  # type: ignore[misc]
-    def blocks(self) -> BlockIds:
-        return as_tuple(super().blocks)
-
-    @property  # type: ignore[misc]
-    def groups(self) -> tuple[ManifestGroup, ...]:
-        return tuple(ManifestGroup(name, layout, as_tuple(blocks)) for name, layout, blocks in super().groups)
-
     def to_bytes(self) -> bytes:
         """Serialize it, to send it to a reader by any means."""
         return encode(ManifestMessage.of(self))
@@ -89,23 +73,32 @@ class Manifest(_StoredManifest, frozen=True, kw_only=True):
                 f"a serialized manifest is the bytes from Manifest.to_bytes, not {type(data).__name__}"
             )
         try:
-            return decode(_DECODER, data).to_manifest()
+            return with_tuples(decode(_DECODER, data).to_manifest())
         except ProtocolError as error:
             raise ProtocolError(f"these bytes are not a manifest: {error.message}") from None
 
 
-def _stored(manifest: Manifest) -> Any:
-    """Its fields themselves, past the properties that make tuples of them."""
-    return super(Manifest, manifest)
+class StoredGroup(NamedTuple):
+    """A ManifestGroup inside the connector."""
+
+    name: str
+    layout: KVLayout
+    blocks: BlockArray | BlockIds
 
 
-def groups_of(manifest: Manifest) -> Sequence[StoredGroup]:
+def with_tuples(manifest: Manifest) -> Manifest:
+    """The same manifest, as a user gets it."""
+    if manifest.groups:
+        groups = (ManifestGroup(name, layout, as_tuple(blocks)) for name, layout, blocks in manifest.groups)
+        return msgspec.structs.replace(manifest, groups=tuple(groups))
+    return msgspec.structs.replace(manifest, blocks=as_tuple(manifest.blocks))
+
+
+def groups_of(manifest: Manifest) -> Sequence[StoredGroup | ManifestGroup]:
     """Its groups, of which a lone pool is the one named "". A manifest that has only a key has none."""
-    stored = _stored(manifest)
-    groups: Sequence[StoredGroup] = stored.groups
-    if manifest.layout and not groups:
-        return [StoredGroup("", manifest.layout, stored.blocks)]
-    return groups
+    if manifest.layout and not manifest.groups:
+        return [StoredGroup("", manifest.layout, manifest.blocks)]
+    return manifest.groups
 
 
 def fields_for(groups: Sequence[StoredGroup]) -> dict[str, Any]:
@@ -166,8 +159,7 @@ class ManifestMessage(Struct, frozen=True, kw_only=True, omit_defaults=True):
         else:
             if isinstance(manifest.layout, KVLayout):  # another, being hand-made, is the reader's to check
                 fields["layout"] = LayoutMessage.of(manifest.layout)
-            if isinstance(fields["blocks"], BlockArray):
-                fields["blocks"] = _packed(fields["blocks"]) if fields["blocks"] else ()
+            fields["blocks"] = as_tuple(manifest.blocks)
         return cls(**fields)
 
     def to_manifest(self) -> Manifest:
@@ -175,16 +167,13 @@ class ManifestMessage(Struct, frozen=True, kw_only=True, omit_defaults=True):
         fields["layout"] = _layout_in(self.layout)
         if self.groups:
             fields |= fields_for([each.group for each in self.groups])
-        elif isinstance(fields["blocks"], Raw):
-            fields["blocks"] = BlockArray(unpack(fields["blocks"]))
         return Manifest(**fields)
 
 
 class _SerializedManifest(ManifestMessage, frozen=True, kw_only=True):
-    """What `to_bytes` wrote. That is for any release to read, so a lone pool's list is in `blocks`."""
+    """What `to_bytes` wrote. Its layout is left encoded, to be looked up in a cache."""
 
     layout: Raw = None  # type: ignore[assignment]
-    blocks: Raw = ()  # type: ignore[assignment]
 
 
 def _layout_in(layout: LayoutMessage | Raw | None) -> KVLayout | None:
@@ -205,7 +194,7 @@ def _packed(blocks: BlockArray | BlockIds) -> Raw:
 
 
 def _newer_feature(manifest: Manifest) -> str:
-    if _stored(manifest).groups:
+    if manifest.groups:
         return "groups"
     return "a growing lease" if manifest.growing else "an attachment" if manifest.attached else ""
 

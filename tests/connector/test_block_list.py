@@ -86,17 +86,24 @@ def test_what_is_no_flat_list_of_integers_is_refused(given):
         block_list("into", given, MANY)
 
 
+class Job(msgspec.Struct):
+    """A user's own message."""
+
+    manifest: Manifest
+
+
 @pytest.mark.parametrize("count", [0, 3, 5000])
-async def test_a_manifest_acts_as_if_it_held_a_tuple(count):
+@pytest.mark.parametrize("group", ["", "full"])
+async def test_a_manifest_that_a_user_gets_is_a_plain_struct(count, group):
     numbers = tuple(shuffled(count).tolist())
-    async with Connector(KVPool(TINY, MANY)) as owner:
-        manifest = (await owner.offer(shuffled(count))).manifest
-    plain = msgspec.structs.replace(manifest, blocks=numbers)
+    async with Connector({group: KVPool(TINY, MANY)}) as owner:
+        manifest = (await owner.offer({group: shuffled(count)})).manifest
     for each in (manifest, Manifest.from_bytes(manifest.to_bytes()), pickle.loads(pickle.dumps(manifest))):
-        assert (type(each.blocks), each.blocks) == (tuple, numbers)
-        assert (each, hash(each), repr(each)) == (plain, hash(plain), repr(plain))
-        assert each == manifest != msgspec.structs.replace(manifest, blocks=(*numbers, 1))
-    assert tuple(msgspec.msgpack.decode(manifest.to_bytes()).get("blocks", ())) == numbers
+        fields = msgspec.structs.asdict(each)
+        blocks = fields["groups"][0].blocks if group else fields["blocks"]
+        assert (type(blocks), blocks, each, hash(each)) == (tuple, numbers, manifest, hash(manifest))
+        for codec in (msgspec.msgpack, msgspec.json):
+            assert codec.decode(codec.encode(Job(each)), type=Job).manifest == manifest
 
 
 async def by_manifest(owner, reader, blocks, into):
@@ -111,9 +118,9 @@ async def by_key(owner, reader, blocks, into):
 
 
 async def growing(owner, reader, blocks, into):
-    lease = await owner.offer(blocks[: len(blocks) // 2], ready=False, growing=True)
+    lease = await owner.offer(blocks[:9], ready=False, growing=True)
     manifest = Manifest.from_bytes(lease.manifest.to_bytes())
-    lease.extend(blocks[len(blocks) // 2 :])
+    lease.extend(blocks[9:])
     lease.seal()
     await reader.load(manifest, into)
 
@@ -145,4 +152,4 @@ async def test_a_hand_off_makes_no_call_and_no_object_for_each_block(hand_off):
         await cost(1024, 0)  # this one connects
         (few_calls, _), (calls, objects) = await cost(4096, 2), await cost(MANY, 4)
     assert calls - few_calls < MANY // 32
-    assert objects < MANY // 16
+    assert objects < MANY // 16 or hand_off is by_manifest  # which has a tuple

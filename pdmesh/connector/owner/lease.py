@@ -10,7 +10,7 @@ import msgspec
 from pdmesh.connector.arguments import BlockLists, block_lists, check_group, checked_attachment
 from pdmesh.connector.block_list import BlockArray
 from pdmesh.connector.future import check_may_block, on_loop
-from pdmesh.connector.manifest import Manifest, StoredGroup, fields_for
+from pdmesh.connector.manifest import Manifest, StoredGroup, fields_for, with_tuples
 from pdmesh.connector.owner.lease_table import Outcome
 from pdmesh.connector.owner.offer import Offer
 from pdmesh.data.device import After
@@ -30,9 +30,7 @@ class Lease:
     @property
     def manifest(self) -> Manifest:
         """The description to send to the readers. That of a growing lease stays valid as it grows."""
-        ready = self._offer.complete  # before the blocks are read, since another thread may extend them
-        named = manifest_fields(self._offer) if self._offer.growing else {}
-        return msgspec.structs.replace(self._manifest, ready=ready, **named)
+        return with_tuples(manifest_of(self))
 
     @property
     def outcome(self) -> Outcome | None:
@@ -140,6 +138,14 @@ class Lease:
     def _await_copy(self, copy: Future[None] | None) -> None:
         if copy and self._offer.context.wait_for_copies and not on_loop(self._offer.loop):
             copy.result()
+
+
+def manifest_of(lease: Lease) -> Manifest:
+    """The lease's manifest as of now, with its block lists left as arrays."""
+    offer = lease._offer
+    ready = offer.complete  # before the blocks are read, since another thread may extend them
+    named = manifest_fields(offer) if offer.growing else {}
+    return msgspec.structs.replace(lease._manifest, ready=ready, **named)
 
 
 def manifest_fields(offer: Offer) -> dict[str, Any]:

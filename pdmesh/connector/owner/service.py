@@ -10,7 +10,7 @@ from pdmesh.connector import protocol
 from pdmesh.connector.future import on_loop
 from pdmesh.connector.manifest import Manifest, ManifestMessage
 from pdmesh.connector.owner.departures import Departure, version_1_reason
-from pdmesh.connector.owner.lease import Lease, manifest_fields
+from pdmesh.connector.owner.lease import Lease, manifest_fields, manifest_of
 from pdmesh.connector.owner.lease_table import LeaseRecord, LeaseTable, Outcome
 from pdmesh.connector.owner.listing import Listing
 from pdmesh.connector.owner.offer import Offer, OwnerContext
@@ -93,7 +93,7 @@ class Owner:
 
     async def notices(self, lease: Lease) -> AsyncGenerator[protocol.Ready, None]:
         """What `follow` would answer for a lone pool, for a caller that sends it in a call of its own."""
-        offer = self._open_offer(lease.manifest.lease)
+        offer = self._open_offer(manifest_of(lease).lease)
         async with contextlib.aclosing(offer.notices(offer.group(""))) as notices:
             async for notice in notices:
                 yield notice
@@ -126,7 +126,7 @@ class Owner:
         elif lease_id in self._offers:
             offer, lease, listing = self._offers[lease_id]
             with contextlib.suppress(InvalidRequest):  # no manifest can carry this key, as `find` will say
-                listing.publish_key(offer.record.key or "", lease.manifest)
+                listing.publish_key(offer.record.key or "", manifest_of(lease))
 
     def _expire_when_due(self, offer: Offer) -> None:
         self.table.expire(offer.record, self._loop.time())
@@ -154,7 +154,7 @@ class Owner:
                 del self._awaiting_key[key]
         self._visit(session, record.id)
         _, lease, _ = self._offers[record.id]
-        yield ManifestMessage.of(lease.manifest, session.version)
+        yield ManifestMessage.of(manifest_of(lease), session.version)
 
     async def _follow(
         self, session: Session, follow: protocol.Follow
