@@ -138,13 +138,22 @@ class RdmaLink(Link):
         return await self.confirm(confirmation)
 
     async def _read_pages(self, batches: Sequence[Batch]) -> None:
-        await self.perform(batches)
-        if self._flush:
-            try:
+        try:
+            await self.perform(batches)
+        finally:  # what a failed read wrote must not land after the kernels of the blocks' next user
+            flushed = self._flush_writes()
+        if not flushed:
+            self._raise_if_broken()
+
+    def _flush_writes(self) -> bool:
+        """Returns False, with the link broken, if the driver fails."""
+        try:
+            if self._flush:
                 self._flush()
-            except Unavailable as error:
-                self._break(Breakage("error", error.message))
-                self._raise_if_broken()
+        except Unavailable as error:
+            self._break(Breakage("error", error.message))
+            return False
+        return True
 
     async def perform(self, batches: Sequence[Batch]) -> None:
         """Post `batches` and wait for them. Cancelling stops the posting, and waits for what is posted."""

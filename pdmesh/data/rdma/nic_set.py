@@ -46,7 +46,7 @@ class OpenNic(NamedTuple):
 
 
 class NicSet:
-    """`own` are the ports that loads are spread over now. `on_change` is called when they have changed."""
+    """`own` are the ports that loads are spread over now. `on_change` is called after each new choice."""
 
     def __init__(
         self, context: TransportContext, proof: Region, slot_buffers: Region, on_change: Callable[[], None]
@@ -59,6 +59,7 @@ class NicSet:
         self._on_change = on_change
         self._why_none = ""
         self._usual: set[str] = set()  # the names of the ports at start-up
+        self._active: tuple[Port, ...] = ()  # at the last look, whether or not any could be opened
         self._open: dict[str, OpenNic] = {}  # by device
         self._refused: dict[str, str] = {}  # why a device could not be opened, until the ports change
         self._dead: list[Nic] = []  # links may still refer to them
@@ -133,7 +134,11 @@ class NicSet:
 
     async def _select(self) -> None:
         context = self._context
+        before, self._active = self._active, ()
         selection = ports.select(context.config, context.regions, context.device)
+        self._active = selection.gids
+        if self._active != before:  # not at every look, since a try holds the GIL to register the pool
+            self._refused.clear()
         own, problems = [], []
         for port in selection.own:
             try:
@@ -176,16 +181,13 @@ class NicSet:
         while True:
             await self._changed.wait()
             self._changed.clear()
-            self._refused.clear()
-            before = self.own
             try:
                 await self._select()
-            except Unavailable as error:
-                if before:
-                    log.warning("RDMA has lost its ports: %s", error.message)
-                self.selection, self.own, self._why_none = None, [], error.message
-            if self.own != before:
-                self._on_change()
+            except (Unavailable, OSError) as error:  # sysfs fails while a device is being removed
+                if self.own:
+                    log.warning("RDMA has lost its ports: %s", error)
+                self.selection, self.own, self._why_none = None, [], str(error)
+            self._on_change()
 
     async def close(self) -> None:
         await self._tasks.close()

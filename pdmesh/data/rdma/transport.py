@@ -61,6 +61,7 @@ class RdmaTransport(Transport[RdmaHandshakeRequest, RdmaHandshakeReply]):
         self._buffers = SlotBuffers()
         proof = Region(self._proof.ctypes.data, PROOF_BYTES, HOST)
         self._nics = NicSet(context, proof, self._buffers.region, self._on_new_ports)
+        self._own: list[Port] = []  # those that the links were last told to use
         self._flush: Callable[[], None] | None = None
         self._served: Counter[str] = Counter()  # readers' paths, by port
         self._links: weakref.WeakSet[RdmaLink] = weakref.WeakSet()
@@ -71,6 +72,7 @@ class RdmaTransport(Transport[RdmaHandshakeRequest, RdmaHandshakeReply]):
         transport = cls(context)
         try:
             await transport._nics.start()
+            transport._own = transport._nics.own
             if any(is_gpu(region.device) for region in context.regions):
                 transport._flush = write_flusher(context.device)
         except BaseException:
@@ -208,12 +210,14 @@ class RdmaTransport(Transport[RdmaHandshakeRequest, RdmaHandshakeReply]):
     def _on_new_ports(self) -> None:
         """Fail the paths whose port is gone, without waiting for a time-out, and move links to new ports."""
         active = self._nics.selection.gids if self._nics.selection else ()
-        self._renewals.clear()
+        moved, self._own = self._nics.own != self._own, self._nics.own
+        if moved:
+            self._renewals.clear()
         for link in list(self._links):
             for path in list(link.paths):
                 if path.port not in active:
                     path.fail(Breakage("error", f"{path.port.name} is down, or has changed its address"))
-            if not link.broken and not set(self._nics.own) <= {path.port for path in link.paths}:
+            if moved and not link.broken and not set(self._own) <= {path.port for path in link.paths}:
                 link.renew_after(0)
 
     async def close(self) -> None:

@@ -323,6 +323,31 @@ async def test_a_small_load_is_one_batch_and_is_flushed_before_it_ends():
         assert (task.result(), flushes) == (Verdict.INTACT, [True])
 
 
+@pytest.mark.parametrize("failure", [None, "cut"], ids=["cancelled", "failed"])
+async def test_a_read_that_is_given_up_is_flushed_too(failure):
+    flushes = []
+    async with moving(1, 2048, flush=lambda: flushes.append(True)) as (ends, (nic,), connection):
+        task = asyncio.create_task(connection.read(ends.read([3])))
+        await turns()
+        if not failure:
+            task.cancel()
+        await nic.complete(0, failure)
+        (error,) = await asyncio.gather(task, return_exceptions=True)
+        assert (type(error), flushes) == (TransferError if failure else asyncio.CancelledError, [True])
+
+
+async def test_a_read_that_cannot_be_flushed_fails():
+    def flush():
+        raise Unavailable("the driver failed")
+
+    async with moving(1, 2048, flush) as (ends, (nic,), connection):
+        task = asyncio.create_task(connection.read(ends.read([3])))
+        await turns()
+        await nic.complete(0)
+        with pytest.raises(TransferError, match="the driver failed"):
+            await task
+
+
 async def test_with_no_buffer_free_a_confirmation_is_left_to_the_control_port():
     async with moving(1, 2048) as (_, (nic,), connection):
         tasks = [asyncio.create_task(connection.confirm(CONFIRMATION)) for _ in range(slot_reads.BUFFERS + 1)]
