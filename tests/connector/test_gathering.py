@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import dataclasses
 import sys
+import threading
 from typing import ClassVar
 
 import numpy as np
@@ -261,6 +262,28 @@ class TestOverShm(Gathers):
             with pytest.raises(LeaseLost):
                 await decode.load(lease.manifest, scattered(1))
             assert prefill._core.transports.gathering.path
+
+    async def test_a_lease_keeps_its_blocks_until_they_are_no_longer_being_gathered(self, monkeypatch):
+        began, go, gather = threading.Event(), threading.Event(), memory.Memory.gather
+
+        def slowly(*arguments):
+            began.set()
+            go.wait()
+            gather(*arguments)
+
+        monkeypatch.setattr(memory.Memory, "gather", slowly)
+        async with self.pair() as (prefill, decode):
+            lease = await prefill.offer(scattered(0))
+            loading = asyncio.create_task(decode.load(lease.manifest, scattered(1)))
+            try:
+                await until(began.is_set)
+                lease.cancel()
+                with pytest.raises(LeaseLost):
+                    await loading
+                assert lease.outcome is None
+            finally:
+                go.set()
+            assert await lease.wait() == "cancelled"
 
 
 async def pin(peer, lease):

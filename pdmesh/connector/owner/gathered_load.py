@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from concurrent.futures import Future
 
 from pdmesh.connector.protocol import Ready
 from pdmesh.data.plan import Blocks
@@ -50,10 +51,10 @@ class GatheredLoad:
     def consume(self, position: int) -> None:
         self._tell(lambda table: table.consume(self._lease, self._key, position))
 
-    def close(self) -> None:
-        """Free its windows. The lease must have ended."""
-        self._tell(lambda table: table.remove(self._lease))
+    def close(self) -> Future[None]:
+        """Free its windows. The lease must have ended. The future ends once no copy reads its blocks."""
         self._closed = True
+        return self._copies.submit_first(lambda: self._staging.apply(lambda table: table.remove(self._lease)))
 
     def progress(self, written: list[int], blocks: Blocks) -> Ready:
         """Gather what has been written since the last call, and say what the load can read by now."""

@@ -258,15 +258,19 @@ class Offer:
         if self.timer:
             self.timer.cancel()
         self._wake()
+        gathering = None  # its copies are made in order, so the last one stands for all
         for group in self.groups.values():
             self._tell_staging(group, group.leave)
             for load in group.gathered.values():
-                load.close()
+                gathering = load.close()
         with self._lock:
             self._closed = True
         self.announce_arrival()
-        if earlier := self._after_marks(lambda: None):
-            earlier.add_done_callback(lambda _: self.freed.set(outcome))
+        self._free_after([self._after_marks(lambda: None), gathering], outcome)
+
+    def _free_after(self, copies: Sequence[Future[None] | None], outcome: Outcome) -> None:
+        if running := next((copy for copy in copies if copy and not copy.done()), None):
+            running.add_done_callback(lambda _: self._free_after(copies, outcome))
         else:
             self.freed.set(outcome)
 
