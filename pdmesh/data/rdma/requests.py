@@ -52,7 +52,7 @@ class BatchLimit(NamedTuple):
 class Windows:
     """The address ranges of one end's registrations, which may touch. They are numbered as they are given."""
 
-    def __init__(self, regions: Sequence[Region] | Sequence[RegisteredRegion]) -> None:
+    def __init__(self, regions: Sequence[Region | RegisteredRegion]) -> None:
         rows = sorted((r.address, r.address + r.length, number) for number, r in enumerate(regions))
         self._table = np.array(rows, dtype=np.int64).T.copy()
         self._edges = self._table[0, 1:]
