@@ -24,7 +24,7 @@ from tests.sglang.servers import Fleet, preload, prompt, until
 HOOKS = "benchmarks.transfer.sglang_hooks"
 PAGE = 64  # tokens, when tuned
 # From a request's entry into decode's queues until it may run. No back end has a hand in this clock.
-STAGES = ("decode_bootstrap", "decode_transferred")
+CLOCK, STAGES = "per_stage_req_latency_seconds_sum", ("decode_bootstrap", "decode_transferred")
 SETTLE_SECONDS = 0.05  # for prefill to do all that it can without decode
 
 
@@ -36,14 +36,22 @@ class Contender(NamedTuple):
 
 TCP = {"PDMESH_TRANSFER_TRANSPORT": "tcp"}
 NIXL = {"NIXL_ON_CPU": "1", **UCX}
-NIXL_TUNED = NIXL | SEGMENTS | {"SGLANG_DISAGGREGATION_NIXL_BACKEND_PARAMS": '{"num_threads": "0"}'}
-MOONCAKE_TUNED = {"MC_TCP_SLICE_SIZE": str(1 << 20)}
+NIXL_TUNED = NIXL | {"SGLANG_DISAGGREGATION_NIXL_BACKEND_PARAMS": '{"num_threads": "0"}'}
+NIXL_TUNED |= dict.fromkeys(SEGMENTS, "1m")
+FEW_LANES = {
+    "MC_TCP_SLICE_SIZE": str(8 << 20),
+    "MC_TCP_LANES_PER_PEER": "2",
+    "SGLANG_DISAGGREGATION_QUEUE_SIZE": "1",
+    "SGLANG_DISAGGREGATION_THREAD_POOL_SIZE": "2",
+}
+LARGE_PAGES = {"MC_TCP_SLICE_SIZE": str(1 << 20)}
 PAUSING = {"PAUSE_SECONDS": "0.001"}
 CONTENDERS = {
     "pdmesh": Contender("pdmesh", TCP),
     "Mooncake, default": Contender("mooncake_tcp", {}),
-    "Mooncake, tuned": Contender("mooncake_tcp", MOONCAKE_TUNED, PAGE),
-    "Mooncake, tuned, SGLang patched": Contender("mooncake_tcp", MOONCAKE_TUNED | PAUSING, PAGE),
+    "Mooncake, few lanes": Contender("mooncake_tcp", FEW_LANES),
+    "Mooncake, few lanes, SGLang patched": Contender("mooncake_tcp", FEW_LANES | PAUSING),
+    "Mooncake, large pages, SGLang patched": Contender("mooncake_tcp", LARGE_PAGES | PAUSING, PAGE),
     "NIXL, default": Contender("nixl", NIXL),
     "NIXL, tuned": Contender("nixl", NIXL_TUNED, PAGE),
     "NIXL, tuned, SGLang patched": Contender("nixl", NIXL_TUNED | PAUSING, PAGE),
@@ -52,7 +60,7 @@ CONTENDERS = {
 
 class Pair:
     def __init__(self, fleet: Fleet, contender: Contender, model: str, tokens: int, ahead: bool) -> None:
-        self.page = contender.page
+        self.page, self._waited = contender.page, 0.0
         flags = ("--dtype", "bfloat16", "--page-size", self.page, "--skip-server-warmup")
         flags += ("--max-total-tokens", 2 * tokens + 1024, "--chunked-prefill-size", -1)
         setup = [f"{HOOKS}:replace_forward_pass"]
@@ -73,7 +81,6 @@ class Pair:
         """The seconds that one request waits in decode."""
         # One token in the last page: every back end moves all of the page, and prefill has the rest cached.
         ids, room = prompt(tokens - self.page + 1), self.prefill.room()
-        before = self._waited()
         with ThreadPoolExecutor(1) as thread:
             # Prefill's leg goes first, so that its way through the HTTP server is not in decode's wait.
             first = thread.submit(self.prefill.generate, ids, 2, return_logprob=False, **room)
@@ -82,10 +89,9 @@ class Pair:
             status, text = self.decode.generate(ids, 2, return_logprob=False, **room)
             assert status == first.result()[0] == 200, (text, first.result())
         assert json.loads(text)["output_ids"] == [INTACT, INTACT], "decode lacks the KV that prefill wrote"
-        return self._waited() - before
-
-    def _waited(self) -> float:
-        return sum(self.decode.metric("per_stage_req_latency_seconds_sum", stage=stage) for stage in STAGES)
+        before, self._waited = self._waited, sum(self.decode.metric(CLOCK, stage=stage) for stage in STAGES)
+        assert self._waited > before, "SGLang has not timed the request"
+        return self._waited - before
 
 
 def measure(arguments: argparse.Namespace, model: str, ahead: bool) -> dict[str, list[float]]:
@@ -117,6 +123,7 @@ def main() -> None:
     if any(tokens < PAGE or tokens % PAGE for tokens in arguments.tokens):
         parser.error(f"--tokens must be multiples of {PAGE}")
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # or its servers would outlive it
     preload()
     with tempfile.TemporaryDirectory() as folder:
         model = tiny_model(folder, max_position_embeddings=1 << 17, **SHAPE)
