@@ -74,7 +74,9 @@ class RelayedPair:
 @pytest.fixture(scope="module")
 def servers(model, unsplit, tmp_path_factory):
     with Fleet(tmp_path_factory.mktemp("faults")) as fleet:
-        yield RelayedPair(fleet, model)
+        pair = RelayedPair(fleet, model)
+        pair.router.answer(PROMPT[:20])  # prefill keeps a lone leg only once a decode has connected
+        yield pair
 
 
 @pytest.fixture
@@ -99,6 +101,15 @@ def failure(reply):
 
 def other(mode):
     return "decode" if mode == "prefill" else "prefill"
+
+
+def test_with_another_secret_the_routers_client_is_soon_told_so(fleet, model):
+    prefill = fleet.server(model, "prefill", variables={"PDMESH_TRANSFER_LEASE_SECONDS": "2"})
+    decode = fleet.server(model, "decode", variables={"PDMESH_SECRET": "another secret"})
+    status, text = fleet.router(prefill, decode).generate(PROMPT, timeout=SECONDS)
+    assert status == 500, text
+    assert "secret" in text.lower()
+    prefill.settle()
 
 
 def test_prefill_computes_nothing_before_decode_has_room(pair, unsplit):
@@ -163,6 +174,15 @@ def test_a_server_is_killed_in_mid_transfer(pair, mode):
     failure(reply)
     pair.servers[other(mode)].settle(SECONDS)
     pair.servers[mode] = pair.start(mode, ports=pair.servers[mode].ports).wait_until_up()
+
+
+def test_a_pause_that_retracts_fails_the_running_request_by_name(pair):
+    decode = pair.servers["decode"]
+    reply = pair.threads.submit(pair.router.generate, PROMPT, 1300, timeout=2 * SECONDS)
+    until(lambda: decode.load().tokens > len(PROMPT) + 16, "the request to run")
+    assert decode.call("/pause_generation", {"mode": "retract"})[0] == 200
+    assert decode.call("/continue_generation", {})[0] == 200
+    assert "retracted request" in failure(reply)
 
 
 def test_a_room_alone_does_not_open_another_requests_kv(pair, unsplit):

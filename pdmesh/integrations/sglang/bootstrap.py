@@ -28,11 +28,16 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 MAX_RANKS = 4096
-MAX_PLACEMENTS = 1 << 17  # the oldest is forgotten
+MAX_REQUESTS = 1 << 17  # that a table of the service remembers; the oldest is forgotten
+MAX_TEXT = 512
 REGISTER_SECONDS = 300.0  # SGLang may open the service after its ranks have loaded their weights
 Index = Annotated[int, Meta(ge=0, lt=MAX_RANKS)]
 Size = Annotated[int, Meta(ge=1, le=MAX_RANKS)]
-Text = Annotated[str, Meta(max_length=512)]
+Text = Annotated[str, Meta(max_length=MAX_TEXT)]
+NO_DECODE = (
+    "no decode server is connected to this prefill server. Decode's log says why: "
+    "it needs the same PDMESH_SECRET, and this host in its PDMESH_SGLANG_PREFILL_HOSTS"
+)
 
 
 class ServerShape(Struct, frozen=True):
@@ -59,6 +64,11 @@ class RankPlace(Struct, frozen=True):
     @property
     def number(self) -> int:
         return (self.dp * self.shape.pp + self.pp) * self.shape.tp + self.tp
+
+    @property
+    def leads(self) -> bool:
+        """Whether it is the first of the ranks that share a request, which answers the client."""
+        return not (self.pp or self.tp)
 
 
 class RankEntry(Struct, frozen=True):
@@ -92,11 +102,19 @@ class RequestPlacement(Struct, frozen=True):
     dp_rank: Index
 
 
+class LoadFailure(Struct, frozen=True):
+    key: Text
+    cause: Text
+
+
 REGISTER: Method[RankEntry, None] = Method("sglang.register", RankEntry, None)
 # It answers once every rank has registered, and then stays open, so that its end tells of a restart.
 RANKS: Method[bool, RankTable] = Method("sglang.ranks", bool, RankTable)
 PLACE: Method[RequestPlacement, None] = Method("sglang.place", RequestPlacement, None)
 LOCATE: Method[str, int] = Method("sglang.locate", str, Index)
+# A decode that cannot reach a rank cannot release its lease either.
+GIVE_UP: Method[LoadFailure, None] = Method("sglang.give_up", LoadFailure, None)
+WHY_ABSENT: Method[str, str] = Method("sglang.why_absent", str, Text)
 
 
 class EndpointThread:
@@ -126,7 +144,7 @@ class EndpointThread:
 
 
 class BootstrapService(EndpointThread):
-    """A prefill server's table of ranks, and of the DP ranks that its recent requests went to."""
+    """A prefill server's table of ranks, and of its recent requests' DP ranks and failed loads."""
 
     def __init__(self, address: Address, secret: Secrets) -> None:
         super().__init__(secret)
@@ -135,6 +153,8 @@ class BootstrapService(EndpointThread):
         self._complete = asyncio.Event()
         self._placements: OrderedDict[str, int] = OrderedDict()
         self._placed = asyncio.Event()  # replaced each time that it is set
+        self._failures: OrderedDict[str, str] = OrderedDict()
+        self._decode_ranks = 0  # that hold the table
         try:
             self.address = self.submit(self._listen(address)).result()
         except Error:
@@ -147,6 +167,8 @@ class BootstrapService(EndpointThread):
         server.stream(RANKS, self._ranks)
         server.answer(PLACE, self._place)
         server.stream(LOCATE, self._locate)
+        server.answer(GIVE_UP, self._give_up)
+        server.answer(WHY_ABSENT, self._why_absent)
         return server.listen(await address.for_listening(insecure=bool(self.endpoint.keys)))
 
     def _register(self, session: Session, entry: RankEntry) -> None:
@@ -164,14 +186,15 @@ class BootstrapService(EndpointThread):
 
     async def _ranks(self, session: Session, _: bool) -> AsyncGenerator[RankTable, None]:
         await self._complete.wait()
-        yield RankTable(self._shape, [self._addresses[number] for number in sorted(self._addresses)])
-        await asyncio.Event().wait()
+        self._decode_ranks += 1
+        try:
+            yield RankTable(self._shape, [self._addresses[number] for number in sorted(self._addresses)])
+            await asyncio.Event().wait()
+        finally:
+            self._decode_ranks -= 1
 
     def _place(self, session: Session, placement: RequestPlacement) -> None:
-        self._placements[placement.key] = placement.dp_rank
-        self._placements.move_to_end(placement.key)
-        if len(self._placements) > MAX_PLACEMENTS:
-            self._placements.popitem(last=False)
+        _remember(self._placements, placement.key, placement.dp_rank)
         self._placed.set()
         self._placed = asyncio.Event()
 
@@ -179,6 +202,12 @@ class BootstrapService(EndpointThread):
         while key not in self._placements:
             await self._placed.wait()
         yield self._placements[key]
+
+    def _give_up(self, session: Session, failure: LoadFailure) -> None:
+        _remember(self._failures, failure.key, f"decode could not load the KV: {failure.cause}"[:MAX_TEXT])
+
+    def _why_absent(self, session: Session, key: str) -> str:
+        return self._failures.get(key, "" if self._decode_ranks else NO_DECODE)
 
 
 class BootstrapClient(EndpointThread):
@@ -194,7 +223,18 @@ class BootstrapClient(EndpointThread):
 
     def place(self, service: Address, key: str, dp_rank: int) -> None:
         """Say which DP rank has a request. If that fails, decode's leg times out."""
-        self.submit(self._place(service, RequestPlacement(key, dp_rank)))
+        self.submit(self._tell(service, PLACE, RequestPlacement(key, dp_rank)))
+
+    def give_up(self, service: Address, key: str, cause: str) -> None:
+        """Say that a request's load has failed. If that fails too, prefill's leg times out."""
+        self.submit(self._tell(service, GIVE_UP, LoadFailure(key, cause[:MAX_TEXT])))
+
+    async def why_absent(self, service: Address, key: str, timeout: float) -> str:
+        """Why no decode will come for a request. Empty if one may, or if the service does not say in time."""
+        with contextlib.suppress(Error, TimeoutError):
+            async with asyncio.timeout(timeout):
+                return await (await self.endpoint.connect(service)).call(WHY_ABSENT, key)
+        return ""
 
     def owners(
         self, service: Address, key: str, room: int, dp_rank: int | None, timeout: float
@@ -217,9 +257,9 @@ class BootstrapClient(EndpointThread):
                     raise
             await asyncio.sleep(backoff.next())
 
-    async def _place(self, service: Address, placement: RequestPlacement) -> None:
+    async def _tell(self, service: Address, method: Method[T, None], news: T) -> None:
         try:
-            await (await self.endpoint.connect(service)).call(PLACE, placement)
+            await (await self.endpoint.connect(service)).call(method, news)
         except Error as error:
             log.warning("could not tell the bootstrap service of a request: %s", error)
 
@@ -260,3 +300,10 @@ class BootstrapClient(EndpointThread):
         with call, contextlib.suppress(Error):
             await end
         del self._tables[service]
+
+
+def _remember(table: OrderedDict[str, T], key: str, value: T) -> None:
+    table[key] = value
+    table.move_to_end(key)
+    if len(table) > MAX_REQUESTS:
+        table.popitem(last=False)

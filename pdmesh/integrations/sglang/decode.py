@@ -43,6 +43,7 @@ class DecodeTransfer:
         self.conclude_state: Poll | None = None
         self._rank = rank
         self._key = ""
+        self._service: Address | None = None
         self._tokens = self._row = 0
         self._owners: Future[list[str]] = failed_future(Error("the request was never looked up"))
         self._load: Future[Loaded] | None = None
@@ -54,6 +55,7 @@ class DecodeTransfer:
             self._key = request_key(request)
             service = Address.parse(bootstrap_address)
             rank.options.prefill_hosts.check(service)
+            self._service = service
             self._owners = rank.bootstrap.owners(
                 service,
                 self._key,
@@ -127,6 +129,8 @@ class DecodeTransfer:
     def _conclude(self, load: Future[Loaded]) -> None:
         if not self._rank.connector.succeeded(load):
             self.failure = self.failure or (ABORTED if load.cancelled() else _described(load.exception()))
+            if self._service and not load.cancelled():
+                self._rank.bootstrap.give_up(self._service, self._key, self.failure)
         elif not self.failure:
             try:
                 self._rank.rows.write(self._row, load.result().attachment)

@@ -43,7 +43,7 @@ class PrefillRank:
             self.changed.clear()
 
     def count_leases(self) -> None:
-        if not (self.place.pp or self.place.tp):
+        if self.place.leads:
             self.connector.observations.add("leases", len(self.transfers))
 
 
@@ -64,6 +64,7 @@ class PrefillTransfer:
         self._stages: Lease | None = None
         self._pages_left = self._row = 0
         self._sealed = False
+        self._why_absent = ""  # why no decode will come, as the bootstrap service last said
 
     def start(self, request: Any) -> None:
         rank, place = self._rank, self._rank.place
@@ -162,7 +163,7 @@ class PrefillTransfer:
             if outcome == "expired" and lease.arrived:
                 return f"the lease has lapsed: decode was silent for {self._rank.lease_seconds:g} s"
             if outcome == "expired":
-                return f"decode did not come within {self._rank.patience_seconds:g} s"
+                return self._why_absent or f"decode did not come within {self._rank.patience_seconds:g} s"
         return None
 
     def _announce(self, key: str, request: Any) -> None:
@@ -171,7 +172,7 @@ class PrefillTransfer:
         if place.shape.dp == 1 or request.disagg_prefill_dp_rank is not None:
             return
         if not place.shape.dp_by_room:
-            if not (place.pp or place.tp):
+            if place.leads:
                 self._rank.bootstrap.place(self._rank.service, key, place.dp)
         elif request.bootstrap_room % place.shape.dp != place.dp:
             raise InvalidRequest(
@@ -182,7 +183,7 @@ class PrefillTransfer:
     async def _watch(self, lease: Lease, key: str) -> None:
         """Follow the lease on the bootstrap client's thread: SGLang polls only between forward passes."""
         rank = self._rank
-        renewing = asyncio.create_task(self._renew(lease))
+        renewing = asyncio.create_task(self._renew(lease, key))
         try:
             await lease.wait_for_reader()
             rank.changed.set()
@@ -195,12 +196,18 @@ class PrefillTransfer:
         finally:
             renewing.cancel()
 
-    async def _renew(self, lease: Lease) -> None:
-        """Keep the leases open while no reader does."""
+    async def _renew(self, lease: Lease, key: str) -> None:
+        """Keep the leases open while no reader does, and one may yet come."""
         rank, began = self._rank, time.monotonic()
+        pause = rank.lease_seconds / 4
         while (waited := time.monotonic() - began) < rank.patience_seconds + rank.timeout_seconds:
-            if not lease.arrived and waited + rank.lease_seconds < rank.patience_seconds:
+            if (
+                not (lease.arrived or self._why_absent)
+                and waited + rank.lease_seconds < rank.patience_seconds
+            ):
                 lease.renew()
             if self._stages:
                 self._stages.renew()
-            await asyncio.sleep(rank.lease_seconds / 4)
+            await asyncio.sleep(pause)
+            if rank.place.leads and not lease.arrived:  # its failure is that of every rank
+                self._why_absent = await rank.bootstrap.why_absent(rank.service, key, pause)

@@ -43,7 +43,8 @@ def request_key(request: Any) -> str:
     digest = hashlib.sha256(ascii(context).encode())
     digest.update(np.asarray(tokens, dtype="<i8").data)
     if request.input_embeds is not None:
-        digest.update(np.asarray(request.input_embeds, dtype="<f4").data)
+        for embedding in request.input_embeds:  # one by one, for nothing has checked that they are alike
+            digest.update(np.asarray(embedding, dtype="<f4").data)
     return digest.hexdigest()
 
 

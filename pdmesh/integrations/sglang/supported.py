@@ -31,6 +31,9 @@ def _refused(settings: Any, environment: Mapping[str, str]) -> Iterator[str]:
     for name, served in FIXED.items():
         if (value := getattr(settings, name)) != served:
             yield f"--{name.replace('_', '-')}" + ("" if value is True else f" {value}")
+    # Prefill would sum the whole prompt, and decode only what it has read, so every prefix hit would fail.
+    if settings.disaggregation_enable_kv_checksum and settings.disaggregation_decode_enable_radix_cache:
+        yield "--disaggregation-enable-kv-checksum with --disaggregation-decode-enable-radix-cache"
     if settings.device not in ("cuda", "cpu"):
         yield f"--device {settings.device}"
     if environment.get("SGLANG_MOONCAKE_CUSTOM_MEM_POOL"):  # it can put the metadata rows on the GPU

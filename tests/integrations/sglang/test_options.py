@@ -81,8 +81,24 @@ def test_the_hosts_that_decode_may_dial():
             hosts.check(Address(host, 1))
 
 
+CHECKSUM, PREFIXES = "disaggregation_enable_kv_checksum", "disaggregation_decode_enable_radix_cache"
+
+
+def served(*switches):
+    return SimpleNamespace(
+        **supported.FIXED, device="cuda", **{name: name in switches for name in (CHECKSUM, PREFIXES)}
+    )
+
+
+def test_sglangs_checksum_is_refused_only_beside_decodes_prefix_cache():
+    supported.check_settings(served(CHECKSUM), {})
+    supported.check_settings(served(PREFIXES), {})
+    with pytest.raises(pdmesh.ConfigError, match=r"kv-checksum with --disaggregation-decode-enable-radix"):
+        supported.check_settings(served(CHECKSUM, PREFIXES), {})
+
+
 def test_every_setting_that_is_not_served_is_named():
-    settings = SimpleNamespace(**supported.FIXED, device="cuda")
+    settings = served()
     supported.check_settings(settings, {})
     vars(settings).update(attn_cp_size=2, enable_hisparse=True, device="npu")
     with pytest.raises(pdmesh.ConfigError, match=r"serve --attn-cp-size 2, --enable-hisparse, --device npu$"):

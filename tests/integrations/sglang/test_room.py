@@ -20,6 +20,7 @@ def test_the_key_covers_the_room_the_prompt_and_who_may_reuse_it():
         {"lora_id": "1f", "extra_key": "1f"},
         {"input_embeds": [[0.5]] * 12},
         {"input_embeds": [[0.25]] * 12},
+        {"input_embeds": [[0.25]] * 11 + [[0.25, 0.5]]},  # an error here would end the scheduler
     ]
     assert len({request_key(request(**change)) for change in changes}) == len(changes)
 

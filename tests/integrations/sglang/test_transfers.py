@@ -7,12 +7,14 @@ import pytest
 import torch
 
 from pdmesh.data.device import record_event
+from pdmesh.integrations.sglang.bootstrap import NO_DECODE
 from pdmesh.integrations.sglang.prefill import ABORTED, DECODE_LEFT
 from pdmesh.integrations.sglang.room import Poll
 from tests.integrations.sglang.fakes import Engine, pages, reach, request, until
 from tests.relay import RELAY_HOST, Relay, free_port
 
 SHORT_LEASE = {"PDMESH_TRANSFER_LEASE_SECONDS": "0.4"}
+LAPSING = {"PDMESH_TRANSFER_LEASE_SECONDS": "1"}  # with time for the bootstrap service to answer
 
 
 @pytest.fixture
@@ -111,9 +113,9 @@ def test_on_a_gpu_a_chunk_follows_the_overlap_schedulers_event_and_no_later_kern
 
 def test_prefill_waits_for_room_at_decode_for_longer_than_a_lease(engine):
     prefill, decode = engine("prefill", variables=SHORT_LEASE), engine("decode")
-    (sender,) = prefill.senders(request())
     (receiver,) = decode.receivers(request(), prefill.service.address)
     reach(Poll.WAITING_FOR_INPUT, receiver)
+    (sender,) = prefill.senders(request())
     for _ in range(2):
         assert prefill.ranks[0].connector.opened().offer({}).wait_sync() == "expired"
     assert sender.poll() == Poll.BOOTSTRAPPING
@@ -123,9 +125,32 @@ def test_prefill_waits_for_room_at_decode_for_longer_than_a_lease(engine):
 
 
 def test_prefill_does_not_wait_for_ever(engine):
-    (sender,) = engine("prefill", variables=SHORT_LEASE, patience=0.5).senders(request())
+    prefill = engine("prefill", variables=SHORT_LEASE, patience=0.5)
+    reach(Poll.WAITING_FOR_INPUT, *engine("decode").receivers(request(), prefill.service.address))
+    (sender,) = prefill.senders(request())
     reach(Poll.FAILED, sender)
     assert sender.failure == "decode did not come within 0.5 s"
+
+
+@pytest.mark.parametrize("fault", ["another secret", "death"])
+def test_prefill_does_not_wait_while_no_decode_is_connected(engine, fault):
+    prefill = engine("prefill", variables=LAPSING, patience=1000)
+    with engine("decode", variables={} if fault == "death" else {"PDMESH_SECRET": fault}) as decode:
+        (receiver,) = decode.receivers(request(), prefill.service.address)
+        reach(Poll.WAITING_FOR_INPUT if fault == "death" else Poll.FAILED, receiver)
+    (sender,) = prefill.senders(request())
+    reach(Poll.FAILED, sender)
+    assert sender.failure == NO_DECODE
+
+
+def test_prefill_hears_of_a_decode_that_cannot_reach_its_ranks(engine):
+    closed = f"127.0.0.1:{free_port()}"
+    prefill = engine("prefill", variables={**LAPSING, "PDMESH_SGLANG_ADVERTISE": closed}, patience=1000)
+    reach(Poll.FAILED, *load(engine("decode"), prefill, request()))
+    (sender,) = prefill.senders(request())
+    reach(Poll.FAILED, sender)
+    assert sender.failure.startswith("decode could not load the KV: Unavailable")
+    assert closed in sender.failure
 
 
 @pytest.mark.parametrize("loading", [False, True])
