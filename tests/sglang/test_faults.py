@@ -178,8 +178,8 @@ def test_a_server_is_killed_in_mid_transfer(pair, mode):
 
 def test_a_pause_that_retracts_fails_the_running_request_by_name(pair):
     decode = pair.servers["decode"]
-    reply = pair.threads.submit(pair.router.generate, PROMPT, 1300, timeout=2 * SECONDS)
-    until(lambda: decode.load().tokens > len(PROMPT) + 16, "the request to run")
+    reply = pair.threads.submit(pair.router.generate, PROMPT[:16], 1000, timeout=2 * SECONDS)
+    until(lambda: decode.load().tokens > 32, "the request to run")
     assert decode.call("/pause_generation", {"mode": "retract"})[0] == 200
     assert decode.call("/continue_generation", {})[0] == 200
     assert "retracted request" in failure(reply)

@@ -24,7 +24,7 @@ from pdmesh.integrations.sglang.prefill import PrefillRank, PrefillTransfer
 from pdmesh.integrations.sglang.room import MetadataRows
 
 SECRET = "a secret for the tests"
-LAYERS, PAGES, PAGE, DIM = 2, 16, 4, 8
+LAYERS, PAGES, PAGE, DIM = 6, 16, 4, 8
 
 
 def request(room=7, tokens=range(12), **changes):

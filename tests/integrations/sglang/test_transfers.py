@@ -69,11 +69,11 @@ def test_a_replica_that_decode_does_not_need_follows_the_others(engine):
 
 
 def test_the_first_stage_succeeds_only_once_the_last_has_been_read(engine):
-    prefill, decode = engine("prefill", pp=2), engine("decode")
-    first, last = prefill.senders(request())
+    prefill, decode = engine("prefill", pp=3), engine("decode")
+    first, middle, last = prefill.senders(request())
     receivers = load(decode, prefill, request())
-    compute([first], [4, 5, 6])
-    until(lambda: first._lease.outcome == "released")
+    compute([first, middle], [4, 5, 6])
+    until(lambda: first._lease.outcome == "released" and first._stages.declined)
     assert first.poll_pp_release() == Poll.TRANSFERRING
     compute([last], [4, 5, 6])
     reach(Poll.SUCCESS, first, *receivers)
