@@ -273,7 +273,7 @@ def _without_none(fields: list[tuple[str, object]]) -> dict[str, object]:
 
 
 def _slot_bytes(layouts: Sequence[KVLayout], staging_bytes: int, slots: int) -> int:
-    """The size of a receiving slot. Together they get a quarter of staging, as pages only pass through."""
+    """The size of a receiving slot. Together they get an eighth of staging, as pages only pass through."""
     page_bytes = max(layout.page_bytes for layout in layouts)
-    slot_bytes = max(1, min(MAX_SLOT_BYTES, staging_bytes // 4 // slots) // page_bytes) * page_bytes
+    slot_bytes = max(1, min(MAX_SLOT_BYTES, staging_bytes // 8 // slots) // page_bytes) * page_bytes
     return slot_bytes + -slot_bytes % 8  # so that each is aligned for any group's copies

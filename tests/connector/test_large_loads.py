@@ -8,7 +8,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from pdmesh import KVLayout, KVPool
+from pdmesh import Connector, KVLayout, KVPool
 from pdmesh.connector.reader import slice_pump
 from pdmesh.connector.reader.health import RateMeter
 from pdmesh.data import iovec
@@ -68,9 +68,15 @@ async def test_over_shm_a_call_takes_as_many_pieces_as_the_kernel_allows(monkeyp
     assert calls["_process_vm_readv"] <= 8 + 1  # and one for the confirmation
 
 
-async def test_staging_makes_four_copies_at_each_end(monkeypatch, source):
+async def test_staging_makes_a_few_copies_at_each_end(monkeypatch, source):
     calls = await calls_of_a_load(monkeypatch, source, 1e9, transport="tcp", force_staging=True)
-    assert calls["gather"] == calls["_recvmsg"] == calls["scatter"] == 4
+    assert (calls["gather"], calls["_recvmsg"], calls["scatter"]) == (4, 8, 8)
+
+
+@pytest.mark.parametrize("streams", [2, 16])
+async def test_incoming_slices_take_at_most_an_eighth_of_staging(streams):
+    async with Connector(KVPool(LAYOUT, 4), force_staging=True, staging_mib=64, streams=streams) as decode:
+        assert decode._core.transports.receive_staging.region.length <= 8 << 20
 
 
 async def test_a_slow_link_keeps_short_slices(monkeypatch, source):
