@@ -240,6 +240,7 @@ class ConnectorCore:
             transports.gathering,
             lambda: transports.always_staged,
             sync_staging=self._config.staging == "sync",
+            collect_releases=transports.collect_releases,
         )
         return Owner(self._server, context, transports.slots, self.address, self._config.lease_seconds)
 

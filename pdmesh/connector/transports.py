@@ -248,6 +248,10 @@ class Transports:
         answer = encode(dataclasses.asdict(reply, dict_factory=_without_none))
         yield protocol.LinkReply(Raw(answer), staged=link.gathered or kind in self.staged)
 
+    def collect_releases(self) -> None:
+        for transport in self.opened.values():
+            transport.collect_releases()
+
     def _disconnect(self, session: Session) -> None:
         for disconnect in self._admitted.pop(session).values():
             disconnect()

@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 PASSWORD_BYTES = 16
 MAX_MESSAGE_BYTES = 1024
-BATCH = 1024  # messages handled before the loop gets a turn: more than the kernel queues by default
+NAME_PREFIX = b"\0pdmesh-"
+MAX_COLLECTED = 1024  # at once: more than the kernel queues by default, but a flood cannot hold the loop
 
 
 class Mailbox:
@@ -17,7 +18,7 @@ class Mailbox:
     """
 
     def __init__(self, on_junk: Callable[[], None]) -> None:
-        self.name = b"\0pdmesh-" + secrets.token_hex(16).encode()
+        self.name = NAME_PREFIX + secrets.token_hex(16).encode()
         self._on_junk = on_junk
         self._senders: dict[bytes, Callable[[bytes], None]] = {}
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
@@ -28,11 +29,15 @@ class Mailbox:
     def admit(self, password: bytes, deliver: Callable[[bytes], None]) -> None:
         self._senders[password] = deliver
 
-    def dismiss(self, password: bytes) -> None:
-        """Deliver what has arrived, and nothing later from this sender."""
-        for _ in range(BATCH):
+    def collect(self) -> None:
+        """Deliver all that has arrived. Left to itself, the loop takes one message in each turn."""
+        for _ in range(MAX_COLLECTED):
             if not self._receive():
                 break
+
+    def dismiss(self, password: bytes) -> None:
+        """Deliver what has arrived, and nothing later from this sender."""
+        self.collect()
         self._senders.pop(password, None)
 
     def send(self, name: bytes, password: bytes, message: bytes) -> bool:

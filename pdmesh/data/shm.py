@@ -12,7 +12,7 @@ from typing import Self, TypeVar
 import numpy as np
 
 from pdmesh.data import iovec
-from pdmesh.data.mailbox import PASSWORD_BYTES, Mailbox
+from pdmesh.data.mailbox import NAME_PREFIX, PASSWORD_BYTES, Mailbox
 from pdmesh.data.plan import ADDRESSES, Geometry, paired_runs
 from pdmesh.data.slots import BUCKET_BYTES, bucket_offset
 from pdmesh.data.transport import (
@@ -106,6 +106,9 @@ class ShmTransport(Transport[ShmHandshakeRequest, ShmHandshakeReply]):
     def deliver_releases(self, reply: ShmHandshakeReply, deliver: Callable[[bytes], None]) -> None:
         self._mailbox.admit(reply.proof, deliver)
 
+    def collect_releases(self) -> None:
+        self._mailbox.collect()
+
     async def connect(
         self, host: str, handshake: Callable[[ShmHandshakeRequest], Awaitable[ShmHandshakeReply]]
     ) -> Link:
@@ -115,8 +118,10 @@ class ShmTransport(Transport[ShmHandshakeRequest, ShmHandshakeReply]):
                 raise ProtocolError(f"the peer's shm handshake has a bad {geometry.invalid_part}")
         if reply.pid not in range(2**31) or reply.proof_address not in ADDRESSES:
             raise ProtocolError("the peer's shm handshake has a bad proof")
-        if (reply.slots_address or 0) not in ADDRESSES or reply.mailbox[:1] not in (b"", b"\0"):
-            raise ProtocolError("the peer's shm handshake has bad slots, or a bad mailbox")
+        if (reply.slots_address or 0) not in ADDRESSES:
+            raise ProtocolError("the peer's shm handshake has bad slots")
+        if reply.mailbox and not reply.mailbox.startswith(NAME_PREFIX):  # so we write to no other program
+            raise ProtocolError("the peer's shm handshake has a bad mailbox")
         try:
             found = iovec.read_bytes(reply.pid, reply.proof_address, PROOF_BYTES)
         except OSError as error:

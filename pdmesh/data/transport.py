@@ -205,6 +205,9 @@ class Transport(ABC, Generic[RequestT, ReplyT]):
     def deliver_releases(self, reply: ReplyT, deliver: Callable[[bytes], None]) -> None:
         """If links carry releases, pass those of the reader that got `reply` to `deliver`, on the loop."""
 
+    def collect_releases(self) -> None:
+        """Deliver now the releases that have arrived, and that the loop has yet to come to."""
+
     @abstractmethod
     async def connect(self, host: str, handshake: Callable[[RequestT], Awaitable[ReplyT]]) -> Link:
         """Link to the owner at the numeric `host`, and prove that it works; or raise Unavailable."""

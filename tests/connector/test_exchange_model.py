@@ -45,7 +45,7 @@ class World:
         self.slots = slots.LeaseSlots()
         for name in ("withdraw", "withdraw_entry", "publish", "publish_entry"):
             setattr(self.slots, name, self.visible(getattr(self.slots, name)))
-        context = OwnerContext({"": self.pool}, None, [], None, lambda: False, False)
+        context = OwnerContext({"": self.pool}, None, [], None, lambda: False, False, lambda: None)
         self.owner = Owner(self.server, context, self.slots, "owner:1", 600)
 
     def visible(self, change):

@@ -44,6 +44,7 @@ class OwnerContext:
     gathering: Gathering
     always_staged: Callable[[], bool]  # whether readers need staging, so that copying need not wait for one
     sync_staging: bool
+    collect_releases: Callable[[], None]  # delivers those that have come over a link, and wait for the loop
 
     @property
     def wait_for_copies(self) -> bool:

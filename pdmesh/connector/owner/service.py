@@ -99,6 +99,9 @@ class Owner:
                 yield notice
 
     def end(self, record: LeaseRecord, outcome: Outcome) -> None:
+        """End a lease that its readers have not ended. A release that has already arrived comes first."""
+        if not record.outcome:
+            self._context.collect_releases()
         self.table.end(record, outcome, self._loop.time())
         self._close_if_ended(record)
 
@@ -129,7 +132,10 @@ class Owner:
                 listing.publish_key(offer.record.key or "", manifest_of(lease))
 
     def _expire_when_due(self, offer: Offer) -> None:
-        self.table.expire(offer.record, self._loop.time())
+        now = self._loop.time()
+        if now >= offer.record.deadline:  # the process may have been stopped, while readers went on
+            self._context.collect_releases()
+        self.table.expire(offer.record, now)
         if not self._close_if_ended(offer.record):
             offer.timer = self._loop.call_at(offer.record.deadline + 0.001, self._expire_when_due, offer)
 

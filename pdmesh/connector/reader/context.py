@@ -26,8 +26,8 @@ class ReaderContext:
     owners: RemoteOwners
     config: TransferConfig
     bytes_read: dict[str, int]  # by transport
-    # The latest leases that were released one way. Their owners may have yet to hear of it.
-    released: OrderedDict[str, None] = field(default_factory=OrderedDict)
+    # The latest releases that were sent one way, by lease. Their owners may have yet to hear of them.
+    released: OrderedDict[str, bytes] = field(default_factory=OrderedDict)
     short_loads: Iterator[int] = field(default_factory=itertools.count)  # their ids
 
 

@@ -134,6 +134,8 @@ class RankLoad:
             key = self.manifest.key or ""
             if not await self._look_up(key):
                 self.manifest = await self._find(key, timeout)
+                if self.layouts and _layouts_in(self.manifest) != self.layouts:
+                    raise LeaseLost("the owner has restarted with another layout")
             self.stage = ""
 
     async def renew(self, deadline: float) -> None:
@@ -148,8 +150,6 @@ class RankLoad:
     async def read(self, shares: Mapping[str, OwnerShare], spec: LoadSpec) -> None:
         """Read these shares, and return only if the owner confirms that the lease held throughout."""
         manifest = self.manifest
-        if manifest.key is not None and _layouts_in(manifest) != self.layouts:
-            raise LeaseLost("the owner has restarted with another layout")
         pump = self._pump = LeasePump(self._context, manifest, shares, spec)
         needs_confirmation = pump.takes_blocks or manifest.growing or manifest.attached
 
@@ -195,11 +195,11 @@ class RankLoad:
     ) -> bool:
         """Release a lease that has been read, one way if the data path confirmed it. Says whether it held."""
         self.stage = "release"
-        if verdict is Verdict.RELEASED or (
-            verdict is Verdict.INTACT and confirmation and peer.notify(confirmation.release)
+        if confirmation and (
+            verdict is Verdict.RELEASED or (verdict is Verdict.INTACT and peer.notify(confirmation.release))
         ):
             released = self._context.released
-            released[self.manifest.lease] = None
+            released[self.manifest.lease] = confirmation.release
             if len(released) > REMEMBERED_RELEASES:
                 released.popitem(last=False)
             self.released = True
@@ -329,6 +329,9 @@ class RankLoad:
         )
 
     async def _release(self, peer: Peer, reason: protocol.Reason, digest: int = 0) -> bool:
+        # This call could overtake an earlier release that went over a link. A repeated one counts once.
+        if earlier := self._context.released.get(self.manifest.lease):
+            peer.notify(earlier)
         reply = await peer.call(protocol.RELEASE, self._release_message(peer, reason, digest))
         self.released = True
         if isinstance(reply, protocol.Attached):

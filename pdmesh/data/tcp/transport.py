@@ -8,7 +8,7 @@ import logging
 import secrets
 import socket
 import threading
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Self
@@ -45,7 +45,7 @@ log = logging.getLogger(__name__)
 
 ACCEPT_RETRY_SECONDS = 0.25
 MAX_CONNECTIONS = 4096
-MAX_UNDELIVERED = 4096  # of one reader's releases; beyond it, the reader must use the control port
+MAX_UNDELIVERED = 4096  # releases; beyond it, a reader must use the control port
 MAX_UNAUTHENTICATED = 256  # beyond it the oldest is dropped, so idle ones cannot keep a reader out
 
 
@@ -56,7 +56,6 @@ class _Reader:
     reply: TcpHandshakeReply
     sockets: set[socket.socket] = field(default_factory=set)
     deliver: Callable[[bytes], None] = lambda release: None
-    undelivered: int = 0  # releases that wait for the event loop
 
 
 class TcpTransport(Transport[TcpHandshakeRequest, TcpHandshakeReply]):
@@ -75,6 +74,7 @@ class TcpTransport(Transport[TcpHandshakeRequest, TcpHandshakeReply]):
         self._readers: dict[bytes, _Reader] = {}  # by link
         self._threads: dict[socket.socket, threading.Thread] = {}
         self._unauthenticated: dict[socket.socket, None] = {}  # oldest first
+        self._undelivered: deque[tuple[_Reader, bytes]] = deque()  # releases that wait for the event loop
         self._loop = asyncio.get_running_loop()
         self._tasks = Tasks()
         self._tasks.spawn(self._accept_connections())
@@ -106,6 +106,11 @@ class TcpTransport(Transport[TcpHandshakeRequest, TcpHandshakeReply]):
 
     def deliver_releases(self, reply: TcpHandshakeReply, deliver: Callable[[bytes], None]) -> None:
         self._readers[reply.link].deliver = deliver
+
+    def collect_releases(self) -> None:
+        for _ in range(len(self._undelivered)):
+            reader, release = self._undelivered.popleft()
+            reader.deliver(release)
 
     async def connect(
         self, host: str, handshake: Callable[[TcpHandshakeRequest], Awaitable[TcpHandshakeReply]]
@@ -247,19 +252,12 @@ class TcpTransport(Transport[TcpHandshakeRequest, TcpHandshakeReply]):
             self._reject("a release is too long")
             raise ConnectionAbortedError("the rest of its request cannot be skipped")
         release = requests.read(length)
-        if not self._context.slots.holds(name[1 : 1 + HASH_BYTES]):
+        token = name[1 : 1 + HASH_BYTES]
+        if not self._context.slots.holds(token) or len(self._undelivered) >= MAX_UNDELIVERED:
             return LOST
-        with self._lock:
-            if reader.undelivered >= MAX_UNDELIVERED:
-                return LOST
-            reader.undelivered += 1
-        self._loop.call_soon_threadsafe(self._deliver, reader, release)
+        self._undelivered.append((reader, release))
+        self._loop.call_soon_threadsafe(self.collect_releases)
         return OK
-
-    def _deliver(self, reader: _Reader, release: bytes) -> None:
-        with self._lock:
-            reader.undelivered -= 1
-        reader.deliver(release)
 
     def _send_pages(self, request: bytes, sock: socket.socket, sender: iovec.Sender) -> None:
         lease, *bounds = REQUEST.unpack_from(request)

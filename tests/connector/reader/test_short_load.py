@@ -6,10 +6,10 @@ import threading
 
 import pytest
 
-from pdmesh import Connector, InvalidRequest, KVPool, LeaseLost, Manifest
+from pdmesh import Connector, InvalidRequest, KVPool, LeaseLost, Manifest, ProtocolError, SyncConnector
 from pdmesh.connector import protocol
+from pdmesh.connector.manifest import ManifestMessage
 from pdmesh.connector.reader import lease_pump
-from pdmesh.control.peer import Peer
 from pdmesh.data import iovec, shm
 from pdmesh.data.mailbox import Mailbox
 from pdmesh.data.slots import LeaseSlots
@@ -103,23 +103,52 @@ async def test_a_release_that_is_lost_ends_in_a_lapse(lost_mail):
     assert same(prefill.pool, [7], decode.pool, [0])
 
 
-async def test_a_second_load_does_not_overtake_the_first_ones_release(monkeypatch):
-    monkeypatch.setattr(Mailbox, "send", lambda *_: False)
-    held, notify = [], Peer.notify
-    monkeypatch.setattr(Peer, "notify", lambda *arguments: not held.append(arguments))
-    open_call = Peer.open
-
-    def behind_the_release(peer, *arguments):
-        while held:
-            notify(*held.pop())
-        return open_call(peer, *arguments)
-
-    monkeypatch.setattr(Peer, "open", behind_the_release)
+@pytest.mark.parametrize("by_key", [False, True])
+async def test_a_second_load_does_not_overtake_the_first_ones_release(lost_mail, by_key):
     async with connected() as (prefill, decode):
-        manifest = (await prefill.offer([7])).manifest
-        await decode.load(manifest, [0])
+        lease = await prefill.offer([7], key="request")
+        await decode.load(named(lease, by_key), [0])
         with pytest.raises(LeaseLost):
-            await decode.load(manifest, [1])
+            await decode.load(named(lease, by_key), [1])
+        assert (lease.outcome, lease.confirmed) == ("released", 1)
+
+
+@transports
+@pytest.mark.parametrize("ending", ["revoke", "lapse"])
+async def test_a_release_that_has_arrived_counts_before_the_owner_ends_the_lease(transport, ending):
+    async with Connector(filled()) as prefill:
+        leases = [await prefill.offer([block]) for block in range(3)]
+        with SyncConnector(KVPool(LAYOUT, 4), transport=transport, silence_seconds=600) as decode:
+            await asyncio.wrap_future(decode.load(leases.pop().manifest, [0]))
+            for lease in leases:  # the owner's loop stands still meanwhile
+                decode.load(lease.manifest, [1]).result()
+            for lease in reversed(leases):
+                if ending == "revoke":
+                    lease.cancel()
+                else:
+                    lease._offer.record.deadline = 0
+                    prefill._core.owner._expire_when_due(lease._offer)
+                assert (lease.outcome, lease.confirmed) == ("released", 1)
+
+
+async def test_an_offer_that_is_found_must_have_its_owners_groups():
+    async with connected(reader={"transport": "tcp"}) as (prefill, decode):
+        await warm(prefill, decode)
+
+        async def find(session, key):
+            yield ManifestMessage(address=prefill.address, key=key, epoch=epoch, lease="0" * 32, ready=True)
+
+        epoch = prefill._endpoint.hello.epoch
+        prefill._endpoint.server.stream(protocol.FIND, find)
+        with pytest.raises(LeaseLost, match="another layout"):
+            await decode.load(Manifest(address=prefill.address, key="request"), [1])
+
+
+async def test_a_reader_writes_to_no_socket_but_a_mailbox():
+    async with connected(reader={"transport": "shm"}) as (prefill, decode):
+        prefill._core.transports.opened["shm"]._mailbox.name = b"\0another-program-of-this-test"
+        with pytest.raises(ProtocolError, match="bad mailbox"):
+            await warm(prefill, decode)
 
 
 @pytest.mark.parametrize("carrier", ["tcp", "shm", "control"])
