@@ -1,4 +1,4 @@
-"""Every order of a load's steps and its owner's, on the real Owner and the real slots.
+"""Every order of a load's steps and its owner's, on the real Owner, slots and Link.
 
 The reader's steps are those of a link: take each page, look for the token, release. The owner's side may
 revoke the lease, let it lapse, hear another reader's release, close, or die and be replaced. Its engine
@@ -6,10 +6,11 @@ writes to the blocks the moment that they are free. A reader in another process 
 handlers to return, so it may take any number of steps before each of their writes to shared memory.
 """
 
+import contextlib
 import itertools
 import sys
+import types
 from dataclasses import dataclass, field
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -22,6 +23,7 @@ from pdmesh.connector.owner.offer import OwnerContext
 from pdmesh.connector.owner.service import Owner
 from pdmesh.control.endpoint import Endpoint
 from pdmesh.data import slots
+from pdmesh.data.transport import Confirmation, Link, Verdict
 from tests.pools import LAYOUT
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the slots are for Linux's transports")
@@ -64,7 +66,8 @@ class World:
         self.offered.freed._waiters.add(lambda: self.write("another request"))
 
     def release(self, reader, release):
-        session = SimpleNamespace(hello=SimpleNamespace(epoch=reader, layouts={"": LAYOUT}), version=2)
+        hello = types.SimpleNamespace(epoch=reader, layouts={"": LAYOUT})
+        session = types.SimpleNamespace(hello=hello, version=2)
         return self.owner._release(session, release)
 
     def happen(self, event):
@@ -90,42 +93,47 @@ class World:
 
 
 @dataclass
-class Reader:
-    """A load, as a generator that yields after each thing that it sees of the owner."""
+class Reader(Link):
+    """A load, which pauses after each thing that it sees of the owner. `Link` itself orders the steps."""
 
     world: World
     way: str  # "one-sided", or "spliced": the owner checks the lease, and the kernel takes the pages later
     by_key: bool
-    confirm_first: bool = False
     lease: str = ""
     trusted: bool = False
     seen: list = field(default_factory=list)
+    abort = close = None
 
-    def steps(self, manifest):
-        world = self.world
+    async def read(self, blocks):
+        if self.way == "spliced":
+            blocks = self.world.owner.leased(self.lease, 0, range(1), range(2), staged=False).tolist()
+            await pause()
+        for block in blocks:
+            self.seen.append(self.world.pages[block])
+            await pause()
+
+    async def read_slots(self, offset, nbytes):
+        return self.world.slots._memory[offset : offset + nbytes]
+
+    async def load(self, manifest):
         if self.by_key:
-            entry = world.slots.entry(slots.key_hash(KEY))
-            if not entry:
+            if not (entry := await self.find(slots.key_hash(KEY))):
                 return
             manifest = Manifest.from_bytes(entry[slots.LEASE_BYTES :])
-            yield
-        self.lease, blocks = manifest.lease, manifest.blocks
-        digest = protocol.digest({"": as_array(blocks)})
-        if self.way == "spliced":
-            try:
-                blocks = world.owner.leased(self.lease, 0, range(1), range(2), staged=False).tolist()
-            except LeaseLost:
-                return
-            yield
-        intact = self.confirm_first and world.slots.holds(slots.lease_token(self.lease, digest))
-        for block in blocks:
-            self.seen.append(world.pages[block])
-            yield
-        self.trusted = intact or world.slots.holds(slots.lease_token(self.lease, digest))
-        self.release = protocol.Release(self.lease, load="load", digest=digest, reason="read")
+            await pause()
+        self.lease, digest = manifest.lease, protocol.digest({"": as_array(manifest.blocks)})
+        confirmation = Confirmation(slots.lease_token(self.lease, digest), b"")
+        with contextlib.suppress(LeaseLost):
+            self.trusted = await self.read_and_confirm(manifest.blocks, confirmation) is Verdict.INTACT
+            self.release = protocol.Release(self.lease, load="load", digest=digest, reason="read")
 
 
-async def outcomes(way, by_key, events, **reader_options):
+@types.coroutine
+def pause():
+    yield
+
+
+async def outcomes(way, by_key, events):
     """For each order: whether the reader trusted the pages, and whether they were its lease's."""
     found = set()
     async with Endpoint(layout=LAYOUT) as endpoint:
@@ -136,8 +144,8 @@ async def outcomes(way, by_key, events, **reader_options):
             world, now = World(endpoint.server, pool), 0
             world.start()
             world.offer()
-            reader = Reader(world, way, by_key, **reader_options)
-            steps = reader.steps(world.lease.manifest)
+            reader = Reader(world, way, by_key)
+            steps = (step for step in reader.load(world.lease.manifest).__await__())
 
             def between():
                 nonlocal now
@@ -198,8 +206,15 @@ async def test_the_model_catches_an_owner_that_leaves_its_token(monkeypatch):
     assert WRONG_KV in await outcomes("spliced", False, ["revoke"])
 
 
-async def test_the_model_catches_a_trailer_that_is_sent_before_spliced_pages_are_taken():
-    assert WRONG_KV in await outcomes("spliced", False, ["revoke"], confirm_first=True)
+@pytest.mark.parametrize("way", ["one-sided", "spliced"])
+async def test_the_model_catches_a_link_that_confirms_before_the_pages_are_taken(monkeypatch, way):
+    async def confirm_and_read(link, read, confirmation):
+        verdict = await link.confirm(confirmation)
+        await link.read(read)
+        return verdict
+
+    monkeypatch.setattr(Link, "read_and_confirm", confirm_and_read)
+    assert WRONG_KV in await outcomes(way, False, ["revoke"])
 
 
 async def test_the_model_catches_a_token_that_another_life_of_the_owner_can_have(monkeypatch):
