@@ -75,7 +75,7 @@ class Transports:
         self._staging_regions: list[Region] = []
         self._allocating = asyncio.Lock()
         self._why_staged: dict[str, str] = {}  # of those that should have reached the GPU
-        self._all_read_over_ipc = False  # there are readers, and none has linked over another transport
+        self._read_over_ipc = False  # by some reader that is connected now
         self._tasks = Tasks()
         layouts = [pool.layout for pool in pools.values()]
         nbytes = int(config.staging_mib * 2**20)
@@ -99,9 +99,9 @@ class Transports:
     def always_staged(self) -> bool:
         """Whether an offer should be staged before its reader comes.
 
-        ipc serves only some readers, so it counts as a direct path only while they all use it.
+        ipc serves only some readers, so it counts as a direct path only while one of them uses it.
         """
-        return bool(self.staged) and not self._direct_for_any_reader and not self._all_read_over_ipc
+        return bool(self.staged) and not self._direct_for_any_reader and not self._read_over_ipc
 
     @property
     def _direct_for_any_reader(self) -> bool:
@@ -259,8 +259,7 @@ class Transports:
 
     def _survey_readers(self) -> None:
         """A reader that cannot map the pools goes on to link over another transport."""
-        kinds = {kind for links in self._admitted.values() for kind in links}
-        self._all_read_over_ipc = kinds == {"ipc"}
+        self._read_over_ipc = any(links.keys() == {"ipc"} for links in self._admitted.values())
 
     async def close(self) -> None:
         await self._tasks.close()

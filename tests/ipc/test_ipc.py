@@ -88,14 +88,14 @@ async def test_auto_takes_ipc_first(owner, reader):
     assert reader._core.stats().gpu_faults == {}
 
 
-async def test_an_owner_stages_ahead_unless_all_its_readers_use_ipc(far, owner, reader, device):
+async def test_an_owner_stages_ahead_except_while_a_reader_uses_ipc(far, owner, device):
     assert in_transports(far, owner, _always_staged)
-    await load(owner, reader)
-    assert not in_transports(far, owner, _always_staged)
     async with Connector(KVPool(LAYOUT, 8, device), transport="tcp", staging_mib=1) as remote:
-        assert (await load(owner, remote)).staged
-        assert in_transports(far, owner, _always_staged)
-    await until(lambda: not in_transports(far, owner, _always_staged))
+        async with Connector(KVPool(LAYOUT, 8, device), **AUTO) as neighbour:
+            assert not (await load(owner, neighbour)).staged
+            assert (await load(owner, remote)).staged
+            assert not in_transports(far, owner, _always_staged)
+        await until(lambda: in_transports(far, owner, _always_staged))
 
 
 @pytest.mark.parametrize("staging", ["sync", "non_blocking"])
