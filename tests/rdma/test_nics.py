@@ -16,7 +16,7 @@ from pdmesh.data.rdma.ports import select
 from pdmesh.data.rdma.verbs import Verbs
 from tests.connector.conformance import connected
 from tests.pools import filled, same, untouched
-from tests.rdma.fabric import CUT, SLOW, WIDE, arrived, ip, run, second_rail
+from tests.rdma.fabric import CUT, WIDE, arrived, ip, run, second_rail
 from tests.waiting import until
 
 pytestmark = pytest.mark.rdma
@@ -69,9 +69,9 @@ async def test_a_load_goes_over_two_nics_and_one_that_is_cut_leaves_the_other_to
         await until(lambda: devices(links[0]) == ["rxe0", "rxe2"])
         decode.pool.layer(0).zero_()
         before = wire.carried(), rail.carried()
-        rail.shape(SLOW)
+        rail.shape("rate 4mbit")  # its share would take 12 s
         loading = asyncio.create_task(decode.load((await prefill.offer(BLOCKS)).manifest, BLOCKS))
-        await until(lambda: min(wire.carried() - before[0], rail.carried() - before[1]) > 256 << 10)
+        await until(lambda: min(wire.carried() - before[0], rail.carried() - before[1]) > 128 << 10)
         rail.shape(CUT)
         assert arrived(decode.pool) < len(BLOCKS)
         assert (await loading).transport == "rdma"
