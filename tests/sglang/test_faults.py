@@ -176,13 +176,20 @@ def test_a_server_is_killed_in_mid_transfer(pair, mode):
     pair.servers[mode] = pair.start(mode, ports=pair.servers[mode].ports).wait_until_up()
 
 
-def test_a_pause_that_retracts_fails_the_running_request_by_name(pair):
-    decode = pair.servers["decode"]
-    reply = pair.threads.submit(pair.router.generate, PROMPT[:16], 1000, timeout=2 * SECONDS)
+def test_a_pause_that_retracts_fails_the_running_request_by_name(fleet, model):
+    prefill, decode = fleet.server(model, "prefill"), fleet.server(model, "decode", "--admin-api-key", "key")
+    room, threads = prefill.room(), fleet.enter_context(ThreadPoolExecutor())
+    servers = [server.wait_until_up() for server in (prefill, decode)]
+    _, reply = [threads.submit(each.generate, PROMPT[:16], 1000, **room) for each in servers]
     until(lambda: decode.load().tokens > 32, "the request to run")
-    assert decode.call("/pause_generation", {"mode": "retract"})[0] == 200
-    assert decode.call("/continue_generation", {})[0] == 200
+    for path, body in (("/pause_generation", {"mode": "retract"}), ("/continue_generation", {})):
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", decode.port)) as admin:
+            headers = {"Content-Type": "application/json", "Authorization": "Bearer key"}
+            admin.request("POST", path, json.dumps(body), headers)
+            assert admin.getresponse().status == 200
     assert "retracted request" in failure(reply)
+    for server in servers:
+        server.settle()
 
 
 def test_a_room_alone_does_not_open_another_requests_kv(pair, unsplit):
