@@ -22,7 +22,7 @@ from tests.models import tiny_model
 from tests.sglang.servers import Fleet, preload, prompt, until
 
 HOOKS = "benchmarks.transfer.sglang_hooks"
-PAGE = 64  # tokens, when tuned
+PAGE = 64  # tokens in a large page
 # From a request's entry into decode's queues until it may run. No back end has a hand in this clock.
 CLOCK, STAGES = "per_stage_req_latency_seconds_sum", ("decode_bootstrap", "decode_transferred")
 SETTLE_SECONDS = 0.05  # for prefill to do all that it can without decode
@@ -44,17 +44,18 @@ FEW_LANES = {
     "SGLANG_DISAGGREGATION_QUEUE_SIZE": "1",
     "SGLANG_DISAGGREGATION_THREAD_POOL_SIZE": "2",
 }
-LARGE_PAGES = {"MC_TCP_SLICE_SIZE": str(1 << 20)}
+SLICES = {"MC_TCP_SLICE_SIZE": str(1 << 20)}
 PAUSING = {"PAUSE_SECONDS": "0.001"}
 CONTENDERS = {
     "pdmesh": Contender("pdmesh", TCP),
     "Mooncake, default": Contender("mooncake_tcp", {}),
     "Mooncake, few lanes": Contender("mooncake_tcp", FEW_LANES),
     "Mooncake, few lanes, SGLang patched": Contender("mooncake_tcp", FEW_LANES | PAUSING),
-    "Mooncake, large pages, SGLang patched": Contender("mooncake_tcp", LARGE_PAGES | PAUSING, PAGE),
+    "Mooncake, large pages, SGLang patched": Contender("mooncake_tcp", SLICES | PAUSING, PAGE),
     "NIXL, default": Contender("nixl", NIXL),
-    "NIXL, tuned": Contender("nixl", NIXL_TUNED, PAGE),
-    "NIXL, tuned, SGLang patched": Contender("nixl", NIXL_TUNED | PAUSING, PAGE),
+    "NIXL, tuned": Contender("nixl", NIXL_TUNED),
+    "NIXL, tuned, SGLang patched": Contender("nixl", NIXL_TUNED | PAUSING),
+    "NIXL, tuned, large pages, SGLang patched": Contender("nixl", NIXL_TUNED | PAUSING, PAGE),
 }
 
 
