@@ -128,7 +128,7 @@ async def test_identical_prompts_are_read_and_held_once():
         results = await asyncio.gather(*(warm(mesh.router, prompt) for _ in range(40)))
         assert sum(each.handoff.nbytes for each in results) == (500 + 39) * BLOCK_BYTES
         for daemon in (mesh.prefill, mesh.decode):  # no more blocks than these were ever in use at once
-            assert daemon._service.engine._scheduler.allocator._unused >= 2000 - 500 - 2 * 40
+            assert len(daemon._service.engine._scheduler.allocator._holders) <= 500 + 2 * 40
         assert results == [await ask(mesh.decode, prompt)] * 40
 
 
