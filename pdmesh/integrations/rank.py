@@ -12,6 +12,9 @@ from pdmesh.integrations.metrics import Observations
 
 log = logging.getLogger(__name__)
 
+# The longest that an engine's idle step waits for a transfer, and so delays a new request.
+IDLE_WAIT_SECONDS = 0.005
+
 
 class RankConnector:
     """A SyncConnector that closes while its engine's cache sleeps, and counts how its loads end."""

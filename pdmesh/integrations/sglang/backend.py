@@ -20,7 +20,7 @@ from pdmesh.address import Address
 from pdmesh.errors import ConfigError
 from pdmesh.integrations.identity import describe_model, release_of
 from pdmesh.integrations.metrics import Observations, TransferMetrics
-from pdmesh.integrations.rank import RankConnector
+from pdmesh.integrations.rank import IDLE_WAIT_SECONDS, RankConnector
 from pdmesh.integrations.sglang import supported
 from pdmesh.integrations.sglang.bootstrap import (
     BootstrapClient,
@@ -37,7 +37,6 @@ from pdmesh.integrations.sglang.room import MetadataRows
 
 log = logging.getLogger(__name__)
 
-IDLE_WAIT_SECONDS = 0.002  # the longest that an idle step waits for a transfer, and so delays a new request
 ANOTHER_RANK = "the transfer failed on another rank"
 WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from pdmesh import Error, InvalidRequest, Lease
 from pdmesh.data.device import After
 from pdmesh.integrations.metrics import Observations
-from pdmesh.integrations.rank import RankConnector, failed_future
+from pdmesh.integrations.rank import IDLE_WAIT_SECONDS, RankConnector, failed_future
 from pdmesh.integrations.vllm.plan import DecodePlan, PrefillPlan, RequestBlocks
 from pdmesh.integrations.vllm.pools import GroupPool
 from pdmesh.integrations.vllm.steps import StepEvents
@@ -20,7 +20,6 @@ log = logging.getLogger(__name__)
 # An offer precedes its ticket, so one that is not found in this time is stale. If the ticket says that its
 # offer is pending, the wait lasts as long as prefill lives, within the load's own time-out.
 OFFER_SECONDS = 5.0
-IDLE_WAIT_SECONDS = 0.005  # the longest that an idle step waits for a load, and so delays a new request
 
 
 class FinishedTransfers(NamedTuple):
