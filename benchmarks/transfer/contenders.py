@@ -214,7 +214,13 @@ OVER_TCP = [
     # On few cores the progress thread only takes time from the polling ones.
     Contender("NIXL tuned", Nixl, {"progress_thread": False, "pause": 50e-6}, _NIXL_TCP | _SEGMENTS),
     Contender("NIXL tuned, spinning", Nixl, {"progress_thread": False, "pause": 0}, _NIXL_TCP | _SEGMENTS),
-    # But it needs no GIL, which counts beside a busy thread.
+    Contender(
+        "NIXL tuned, 1 MiB segments",
+        Nixl,
+        {"progress_thread": False, "pause": 50e-6},
+        _NIXL_TCP | dict.fromkeys(_SEGMENTS, "1m"),
+    ),
+    # The progress thread needs no GIL, which counts beside a busy thread.
     Contender(
         "NIXL tuned, progress thread", Nixl, {"progress_thread": True, "pause": 50e-6}, _NIXL_TCP | _SEGMENTS
     ),
