@@ -192,6 +192,11 @@ class DataPort:
                 if dice.one_in(3):
                     bounds[dice.below(6)] = dice.pick([0, 2, 32, 2**31, 2**32 - 1])
                 writer.write(wire.REQUEST.pack(lease, *bounds))
+                if lease.startswith(wire.CONFIRM):  # its first integer is the length of a release
+                    if bounds[0] > wire.MAX_RELEASE_BYTES:
+                        assert await reader.read() == b""
+                        return
+                    writer.write(bytes(bounds[0]))
                 layers, positions, heads = spans = list(map(slice, bounds[::2], bounds[1::2]))
                 allowed = (
                     lease == name

@@ -93,7 +93,7 @@ class LazyGpu:
             # No mode can make a subclass of Tensor.
             CausalBias: {"__new__": staticmethod(on_the_host()(torch.Tensor.__new__))},
             threading.Thread: {"start": start_with_modes},
-            torch: {"Stream": type("Stream", (LazyStream,), {"__init__": _bound(LazyStream, driver)})},
+            torch: {"Stream": _bound(LazyStream, driver)},
             torch.accelerator: both
             | {"set_device_index": driver.set_device, "device_index": driver.device_index},
             torch.cuda: both
@@ -102,9 +102,9 @@ class LazyGpu:
                 "current_device": lambda: driver.thread.index,
                 "is_current_stream_capturing": lambda: driver.thread.captured is not None,
                 "stream": driver.stream,
-                "Stream": functools.partial(LazyStream, driver),
-                "Event": functools.partial(LazyEvent, driver),
-                "CUDAGraph": functools.partial(LazyGraph, driver),
+                "Stream": _bound(LazyStream, driver),
+                "Event": _bound(LazyEvent, driver),
+                "CUDAGraph": _bound(LazyGraph, driver),
                 "graph": driver.capture,
                 "graph_pool_handle": object,
                 "cudart": lambda: runtime,
@@ -117,4 +117,5 @@ class LazyGpu:
 
 
 def _bound(base, driver):
-    return functools.partialmethod(base.__init__, driver)
+    """A class, and not a partial: a library that is imported meanwhile may name it in an annotation."""
+    return type(base.__name__, (base,), {"__init__": functools.partialmethod(base.__init__, driver)})
