@@ -1,6 +1,6 @@
 """Every setting, with its type, range and default. docs/operate/configuration.md explains each."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from msgspec import Meta
 
@@ -13,6 +13,7 @@ Port = Annotated[int, Meta(ge=0, le=65535)]
 Role = Literal["prefill", "decode", "both", "router"]
 TransportName = Literal["ipc", "rdma", "shm", "tcp"]
 TransportChoice = Literal["auto", TransportName]
+UpstreamEngine = Literal["vllm", "sglang"]  # each runs in a server of its own, beside its node
 StagingMode = Literal["sync", "non_blocking", "async"]
 
 
@@ -20,11 +21,17 @@ class ModelConfig(Section, frozen=True):
     """The `[model]` section: which model a node runs, and with what engine, dtype and device."""
 
     name: str = DEFAULT_MODEL
-    engine: Literal["torch", "sim"] = "torch"
+    engine: Literal["torch", "sim", UpstreamEngine] = "torch"
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
     device: str = "auto"
     max_length: Count | None = None
     threads: Count | None = None
+    upstream: str | None = None
+
+    @property
+    def is_upstream(self) -> bool:
+        """Whether the engine is a server beside the node, and not the built-in one."""
+        return self.engine in get_args(UpstreamEngine)
 
 
 class NodeConfig(Section, frozen=True):
@@ -113,15 +120,16 @@ class EventsConfig(Section, frozen=True):
 
 
 class SecurityConfig(Section, frozen=True):
-    """The `[security]` section: the secret that daemons share, and the API key for HTTP clients.
+    """The `[security]` section: the secret that daemons share, and the API keys of HTTP.
 
-    Its `repr` shows neither.
+    Its `repr` shows none of them.
     """
 
     secret: str | None = None
     second_secret: str | None = None
     secret_file: str | None = None
     api_key: str | None = None
+    upstream_api_key: str | None = None
 
     def __repr__(self) -> str:
         return "SecurityConfig(...)"

@@ -147,6 +147,16 @@ class RouterStatus(Struct, frozen=True, omit_defaults=True):
     reason: str = ""  # why it has not
 
 
+class UpstreamStatus(Struct, frozen=True, omit_defaults=True):
+    """The vLLM or SGLang server beside a node. Only `engine` and `url` are known before it has answered."""
+
+    engine: Name
+    url: Name
+    version: Name = ""
+    connector: Name = ""  # what moves its KV, such as "pdmesh" or "nixl"; empty if nothing does
+    kv_events: bool = False  # whether it publishes the changes to its prefix cache
+
+
 class NodeStatus(Struct, frozen=True, omit_defaults=True):
     """One node's entry in `/status`.
 
@@ -161,7 +171,7 @@ class NodeStatus(Struct, frozen=True, omit_defaults=True):
     address: Name | None = None  # of the control port
     version: Name | None = None  # of the package
     refused: dict[str, str] | None = None  # from a router: the nodes that it never pairs this with, and why
-    reason: str | None = None  # from a router: why the node is unreachable, or was lost
+    reason: str | None = None  # why it is unreachable or was lost, or what is wrong with its server
     seconds_ago: float | None = None  # from a router: when it was lost
     blocks: Blocks | None = None
     block_size: int | None = None
@@ -183,6 +193,7 @@ class NodeStatus(Struct, frozen=True, omit_defaults=True):
     routers: dict[str, RouterStatus] | None = None  # by address, if it was given any
     kv_bytes_staged: dict[str, int] | None = None  # the part of `kv_bytes_read` that passed through staging
     gpu_faults: dict[str, str] | None = None  # by transport, why its direct path to the GPU has failed
+    upstream: UpstreamStatus | None = None  # of a node beside an engine
 
     def kv_read(self) -> Iterator[tuple[str, bool, int]]:
         """`kv_bytes_read` as (transport, staged, bytes), with each transport's direct and staged part."""
