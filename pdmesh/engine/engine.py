@@ -19,7 +19,7 @@ from pdmesh.engine.runner import Runner
 from pdmesh.engine.scheduler.scheduler import Scheduler, SchedulerStats
 from pdmesh.engine.scheduler.sequence import Request
 from pdmesh.engine.sim.runner import SimRunner
-from pdmesh.errors import InvalidRequest
+from pdmesh.errors import ConfigError, InvalidRequest
 from pdmesh.request import Sampling, Sent
 from pdmesh.seeds import DefaultSeeds
 from pdmesh.text.hub import LOADING
@@ -57,6 +57,8 @@ class Engine:
     def load(cls, config: Config, progress: Callable[[str], None] = lambda line: None) -> Self:
         """Load the model and allocate its pool. This blocks; `progress` gets lines for a person."""
         runner: Runner
+        if config.model.is_upstream:
+            raise ConfigError(f"this needs the built-in engine, and model.engine is {config.model.engine}")
         if config.model.engine == "sim":
             runner = SimRunner(config)
         else:

@@ -21,8 +21,13 @@ def request_id(request: web.Request) -> str:
     return request[_ID]
 
 
-def with_context(generation: Generate, request: web.Request) -> Generate:
-    """Add the id and trace. A `traceparent` that is not in W3C's form is ignored, as the standard asks."""
+def traceparent(request: web.Request) -> str | None:
+    """One that is not in W3C's form is ignored, as the standard asks."""
     parent = request.headers.get("traceparent", "")
     valid = re.fullmatch(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}(-[!-~]{0,256})?", parent)
-    return replace(generation, request_id=request_id(request), traceparent=parent if valid else None)
+    return parent if valid else None
+
+
+def with_context(generation: Generate, request: web.Request) -> Generate:
+    """Add the id and trace."""
+    return replace(generation, request_id=request_id(request), traceparent=traceparent(request))

@@ -12,8 +12,8 @@ from prometheus_client.registry import Collector
 from pdmesh.config import Config
 from pdmesh.descriptors import DescriptorWatch
 from pdmesh.errors import Unavailable
+from pdmesh.mesh.member.service import MemberService
 from pdmesh.mesh.metrics import BOUNDS, PATHS, Histogram, KvPath, Metrics
-from pdmesh.mesh.node.service import NodeService
 from pdmesh.mesh.protocol.messages import ROUTER_STATES, NodeStatus
 from pdmesh.mesh.service import Service
 from pdmesh.threads import in_thread
@@ -29,7 +29,7 @@ TIER_COUNTS = {
 
 def routes(service: Service, config: Config, descriptors: DescriptorWatch) -> list[web.RouteDef]:
     model = "sim" if config.model.engine == "sim" else config.model.name
-    is_node = isinstance(service, NodeService)
+    is_node = isinstance(service, MemberService)
 
     async def metrics(request: web.Request) -> web.Response:
         nonlocal model

@@ -11,7 +11,7 @@ from pdmesh.control.messages import Failure
 from pdmesh.http.bodies import CLAIM, read_object, send_stream
 from pdmesh.http.context import with_context
 from pdmesh.http.errors import as_pdmesh_error
-from pdmesh.http.requests import prompt_bytes
+from pdmesh.http.openai.requests import prompt_bytes
 from pdmesh.mesh.protocol.http import FRAMES_TYPE, GENERATE_PATH, PING_SECONDS, Frame
 from pdmesh.mesh.protocol.messages import Generate
 from pdmesh.mesh.protocol.validation import checked, make_request

@@ -19,11 +19,11 @@ from pdmesh.descriptors import DescriptorWatch
 from pdmesh.errors import ConfigError, Unauthorized, Unavailable
 from pdmesh.host_memory import MemoryBudget
 from pdmesh.http import exposition, native, sim
-from pdmesh.http.api import OpenAIRoutes
 from pdmesh.http.bodies import json_response, sharing
 from pdmesh.http.context import ID_HEADER, request_id
 from pdmesh.http.errors import ErrorResponse
 from pdmesh.http.json_text import SLICE_BYTES
+from pdmesh.http.openai.api import OpenAIRoutes
 from pdmesh.mesh.node.service import NodeService
 from pdmesh.mesh.protocol.discovery import Live
 from pdmesh.mesh.protocol.http import checked_key

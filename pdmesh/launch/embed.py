@@ -12,11 +12,13 @@ from pdmesh.errors import ConfigError, Unavailable
 from pdmesh.http.server import serving
 from pdmesh.launch.secret import with_secrets_loaded
 from pdmesh.mesh.client.base import Caller
-from pdmesh.mesh.node.service import NodeService, Progress
+from pdmesh.mesh.member.service import Progress
+from pdmesh.mesh.node.service import NodeService
 from pdmesh.mesh.protocol.messages import Chunk, Drain, Generate, NodeRole, NodeStatus
 from pdmesh.mesh.protocol.validation import checked
 from pdmesh.mesh.router.service import RouterService
 from pdmesh.mesh.service import Ports, Service
+from pdmesh.mesh.upstream.service import UpstreamService
 
 log = logging.getLogger(__name__)
 
@@ -85,13 +87,14 @@ class Daemon(Caller):
 class Node(Daemon):
     """A prefill, decode or `both` node. `config` is a Config, a nested dict or the path of a TOML file.
 
-    Entering it loads the model, which cancellation has to wait out. `progress` gets lines for a person, on
-    another thread; by default they are logged.
+    Entering it loads the model, which cancellation has to wait out; beside vLLM or SGLang, it waits for that
+    server instead. `progress` gets lines for a person, on any thread; by default they are logged.
     """
 
     def __init__(self, config: ConfigLike | None = None, *, progress: Progress | None = None) -> None:
         config = with_secrets_loaded(as_config(config))
-        self._node = NodeService(config, progress or (lambda line: log.info("%s", line)))
+        service = UpstreamService if config.model.is_upstream else NodeService
+        self._node = service(config, progress or (lambda line: log.info("%s", line)))
         super().__init__(config, self._node)
 
     async def set_role(self, role: NodeRole | None = None) -> None:

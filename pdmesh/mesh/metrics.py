@@ -14,6 +14,8 @@ from pdmesh.errors import Error
 from pdmesh.mesh.protocol.messages import Chunk
 from pdmesh.request import FinishReason
 
+T = typing.TypeVar("T")
+
 # Seconds, from 0.1 ms to 1,000 s.
 BOUNDS = (*(round(step * 10.0**power, 6) for power in range(-4, 3) for step in (1, 1.5, 2.5, 4, 6)), 1000.0)
 TRANSPORTS = typing.get_args(TransportName)
@@ -72,30 +74,40 @@ class Metrics:
         self.handoff_wait = {path: Histogram() for path in PATHS}
 
     async def measured(
-        self, start: Callable[[], AsyncGenerator[list[Chunk], None]]
-    ) -> AsyncGenerator[list[Chunk], None]:
-        """Start one request, pass on its batches, and measure them."""
+        self,
+        start: Callable[[], AsyncGenerator[T, None]],
+        chunks_of: Callable[[T], list[Chunk]],
+        *,
+        streamed: bool = True,
+    ) -> AsyncGenerator[T, None]:
+        """Start one request, pass on its replies, and measure them. Only a stream shows its tokens' times."""
         began = time.monotonic()
         ended = False
+        tokens = 0
         last_token_at: dict[int, float] = {}  # by choice
         self.in_flight += 1
         try:
-            async with aclosing(start()) as batches:
-                async for batch in batches:
-                    now = time.monotonic()
-                    if not last_token_at:
+            async with aclosing(start()) as replies:
+                async for reply in replies:
+                    now, batch = time.monotonic(), chunks_of(reply)
+                    if batch and batch[-1].usage and not (batch[-1].handoff or batch[-1].finish_reason):
+                        ended, batch = True, []  # a server's refusal, which is passed on as it is
+                        self.errors["InvalidRequest"] += 1
+                    if batch and streamed and not last_token_at:
                         self.first_token.observe(now - began)
                     for chunk in batch:
                         if chunk.index in last_token_at:
                             self.inter_token.observe(now - last_token_at[chunk.index])
                         last_token_at[chunk.index] = now
+                        tokens += len(chunk.token_ids)
                         self.generation_tokens += len(chunk.token_ids)
                         if chunk.finish_reason:
                             self.finished[chunk.finish_reason] += 1
-                    if batch[-1].usage:
+                    if batch and (usage := batch[-1].usage):
                         ended = True
+                        self.generation_tokens += 0 if tokens else usage.completion_tokens
                         self._record_end(batch[-1], now - began)
-                    yield batch
+                    yield reply
         except Exception as error:
             ended = True
             self._record_error(error)

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from pdmesh.address import Address
 from pdmesh.config.schema import NodeConfig
 from pdmesh.control.server import Server, Session
-from pdmesh.errors import ConfigError
+from pdmesh.errors import ConfigError, InvalidRequest
 from pdmesh.mesh.drain import Lifecycle
 from pdmesh.mesh.metrics import Metrics
 from pdmesh.mesh.protocol.messages import (
@@ -29,6 +29,8 @@ from pdmesh.mesh.protocol.messages import (
     StatusRequest,
     Ticket,
 )
+from pdmesh.mesh.protocol.relay import GENERATIONS, Part, Relay
+from pdmesh.mesh.protocol.relayed_generate import as_batches, as_relay
 
 if TYPE_CHECKING:
     from pdmesh.text.tokenizer import Tokenizer
@@ -94,6 +96,14 @@ class Service(ABC):
         A daemon that is not running may refuse at the call, and not only at the first batch.
         """
 
+    def relays(self, model: str | None) -> bool:
+        """Whether requests for this model go to vLLM or SGLang servers, through `relay`."""
+        return False
+
+    def relay(self, request: Relay) -> AsyncGenerator[Part, None]:
+        """The server's reply. It is closed, and may refuse, as `stream` is."""
+        raise InvalidRequest("only a node beside vLLM or SGLang takes relayed requests")
+
     @abstractmethod
     async def nodes(self) -> list[NodeStatus]: ...
 
@@ -134,7 +144,17 @@ class Service(ABC):
         """`stream`, measured. Every request comes in here: over HTTP, the control plane or a direct call."""
         if not request.request_id:
             request = replace(request, request_id=new_request_id())
-        return self.metrics.measured(partial(self.stream, request))
+        if self.relays(request.model):
+            model = request.model or next((each.name for each in self.models()), None)
+            return as_batches(self.serve_relayed(as_relay(request, model)))
+        return self.metrics.measured(partial(self.stream, request), lambda batch: batch)
+
+    def serve_relayed(self, request: Relay) -> AsyncGenerator[Part, None]:
+        """`relay`, measured if it generates."""
+        if request.path not in GENERATIONS:
+            return self.relay(request)
+        start = partial(self.relay, request)
+        return self.metrics.measured(start, lambda part: part.chunks, streamed=request.stream)
 
     def register_methods(self, server: Server) -> None:
         async def status(session: Session, request: StatusRequest) -> AsyncGenerator[list[NodeStatus], None]:

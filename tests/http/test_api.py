@@ -9,8 +9,9 @@ import openai
 import pytest
 
 import pdmesh
-from pdmesh.http import bodies, prompts
-from pdmesh.http.unsupported import UNSUPPORTED
+from pdmesh.http import bodies
+from pdmesh.http.openai import prompts
+from pdmesh.http.openai.unsupported import UNSUPPORTED
 from pdmesh.mesh.protocol.messages import Chunk
 from pdmesh.mesh.protocol.validation import OPTIONS
 from tests.http.calls import CHAT, client_of, events_of, exchange, fetch

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from pdmesh.http.kv_transfer_params import FIELD, KEYS
-from pdmesh.http.unsupported import UNSUPPORTED
+from pdmesh.http.openai.kv_transfer_params import FIELD, KEYS
+from pdmesh.http.openai.unsupported import UNSUPPORTED
 from pdmesh.mesh.protocol.validation import OPTIONS
 from tests.http.calls import CHAT, events_of, fetch
 from tests.mesh.meshes import pair

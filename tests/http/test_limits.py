@@ -17,8 +17,9 @@ from pdmesh.address import Address
 from pdmesh.control import peer
 from pdmesh.engine.scheduler import sequence
 from pdmesh.host_memory import MemoryBudget
-from pdmesh.http import bodies, json_text, replies
+from pdmesh.http import bodies, json_text
 from pdmesh.http.json_text import encode_in_pieces
+from pdmesh.http.openai import replies
 from pdmesh.mesh.protocol.http import GENERATE_PATH
 from pdmesh.mesh.protocol.messages import Chunk, Logprob, Usage
 from pdmesh.pacing import INLINE_TOKENS

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 import pdmesh
-from pdmesh.http import prompts
+from pdmesh.http.openai import prompts
 from tests.http.calls import fetch
 from tests.mesh.meshes import FOREVER, ask, pair, shows
 

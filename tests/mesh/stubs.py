@@ -13,8 +13,8 @@ from pdmesh.cache.hashes import block_hashes, root_hash
 from pdmesh.config.secrets import secrets_of
 from pdmesh.config.sources import as_config
 from pdmesh.control.endpoint import Endpoint
-from pdmesh.mesh.node.heartbeat import HeartbeatSender
-from pdmesh.mesh.node.kv_events import EventFeed
+from pdmesh.mesh.member.heartbeat import HeartbeatSender
+from pdmesh.mesh.member.kv_events import EventFeed
 from pdmesh.mesh.protocol.membership import NodeLoad, NodeReport
 from pdmesh.mesh.protocol.messages import GENERATE, STATUS, Blocks, Chunk, Model, NodeStatus, Summary, Usage
 from pdmesh.text.tokenizer import ByteTokenizer

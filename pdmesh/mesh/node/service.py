@@ -5,11 +5,9 @@ Every node can prefill for another and can answer. Its role only tells routers w
 
 import asyncio
 import logging
-import os
-import typing
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
-from importlib import import_module, metadata
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -17,29 +15,26 @@ from msgspec.structs import replace
 from pdmesh.address import Address
 from pdmesh.cache.events import Event
 from pdmesh.config import Config
-from pdmesh.config.secrets import secrets_of
 from pdmesh.control.endpoint import Endpoint
 from pdmesh.control.server import Server
 from pdmesh.errors import ConfigError, InvalidRequest, Unavailable
-from pdmesh.mesh.drain import Lifecycle
-from pdmesh.mesh.node.heartbeat import HeartbeatSender, routers_of
+from pdmesh.mesh.member.heartbeat import HeartbeatSender
+from pdmesh.mesh.member.kv_events import EventFeed
+from pdmesh.mesh.member.service import MemberService, Progress
 from pdmesh.mesh.node.injection import Injector, NoInjection
-from pdmesh.mesh.node.kv_events import EventFeed
 from pdmesh.mesh.node.vllm_events import VllmEventPublisher, subscriber_address
 from pdmesh.mesh.protocol.kv_transfer import CLAIM, LEND, PREFILL, PROBE
 from pdmesh.mesh.protocol.membership import NodeLoad, NodeReport
 from pdmesh.mesh.protocol.messages import (
-    SET_ROLE,
     Blocks,
     Chunk,
     Generate,
     LinkStatus,
     Model,
-    NodeRole,
     NodeStatus,
     Ticket,
 )
-from pdmesh.mesh.service import Ports, Service
+from pdmesh.mesh.service import Ports
 from pdmesh.tasks import Tasks
 from pdmesh.threads import in_thread
 
@@ -54,10 +49,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-Progress = Callable[[str], None]
 
-
-class NodeService(Service):
+class NodeService(MemberService):
     """A node: it loads the engine, assembles the roles around it, and reports to its routers.
 
     The attributes below exist only once it is running.
@@ -74,33 +67,21 @@ class NodeService(Service):
     _model: Model
 
     def __init__(self, config: Config, progress: Progress) -> None:
-        node = config.node
-        if node.role == "router":
-            raise ConfigError("a node's node.role is prefill, decode or both, not router")
-        routers_of(config)  # a mistake shows before the model loads
-        self._config = config
-        self._progress = progress
-        self._secrets = secrets_of(config.security)
+        super().__init__(config, progress)
+        if config.model.upstream:
+            raise ConfigError("model.upstream needs model.engine vllm or sglang")
         self._subscriber = subscriber_address(config.events.endpoint) if config.events.endpoint else None
-        self._status = NodeStatus(node.id or "", node.role, "loading", os.getpid(), "", version=_version())
-        self._lifecycle = Lifecycle("node", self._announce)
-        self._heartbeats: HeartbeatSender | None = None
 
     @asynccontextmanager
     async def running(self, http: Address) -> AsyncIterator[None]:
         config = self._config
-        node = config.node
-        self._status = replace(self._status, id=node.id or f"{node.role}@{http}", http=str(http))
-        self._lifecycle.set("loading")
+        self._begin_loading(http)
         await in_thread(self._load)
         self._assemble()
         endpoint = self.endpoint
         heartbeats = HeartbeatSender(endpoint, config, self.engine.tokenizer, self._report)
         async with self._publishing(endpoint.server), self.engine, endpoint, self.connector, heartbeats:
-            self._heartbeats = heartbeats
-            self.address = Address.parse(self.connector.address)
-            self._status = replace(self._status, address=self.connector.address)
-            self._lifecycle.set("ready")
+            self._become_ready(Address.parse(self.connector.address), heartbeats)
             watchdog = Tasks()
             watchdog.spawn(self._watch_model())
             try:
@@ -153,7 +134,6 @@ class NodeService(Service):
         )
         server = endpoint.server
         self.register_methods(server)
-        server.answer(SET_ROLE, lambda session, request: self.set_role(request.role))
         server.stream(PREFILL, PrefillRole(engine, connector, lifecycle, self._fetcher).serve)
         server.stream(LEND, self._fetcher.lend)
         server.stream(PROBE, self._fetcher.probe)
@@ -181,12 +161,6 @@ class NodeService(Service):
             finally:
                 self.engine.on_cache_event = None
 
-    def check_ready(self) -> None:
-        self._lifecycle.check()
-
-    def admitted(self) -> AbstractAsyncContextManager[None]:
-        return self._lifecycle.task()
-
     def stream(self, request: Generate) -> AsyncGenerator[list[Chunk], None]:
         self._check_running()
         return self._decode_role.stream(request)
@@ -194,19 +168,6 @@ class NodeService(Service):
     def decline(self, ticket: Ticket) -> None:
         if self.address:
             self._two_leg.decline(ticket)
-
-    async def drain(self, seconds: float | None) -> int:
-        return await self._lifecycle.drain(self._config.node.drain_seconds if seconds is None else seconds)
-
-    def set_role(self, role: NodeRole | None) -> None:
-        """Take work again after a drain, in this role or else the present one. Open requests go on."""
-        if role not in (None, *typing.get_args(NodeRole)):
-            raise InvalidRequest(f"a node's role is prefill, decode or both, not {role!r}")
-        self._check_running()
-        self._lifecycle.check_may_resume()
-        self._status = replace(self._status, role=role or self._status.role)
-        self._lifecycle.set("ready")
-        log.info("ready, in the role %s", self._status.role)
 
     async def tokenizer(self) -> "Tokenizer":
         self._check_running()
@@ -241,7 +202,7 @@ class NodeService(Service):
             fallbacks=transfers.fallbacks,
             leases_ended=transfers.leases_ended,
             rejected=transfers.rejected,
-            routers=self._heartbeats.routers() if self._heartbeats and self._config.node.routers else None,
+            routers=self._routers(),
         )
         return [status]
 
@@ -250,10 +211,6 @@ class NodeService(Service):
 
     def models(self) -> list[Model]:
         return [self._model] if self.address else []
-
-    def _check_running(self) -> None:
-        if not self.address:
-            raise Unavailable(f"the node is {self._lifecycle.state}")
 
     async def _watch_model(self) -> None:
         """Give the node's work away while its model is stalled.
@@ -268,11 +225,6 @@ class NodeService(Service):
                 self._decode_role.fail_all(Unavailable(stuck))
             else:
                 log.warning("the model has moved on")
-
-    def _announce(self) -> None:
-        self._status = replace(self._status, state=self._lifecycle.state)
-        if self._heartbeats:
-            self._heartbeats.announce()
 
     def _report(self) -> NodeReport:
         stats = self.engine.stats()
@@ -295,10 +247,3 @@ class NodeService(Service):
         except InvalidRequest:
             chat = False
         self._model = Model("sim" if model.engine == "sim" else model.name, self.engine.max_length, chat)
-
-
-def _version() -> str | None:
-    try:
-        return metadata.version("pdmesh")
-    except metadata.PackageNotFoundError:  # it runs from a source tree
-        return None

@@ -11,6 +11,7 @@ from pdmesh.backoff import Backoff
 from pdmesh.control.messages import Method
 from pdmesh.errors import InvalidRequest
 from pdmesh.mesh.protocol.messages import Count, Model, Name, NodeStatus, Nothing
+from pdmesh.mesh.protocol.relay import Facts
 from pdmesh.text.tokenizer import Tokenizer, TokenizerFiles
 
 FIRST_RETRY_SECONDS = 0.05
@@ -27,6 +28,15 @@ class NodeLoad(Struct, frozen=True):
     unallocated: Count | None = None  # of the waiting, those that hold no blocks. None: all of them
 
 
+class UpstreamReport(Struct, frozen=True):
+    """What a router needs to know of the vLLM or SGLang server beside a node."""
+
+    kv: Facts  # equal at two nodes if their servers can exchange KV; "weights" alone tells the model
+    names: Annotated[dict[Name, Name], Meta(max_length=4096)]  # each with its LoRA adapter, if it is one
+    lends: bool = False  # other servers can load a prefix from it
+    always_splits: bool = False  # as a decode server, it cannot compute a prompt
+
+
 class NodeReport(Struct, frozen=True):
     """A node's description of itself, in each heartbeat."""
 
@@ -35,6 +45,13 @@ class NodeReport(Struct, frozen=True):
     load: NodeLoad
     pool_tokens: Annotated[int, Meta(ge=0)] | None = None
     links_down: Annotated[tuple[Name, ...], Meta(max_length=4096)] = ()  # the nodes that it cannot read from
+    upstream: UpstreamReport | None = None
+
+    def models(self) -> list[Model]:
+        """Its model, under each name that a request may give."""
+        if not self.upstream:
+            return [self.model]
+        return [msgspec.structs.replace(self.model, name=name) for name in self.upstream.names]
 
 
 class Heartbeat(Struct, frozen=True):

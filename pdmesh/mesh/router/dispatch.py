@@ -3,16 +3,13 @@
 import asyncio
 import itertools
 import logging
-from array import array
-from collections.abc import AsyncGenerator
-from functools import partial
-from typing import NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Collection
+from dataclasses import dataclass
+from typing import ClassVar, Generic, NamedTuple, TypeVar
 
-from msgspec.structs import replace
-
-from pdmesh.cache.hashes import block_hashes, root_hash
 from pdmesh.config.schema import RoutingConfig
-from pdmesh.control.peer import Backlogs, Replies
+from pdmesh.control.peer import Backlogs, Peer, Replies
 from pdmesh.errors import (
     Error,
     InvalidRequest,
@@ -25,13 +22,8 @@ from pdmesh.errors import (
     with_context,
 )
 from pdmesh.mesh.protocol.membership import retry_backoff
-from pdmesh.mesh.protocol.messages import GENERATE, Chunk, Generate
-from pdmesh.mesh.protocol.token_lists import encoded_sent
-from pdmesh.mesh.router.placement import POLICIES, Choice
+from pdmesh.mesh.router.placement import Choice
 from pdmesh.mesh.router.registry import Identity, Member, ModelGroup, Registry
-from pdmesh.pacing import Pacer, off_loop_if_long
-from pdmesh.request import Sent
-from pdmesh.text.tokenizer import tokenize
 from pdmesh.tracing import Trace
 
 log = logging.getLogger(__name__)
@@ -40,53 +32,45 @@ CLIENT_ERRORS = (InvalidRequest, NotFound, Unauthorized)  # every node would say
 POLL_SECONDS = 0.05  # while no node can answer
 CHARACTERS_PER_TOKEN = 4  # a guess, for text that the router does not tokenise
 
+Request = TypeVar("Request")
+Reply = TypeVar("Reply")
 
-class PreparedPrompt(NamedTuple):
+
+@dataclass(frozen=True)
+class Dispatch:
+    """What all the requests of one router share."""
+
+    registry: Registry
+    routing: RoutingConfig
+    counts: dict[str, int]
+    backlogs: Backlogs
+
+
+class PreparedPrompt(NamedTuple, Generic[Request]):
     """A request as the nodes of one model group get it, and what placement needs to know of its prompt."""
 
-    request: Generate
-    tokens: int  # how many; an estimate, if the router has no tokenizer
+    request: Request
+    tokens: int  # how many; an estimate, if the router does not have them
     hashes: list[bytes]  # of its full blocks; none, unless the policy uses them
 
 
-class RoutedRequest:
-    """One request inside a router.
+class RoutedRequest(ABC, Generic[Request, Reply]):
+    """One request inside a router, with its retries. A subclass says what is sent, and records the answer."""
 
-    It records the token ids already sent, so that another node can resume it.
-    """
+    relayed: ClassVar[bool]  # whether it is for nodes beside vLLM or SGLang
 
-    def __init__(
-        self,
-        request: Generate,
-        trace: Trace,
-        registry: Registry,
-        routing: RoutingConfig,
-        counts: dict[str, int],
-        backlogs: Backlogs,
-    ) -> None:
-        self._request = replace(
-            request,
-            min_split_tokens=routing.min_split_tokens,
-            ticket=None,
-            remote_decode=False,
-            request_id=trace.request_id,
-            traceparent=trace.traceparent,
-        )
+    def __init__(self, model: str | None, trace: Trace, dispatch: Dispatch) -> None:
+        self._model = model
         self._trace = trace
-        self._registry = registry
-        self._routing = routing
-        self._counts = counts
-        self._backlogs = backlogs
-        self._prompts: dict[Identity, PreparedPrompt] = {}
-        self._sent = [array("i") for _ in range(request.sampling.n)]
-        self._finished: set[int] = set()
+        self._dispatch = dispatch
+        self._prompts: dict[Identity, PreparedPrompt[Request]] = {}
         self._started_on: Identity | None = None  # of the nodes that sent the first token
         self._ended = False
         self._tried: set[Member] = set()  # since the last token
         self._failures = 0  # since the last token
         self._backoff = retry_backoff()
         self._most_cached: int | None = None  # a failed attempt leaves the prompt cached, and that is no hit
-        self._replies: Replies[list[Chunk]] | None = None
+        self._replies: Replies[Reply] | None = None
         self._cut_error: Error | None = None
 
     def cut(self, error: Error) -> None:
@@ -95,26 +79,24 @@ class RoutedRequest:
         if self._replies:
             self._replies.cancel(error)
 
-    async def batches(self) -> AsyncGenerator[list[Chunk], None]:
+    async def replies(self) -> AsyncGenerator[Reply, None]:
         """Yield the answer, from as many nodes in turn as that takes."""
-        failure = None
+        counts, failure = self._dispatch.counts, None
         for attempt in itertools.count(1):
-            sent = await self._encode_sent() if self._started_on else ()
+            if self._started_on:
+                await self._prepare_to_resume()
             group, prompt, choice = await self._place(failure)
-            if not failure:
-                self._counts["placed"] += 1
-            else:
-                self._counts["resumed" if self._started_on else "retried"] += 1
+            counts["placed" if not failure else "resumed" if self._started_on else "retried"] += 1
             prefill = choice.prefill.node.id if choice.prefill else None
             self._trace.set(decode=choice.decode.node.id, prefill=prefill, attempts=attempt)
+            assert choice.decode.peer  # only a node that has been reached is chosen
             try:
-                with self._send(prompt.request, choice, sent) as self._replies:
-                    async for batch in self._replies:
+                sent = self._send(choice.decode.peer, prompt, choice)
+                with sent.within(self._dispatch.backlogs) as self._replies:
+                    async for reply in self._replies:
                         group.placement.first_token(choice)
-                        yield self._record(batch, group)
-                raise with_context(
-                    ProtocolError("the answer ended early"), choice.decode.address, GENERATE.name
-                )
+                        yield self._record(reply, group)
+                raise with_context(ProtocolError("the answer ended early"), choice.decode.address, "generate")
             except Error as error:
                 if self._ended:
                     return
@@ -123,69 +105,71 @@ class RoutedRequest:
             finally:
                 group.placement.finish(choice)
 
-    async def _encode_sent(self) -> tuple[Sent, ...]:
-        pacer = Pacer()
-        sent = []
-        for index, ids in enumerate(self._sent):
-            sent.append(encoded_sent(ids, index in self._finished))
-            await pacer.pace()
-        return tuple(sent)
+    @abstractmethod
+    async def _prepare(self, group: ModelGroup) -> PreparedPrompt[Request]:
+        """Tokenise the prompt and hash its blocks, as far as the router can and the policy needs."""
 
-    def _send(
-        self, request: Generate, choice: Choice[Member], sent: tuple[Sent, ...]
-    ) -> Replies[list[Chunk]]:
-        request = replace(
-            request,
-            prefill=_address_of(choice.prefill),
-            spare_prefill=_address_of(choice.spare_prefill),
-            peer=request.peer or _address_of(choice.peer),
-            peer_tokens=choice.cached_tokens if choice.peer and not request.peer else 0,
-            sent=sent,
-            links_down=choice.links_down,
-        )
-        assert choice.decode.peer  # only a node that has been reached is chosen
-        return choice.decode.peer.open(GENERATE, request).within(self._backlogs)
+    @abstractmethod
+    def _send(self, peer: Peer, prompt: PreparedPrompt[Request], choice: Choice[Member]) -> Replies[Reply]:
+        """Call the decode node."""
 
-    def _record(self, batch: list[Chunk], group: ModelGroup) -> list[Chunk]:
-        """Note a batch as sent, and return it as the client is to see it."""
-        if not batch or any(not 0 <= chunk.index < len(self._sent) for chunk in batch):
-            raise ProtocolError("a node sent no chunk, or one of a choice that was not asked for")
-        for chunk in batch:
-            self._sent[chunk.index].extend(chunk.token_ids)
-            if chunk.finish_reason:
-                self._finished.add(chunk.index)
+    @abstractmethod
+    def _record(self, reply: Reply, group: ModelGroup) -> Reply:
+        """Note a reply as sent, with `_note_progress` if it has a token. Returns it as the client sees it."""
+
+    @abstractmethod
+    async def _prepare_to_resume(self) -> None:
+        """Make the next attempt go on from what the client has."""
+
+    def _can_resume(self) -> bool:
+        return True
+
+    def _answer_tokens(self) -> int:
+        """The room that a node needs beyond the prompt."""
+        return 1
+
+    def _unfit(self, groups: list[ModelGroup]) -> Collection[Member]:
+        """The nodes of these groups that cannot serve this request."""
+        return ()
+
+    def _note_progress(self, group: ModelGroup, *, ended: bool) -> None:
         self._started_on = group.identity
         if self._failures:
             self._failures = 0
             self._tried.clear()
             self._backoff.reset()
-        usage = batch[-1].usage
-        if usage:
+        if ended:
             self._ended = True
-            self._trace.end()  # a caller may stop at this batch
-            if self._most_cached is not None and usage.cached_tokens > self._most_cached:
-                batch[-1] = replace(batch[-1], usage=replace(usage, cached_tokens=self._most_cached))
-        return batch
+            self._trace.end()  # a caller may stop at this reply
 
     def _on_failure(self, error: Error, choice: Choice[Member]) -> None:
         """Raise `error`, unless another attempt is due."""
         self._failures += 1
-        if self._cut_error or isinstance(error, CLIENT_ERRORS) or self._failures > self._routing.retries:
+        if (
+            self._cut_error
+            or isinstance(error, CLIENT_ERRORS)
+            or self._failures > self._dispatch.routing.retries
+        ):
             raise error
+        if self._started_on and not self._can_resume():
+            message = f"{error.message}; no other server could go on with this answer faithfully"
+            raise type(error)(message, peer=error.peer, stage=error.stage)
         self._tried.add(choice.decode)
         if self._most_cached is None and (self._started_on or not isinstance(error, Overloaded)):
             self._most_cached = choice.cached_tokens
         level = logging.DEBUG if isinstance(error, Overloaded) else logging.INFO
         log.log(level, "a request leaves %r: %r", choice.decode.node.id, str(error), extra=self._trace.extra)
 
-    async def _place(self, failure: Error | None) -> tuple[ModelGroup, PreparedPrompt, Choice[Member]]:
+    async def _place(
+        self, failure: Error | None
+    ) -> tuple[ModelGroup, PreparedPrompt[Request], Choice[Member]]:
         """Choose the nodes for the next attempt. If there are none, wait while one is likely to come."""
-        registry = self._registry
+        registry = self._dispatch.registry
         deadline = registry.rejoin_deadline() if failure else registry.wait_until
-        # An open-ended answer needs room to go on from what was sent, or from a prefill node's first token.
-        answer_tokens = self._request.sampling.max_tokens or max(2, *(len(ids) + 1 for ids in self._sent))
         while not self._cut_error:
-            group = registry.choose(self._eligible_groups(), self._tried)
+            groups = self._eligible_groups()
+            avoid = {*self._tried, *self._unfit(groups)}
+            group = registry.choose(groups, avoid)
             if group:
                 if group.identity not in self._prompts:
                     self._prompts[group.identity] = await self._prepare(group)
@@ -193,7 +177,7 @@ class RoutedRequest:
                 if self._cut_error:
                     break
                 choice = group.placement.place(
-                    prompt.tokens, prompt.hashes, registry.now, self._tried, answer_tokens
+                    prompt.tokens, prompt.hashes, registry.now, avoid, self._answer_tokens()
                 )
                 if choice:
                     return group, prompt, choice
@@ -215,41 +199,15 @@ class RoutedRequest:
         return isinstance(failure, Unavailable | Timeout)
 
     def _eligible_groups(self) -> list[ModelGroup]:
-        groups = self._registry.groups()
-        name = self._request.model
+        registry, name = self._dispatch.registry, self._model
+        groups = [group for group in registry.groups() if group.identity.relayed == self.relayed]
         if self._started_on:
             return [group for group in groups if group.identity.can_resume(self._started_on)]
         named = [group for group in groups if name is None or name in group.names]
-        if not named and not self._failures and self._registry.can_decode():
+        if not named and not self._failures and registry.can_decode():
             raise NotFound(f"no node serves the model {name!r}")
         return named
 
-    async def _prepare(self, group: ModelGroup) -> PreparedPrompt:
-        """Tokenise the prompt and hash its blocks, as far as the router can and the policy needs."""
-        request = self._request
-        prompt = request.prompt
-        messages = request.messages
-        if group.tokenizer:
-            prompt = await tokenize(group.tokenizer, prompt, messages, group.max_length)
-            request = replace(request, prompt=prompt, messages=None)
-        elif messages or isinstance(prompt, str):
-            length = (
-                sum(len(text) for message in messages for text in message.values())
-                if messages
-                else len(prompt)
-            )
-            return PreparedPrompt(request, length // CHARACTERS_PER_TOKEN + 1, [])
-        if len(prompt) > group.max_length:  # a node would say so too, after decoding it all
-            raise InvalidRequest(
-                f"a prompt of {len(prompt)} tokens exceeds the model's maximum length of {group.max_length}"
-            )
-        if not POLICIES[self._routing.policy].uses_caches:
-            return PreparedPrompt(request, len(prompt), [])
-        model_id, layout, _ = group.identity
-        root = root_hash(model_id, layout, request.sampling.cache_salt)
-        hashes = await off_loop_if_long(len(prompt), partial(block_hashes, root, prompt, layout.block_size))
-        return PreparedPrompt(request, len(prompt), hashes)
 
-
-def _address_of(member: Member | None) -> str | None:
+def address_of(member: Member | None) -> str | None:
     return str(member.address) if member else None

@@ -112,6 +112,7 @@ class Choice(Generic[NodeKey]):
     spare_prefill: NodeKey | None = None
     peer: NodeKey | None = None  # it has a longer prefix than either of those two, and lends it
     cached_tokens: int = 0  # of the prompt, by the index
+    worker_tokens: int = 0  # of those, what the node that computes the prompt has itself
     links_down: bool = False  # there is no `prefill` only because `decode` can read from none
     _prefill_charges: _Charges = field(default_factory=list, repr=False)  # until the first token
     _decode_charges: _Charges = field(default_factory=list, repr=False)  # until the end
@@ -297,6 +298,8 @@ class Placement(Generic[NodeKey]):
             prefillers[worker] = False
             if prefillers.any():
                 choice.spare_prefill = self._nodes[self._cheapest(compute_cost, prefillers)]
+
+        choice.worker_tokens = block_size * self._index.depth(worker, hashes)
 
         # A peer that can lend the worker a longer prefix.
         if block_size * (len(hashes) - cached_blocks) >= MIN_PEER_TOKENS:

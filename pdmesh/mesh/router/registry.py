@@ -2,9 +2,11 @@
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from pdmesh.address import Address
 from pdmesh.config.schema import RoutingConfig
@@ -12,8 +14,9 @@ from pdmesh.control.messages import Hello
 from pdmesh.control.peer import Peer
 from pdmesh.errors import Mismatch, ProtocolError, Unavailable
 from pdmesh.layout import KVLayout, check_equal
-from pdmesh.mesh.protocol.membership import Heartbeat
+from pdmesh.mesh.protocol.membership import Heartbeat, UpstreamReport
 from pdmesh.mesh.protocol.messages import Model, NodeStatus
+from pdmesh.mesh.protocol.relay import BLOCK_TOKENS
 from pdmesh.mesh.router.placement import Placement
 from pdmesh.text.tokenizer import Tokenizer
 
@@ -26,14 +29,18 @@ class Identity(NamedTuple):
     """A model's identity: all that decides a prompt's tokens and hashes."""
 
     model_id: str
-    layout: KVLayout
+    layout: KVLayout | None  # None: its nodes are beside vLLM or SGLang servers
     tokenizer: str
+
+    @property
+    def relayed(self) -> bool:
+        return self.layout is None
 
     def can_resume(self, other: "Identity") -> bool:
         """Whether a stream that began there can go on here."""
         return (
             self.model_id == other.model_id
-            and self.layout.dtype == other.layout.dtype
+            and (self.layout and self.layout.dtype) == (other.layout and other.layout.dtype)
             and self.tokenizer == other.tokenizer
         )
 
@@ -42,13 +49,14 @@ class Capabilities(NamedTuple):
     """A node's protocol versions and transports. Within a group, they decide who can exchange KV."""
 
     versions: tuple[int, int]
-    transports: tuple[str, ...]
+    transports: tuple[str, ...]  # beside a server, its connector
+    kv: tuple[tuple[str, str], ...] = ()  # and what that needs to be equal
 
     def can_pair(self, other: "Capabilities") -> bool:
         oldest, newest = self.versions
         their_oldest, their_newest = other.versions
         shared = set(self.transports) & set(other.transports)
-        return bool(shared) and max(oldest, their_oldest) <= min(newest, their_newest)
+        return bool(shared) and self.kv == other.kv and max(oldest, their_oldest) <= min(newest, their_newest)
 
 
 @dataclass(eq=False)
@@ -58,6 +66,7 @@ class ModelGroup:
     identity: Identity
     placement: "Placement[Member]"
     names: Counter[str] = field(default_factory=Counter)  # of the model
+    members: "set[Member]" = field(default_factory=set)
     max_length: int = 0
     tokenizer: Tokenizer | None = None  # without it, nodes are sent text
     turn: int = 0  # when it was last chosen
@@ -71,7 +80,6 @@ class Member:
     hello: Hello
     capabilities: Capabilities
     group: ModelGroup
-    model: Model
     heartbeat: Heartbeat  # the latest
     peer: Peer | None = None  # the router's own connection to it
     dial_error: str | None = None  # why there is none, once that has been tried
@@ -84,6 +92,25 @@ class Member:
     @property
     def node(self) -> NodeStatus:
         return self.heartbeat.report.node
+
+    @property
+    def model(self) -> Model:
+        return self.heartbeat.report.model
+
+    @property
+    def upstream(self) -> UpstreamReport | None:
+        return self.heartbeat.report.upstream
+
+    @property
+    def names(self) -> Mapping[str, str]:
+        """The names that it serves, each with the LoRA adapter that it means, if any."""
+        return self.upstream.names if self.upstream else {self.model.name: ""}
+
+    def is_still(self, heartbeat: Heartbeat) -> bool:
+        """False if its server has been replaced by another, so that it must join anew."""
+        was, now = self.heartbeat.report, heartbeat.report
+        same_kv = (was.upstream and was.upstream.kv) == (now.upstream and now.upstream.kv)
+        return same_kv and (not now.upstream or (was.model, was.pool_tokens) == (now.model, now.pool_tokens))
 
 
 class Registry:
@@ -119,8 +146,10 @@ class Registry:
     def models(self) -> list[Model]:
         """The models of the nodes that can decode. Of those with one name, the longest."""
         if self._models is None:
-            decoding = (member.model for member in self if member.node.role != "prefill")
-            by_length = sorted(decoding, key=lambda model: model.max_length)
+            decoding = (member.heartbeat.report for member in self if member.node.role != "prefill")
+            by_length = sorted(
+                (model for each in decoding for model in each.models()), key=lambda model: model.max_length
+            )
             self._models = list({model.name: model for model in by_length}.values())
         return self._models
 
@@ -128,21 +157,26 @@ class Registry:
         """Register a node. It gets no work until `mark_reached`."""
         node = heartbeat.report.node
         model = heartbeat.report.model
-        if hello.layout is None or node.address is None:
-            raise ProtocolError("only a node that holds KV and has an address can join")
+        if node.address is None:
+            raise ProtocolError("only a node that has an address can join")
         address = Address.parse(node.address)
-        identity = Identity(hello.model_id, hello.layout, heartbeat.tokenizer)
+        identity, capabilities = _describe(hello, heartbeat)
         if identity not in self._groups:
-            size = hello.layout.block_size
+            upstream = heartbeat.report.upstream
+            routing = (
+                replace(self._routing, min_split_tokens=0)
+                if upstream and upstream.always_splits
+                else self._routing
+            )
+            size = identity.layout.block_size if identity.layout else BLOCK_TOKENS
             self._groups[identity] = ModelGroup(
-                identity, Placement(self._routing, size, can_pair=Capabilities.can_pair)
+                identity, Placement(routing, size, can_pair=Capabilities.can_pair)
             )
         group = self._groups[identity]
-        group.names[model.name] += 1
+        member = Member(address, hello, capabilities, group, heartbeat, joined_at=self.now)
+        group.members.add(member)
+        group.names.update(member.names.keys())
         group.max_length = max(group.max_length, model.max_length)
-        transports = sorted(name for name, why_not in hello.transports.items() if not why_not)
-        capabilities = Capabilities(hello.versions, tuple(transports))
-        member = Member(address, hello, capabilities, group, model, heartbeat, joined_at=self.now)
         self._members[hello.epoch] = self._by_address[str(address)] = member
         self._joins += 1
         pool_tokens = heartbeat.report.pool_tokens or model.max_length
@@ -159,7 +193,8 @@ class Registry:
         if self._by_address.get(str(member.address)) is member:
             del self._by_address[str(member.address)]
         self._models = None
-        group.names -= Counter([member.model.name])
+        group.members.remove(member)
+        group.names -= Counter(member.names.keys())
         if not group.placement:
             del self._groups[group.identity]
 
@@ -171,9 +206,12 @@ class Registry:
         )
 
     def record_heartbeat(self, member: Member, heartbeat: Heartbeat) -> None:
-        if heartbeat.report.node.role != member.node.role:
-            self._models = None
+        role, names = member.node.role, member.names.keys()
         member.heartbeat = heartbeat
+        if (role, names) != (member.node.role, member.names.keys()):
+            self._models = None
+            member.group.names += Counter(member.names.keys())
+            member.group.names -= Counter(names)
         member.heard_at = self.now
         if member.node.state != "stopped":
             member.last_state = member.node.state
@@ -225,6 +263,7 @@ class Registry:
             return Unavailable("no node of role decode or both has joined this router")
         state = member.node.state
         why = "cannot be reached, and /status says why" if member.dial_error else f"is {state}"
+        why += f": {member.node.reason}" if member.node.reason and not member.dial_error else ""
         example = "" if state == "ready" and not member.dial_error else f"; {member.node.id!r} {why}"
         return Unavailable(f"no node of role decode or both is ready for this model{example}")
 
@@ -248,11 +287,40 @@ class Registry:
         return refusals
 
 
+def _describe(hello: Hello, heartbeat: Heartbeat) -> tuple[Identity, Capabilities]:
+    upstream, server = heartbeat.report.upstream, heartbeat.report.node.upstream
+    if upstream and server:
+        identity = Identity(f"{server.engine} {upstream.kv.get('weights')}", None, "")
+        connectors = (server.connector,) if server.connector else ()
+        return identity, Capabilities(hello.versions, connectors, tuple(sorted(upstream.kv.items())))
+    if hello.layout is None or upstream:
+        raise ProtocolError("only a node that holds KV, or is beside a server, can join")
+    transports = sorted(name for name, why_not in hello.transports.items() if not why_not)
+    return Identity(hello.model_id, hello.layout, heartbeat.tokenizer), Capabilities(
+        hello.versions, tuple(transports)
+    )
+
+
+def _check_servers(ours: Member, theirs: Member) -> None:
+    here, there = (
+        {
+            "engine": each.node.upstream.engine if each.node.upstream else "built-in",
+            **dict(each.capabilities.kv),
+        }
+        for each in (ours, theirs)
+    )
+    for fact in ("engine", "connector", "weights", *here, *there):
+        check_equal(fact, here.get(fact), there.get(fact))
+    raise Mismatch("neither server has a KV connector")
+
+
 def _refusal(ours: Member, theirs: Member) -> str | None:
     if ours.group is theirs.group and ours.capabilities.can_pair(theirs.capabilities):
         return None
     try:
         ours.hello.version_with(theirs.hello)
+        if ours.upstream or theirs.upstream:
+            _check_servers(ours, theirs)
         ours.hello.check_kv(theirs.hello)
         check_equal("layout", ours.hello.layout, theirs.hello.layout)
         check_equal("tokenizer", ours.group.identity.tokenizer, theirs.group.identity.tokenizer)

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager, suppress
 from functools import partial
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -25,8 +26,11 @@ from pdmesh.mesh.protocol.messages import (
     SetRole,
     StatusRequest,
 )
-from pdmesh.mesh.router.dispatch import CLIENT_ERRORS, POLL_SECONDS, RoutedRequest
+from pdmesh.mesh.protocol.relay import Part, Relay
+from pdmesh.mesh.router.dispatch import CLIENT_ERRORS, POLL_SECONDS, Dispatch, Reply, RoutedRequest
+from pdmesh.mesh.router.generation import RoutedGeneration
 from pdmesh.mesh.router.registry import Member, Registry
+from pdmesh.mesh.router.relay import RoutedRelay
 from pdmesh.mesh.router.watcher import NodeWatcher
 from pdmesh.mesh.service import Ports, Service
 from pdmesh.seeds import DefaultSeeds
@@ -51,10 +55,10 @@ class RouterService(Service):
         self._config = config
         self._expected = expected
         self._registry = Registry(config.routing)
-        self._backlogs = Backlogs()
         self._seeds = DefaultSeeds(config)
         self._lifecycle = Lifecycle("router")
         self._counts = dict.fromkeys(("placed", "retried", "resumed", "failed", "resyncs", "rejected"), 0)
+        self._dispatch = Dispatch(self._registry, config.routing, self._counts, Backlogs())
 
     @asynccontextmanager
     async def running(self, http: Address) -> AsyncIterator[None]:
@@ -106,14 +110,27 @@ class RouterService(Service):
         self._check_open()
         request = replace(request, sampling=self._seeds.fill(request.sampling))
         trace = Trace("route", request.traceparent, request.request_id)
-        routed = RoutedRequest(
-            request, trace, self._registry, self._config.routing, self._counts, self._backlogs
-        )
+        async with aclosing(self._route(RoutedGeneration(request, trace, self._dispatch), trace)) as batches:
+            async for batch in batches:
+                yield batch
+
+    def relays(self, model: str | None) -> bool:
+        """With both kinds of node, a name that none serves is left to the built-in engine's rules."""
+        groups = self._registry.groups()
+        named = [group for group in groups if model in group.names] or groups
+        return bool(named) and all(group.identity.relayed for group in named)
+
+    def relay(self, request: Relay) -> AsyncGenerator[Part, None]:
+        self._check_open()
+        trace = Trace("route", request.traceparent, request.request_id)
+        return self._route(RoutedRelay(request, trace, self._dispatch), trace)
+
+    async def _route(self, routed: RoutedRequest[Any, Reply], trace: Trace) -> AsyncGenerator[Reply, None]:
         try:
             with self._lifecycle.stream(partial(self._cut, routed)), trace:
-                async with aclosing(routed.batches()) as batches:
-                    async for batch in batches:
-                        yield batch
+                async with aclosing(routed.replies()) as replies:
+                    async for reply in replies:
+                        yield reply
         except Error as error:
             if not isinstance(error, CLIENT_ERRORS):
                 self._counts["failed"] += 1
@@ -177,7 +194,7 @@ class RouterService(Service):
             joined = sum(bool(member.peer) for member in self._registry)
             raise Unavailable(f"{joined} of {self._expected} nodes are ready")
 
-    def _cut(self, routed: RoutedRequest) -> None:
+    def _cut(self, routed: RoutedRequest[Any, Any]) -> None:
         if self._lifecycle.state == "stopped":
             routed.cut(Unavailable("the router is shutting down"))
         else:

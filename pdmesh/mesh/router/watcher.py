@@ -99,6 +99,9 @@ class NodeWatcher:
         if self._closed:
             raise Unavailable("the router is shutting down")
         member = self._registry.get(session.hello.epoch)
+        if member and not member.is_still(heartbeat):
+            self._remove(member)
+            member = None
         if member:
             self._registry.record_heartbeat(member, heartbeat)
             self._ensure_tokenizer(member)

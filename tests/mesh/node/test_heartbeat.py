@@ -8,7 +8,7 @@ from msgspec.structs import replace
 import pdmesh
 from pdmesh.address import Address
 from pdmesh.control.endpoint import Endpoint
-from pdmesh.mesh.node.heartbeat import JOINED
+from pdmesh.mesh.member.heartbeat import JOINED
 from pdmesh.mesh.protocol.membership import HEARTBEAT
 from tests.mesh.meshes import nodes_of
 from tests.mesh.router.test_watcher import heartbeat_of

@@ -14,7 +14,7 @@ from pdmesh.address import Address
 from pdmesh.cache.hashes import block_hashes, root_hash
 from pdmesh.control.endpoint import Endpoint
 from pdmesh.engine.engine import Engine
-from pdmesh.mesh.node import kv_events
+from pdmesh.mesh.member import kv_events
 from pdmesh.mesh.protocol.kv_events import Change, Changes, follow
 from tests.cache.tiers.rig import writing
 from tests.mesh.meshes import SIM, B, ask, idle, node, prompt_of, warm

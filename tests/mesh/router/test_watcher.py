@@ -51,7 +51,7 @@ async def test_a_name_leads_to_all_its_routers_as_they_come_and_go(monkeypatch):
         return pdmesh.Router({"node.host": host, "node.port": 0, "node.control_port": port})
 
     monkeypatch.setattr(discovery, "_hosts_of", resolve)
-    monkeypatch.setattr("pdmesh.mesh.node.heartbeat.RESOLVE_SECONDS", 0.01)
+    monkeypatch.setattr("pdmesh.mesh.member.heartbeat.RESOLVE_SECONDS", 0.01)
     async with Stub("node", routers=[f"routers.test:{port}"]) as stub, router_at("127.0.0.1") as one:
         await looked_up()
         assert set(look_ups) == {"routers.test"}

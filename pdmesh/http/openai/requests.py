@@ -5,7 +5,7 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from pdmesh.http.unsupported import check_supported
+from pdmesh.http.openai.unsupported import check_supported
 from pdmesh.mesh.protocol.messages import MAX_MESSAGES, Generate, Prompt
 from pdmesh.mesh.protocol.validation import OPTIONS, checked, invalid, make_request
 

@@ -4,22 +4,24 @@ import functools
 import os
 import sys
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing
+from typing import TypeVar
 
 import msgspec
 from aiohttp import web
 from msgspec.structs import replace
 
 from pdmesh.errors import Error, InvalidRequest, NotFound
+from pdmesh.http import relay
 from pdmesh.http.bodies import CLAIM, MAX_BODY_BYTES, json_response, read_object, send_json, send_stream
 from pdmesh.http.context import request_id, with_context
 from pdmesh.http.errors import ErrorResponse
 from pdmesh.http.json_text import SLICE_BYTES, GrowingJson
-from pdmesh.http.kv_transfer_params import KVTransferParams
-from pdmesh.http.prompts import serve_all
-from pdmesh.http.replies import ApiReply, ChatReply, CompletionReply, check_reply_size
-from pdmesh.http.requests import (
+from pdmesh.http.openai.kv_transfer_params import KVTransferParams
+from pdmesh.http.openai.prompts import serve_all
+from pdmesh.http.openai.replies import ApiReply, ChatReply, CompletionReply, check_reply_size
+from pdmesh.http.openai.requests import (
     ApiRequest,
     Body,
     model_of,
@@ -29,16 +31,21 @@ from pdmesh.http.requests import (
     required,
     without_nulls,
 )
+from pdmesh.mesh.member.service import MemberService
 from pdmesh.mesh.node.service import NodeService
 from pdmesh.mesh.protocol.http import ModelCard
 from pdmesh.mesh.protocol.messages import Chunk, Generate, Model
+from pdmesh.mesh.protocol.relay import PATHS, Relay
 from pdmesh.mesh.protocol.validation import checked
 from pdmesh.mesh.service import Service
 from pdmesh.pacing import Pacer
 from pdmesh.request import TokenId
 from pdmesh.text.tokenizer import Tokenizer, detokenize, tokenize
 
+T = TypeVar("T")
+
 CHAT_PATH = "/v1/chat/completions"
+OWN_PATHS = ("/v1/completions", CHAT_PATH, "/tokenize", "/detokenize")
 MAX_TOKENIZED = 2_000_000  # tokens, unless the model takes more
 
 
@@ -57,6 +64,11 @@ class OpenAIRoutes:
             web.post(CHAT_PATH, self._complete),
             web.post("/tokenize", self._tokenize),
             web.post("/detokenize", self._detokenize),
+            *(
+                web.post(path, functools.partial(relay.handle, self._service))
+                for path in PATHS
+                if path not in OWN_PATHS
+            ),
         ]
 
     async def _models(self, request: web.Request) -> web.Response:
@@ -68,7 +80,10 @@ class OpenAIRoutes:
     async def _complete(self, request: web.Request) -> web.StreamResponse:
         service = self._service
         with service.metrics.counting_errors():  # `serve` counts those that come later
-            parsed, reply, transfer = await self._accept(request)
+            accepted = await self._accept(request)
+        if isinstance(accepted, Relay):
+            return await relay.respond(service, request, accepted)
+        parsed, reply, transfer = accepted
         requests = parsed.requests
         batches = service.serve(requests[0]) if len(requests) == 1 else serve_all(service, requests)
         async with aclosing(batches):
@@ -86,7 +101,7 @@ class OpenAIRoutes:
             whole = transfer.prefill_reply(whole, last.ticket)
         return await send_json(request, whole)
 
-    async def _accept(self, request: web.Request) -> tuple[ApiRequest, ApiReply, KVTransferParams]:
+    async def _accept(self, request: web.Request) -> tuple[ApiRequest, ApiReply, KVTransferParams] | Relay:
         transfer = KVTransferParams({})
 
         def parse(body: Body) -> ApiRequest:
@@ -97,7 +112,9 @@ class OpenAIRoutes:
             return parse_request(body, chat=request.path == CHAT_PATH)
 
         try:
-            parsed = await read_object(request, parse)
+            parsed = await self._read(request, parse)
+            if isinstance(parsed, Relay):
+                return parsed
             return *await self._prepare(request, parsed, transfer), transfer
         except Error:
             if transfer.ticket:  # or the prefill node would hold the blocks until the lease lapsed
@@ -125,7 +142,9 @@ class OpenAIRoutes:
         return parsed._replace(requests=requests), reply_class(model.name, request_id(request), prompts)
 
     async def _tokenize(self, request: web.Request) -> web.StreamResponse:
-        parsed = await read_object(request, lambda body: parse_tokenize(without_nulls(body)))
+        parsed = await self._read(request, lambda body: parse_tokenize(without_nulls(body)))
+        if isinstance(parsed, Relay):
+            return await relay.respond(self._service, request, parsed)
         request[CLAIM].resize(prompt_bytes(parsed.request))
         model = await self._resolve_model(parsed.model)
         limit = max(MAX_TOKENIZED, model.max_length)
@@ -145,13 +164,29 @@ class OpenAIRoutes:
         def parse(body: Body) -> tuple[str, list[int]]:
             return model_of(body), checked("tokens", required(without_nulls(body), "tokens"), list[TokenId])
 
-        name, tokens = await read_object(request, parse)
+        parsed = await self._read(request, parse)
+        if isinstance(parsed, Relay):
+            return await relay.respond(self._service, request, parsed)
+        name, tokens = parsed
         claim = request[CLAIM]
         claim.resize(prompt_bytes(Generate(tokens)))
         await self._resolve_model(name)
         text = await detokenize(await self._tokenizer(), tokens, MAX_BODY_BYTES)
         claim.resize(claim.nbytes + 2 * sys.getsizeof(text))  # and once more as JSON
         return await send_json(request, {"prompt": await GrowingJson.of_text(text, Pacer())})
+
+    async def _read(self, request: web.Request, parse: Callable[[Body], T]) -> T | Relay:
+        """What `parse` makes of the body, unless its model is served by vLLM or SGLang."""
+        service = self._service
+        if not (service.models() or isinstance(service, MemberService)):
+            await service.wait_ready()  # until then, a router cannot tell which kind of body is right
+
+        def parse_or_relay(body: Body) -> T | Relay:
+            name = body.get("model")
+            relays = service.relays(name if isinstance(name, str) else None)
+            return relay.as_relayed(request, body) if relays else parse(body)
+
+        return await read_object(request, parse_or_relay)
 
     async def _tokens(self, generation: Generate, max_length: int, special: bool) -> list[int]:
         tokenizer = await self._tokenizer()

@@ -68,7 +68,11 @@ class HeartbeatSender:
     """
 
     def __init__(
-        self, endpoint: Endpoint, config: Config, tokenizer: Tokenizer, describe: Callable[[], NodeReport]
+        self,
+        endpoint: Endpoint,
+        config: Config,
+        tokenizer: Tokenizer | None,
+        describe: Callable[[], NodeReport],
     ) -> None:
         self._endpoint = endpoint
         self._config = config
@@ -82,7 +86,7 @@ class HeartbeatSender:
 
     async def __aenter__(self) -> Self:
         routers = routers_of(self._config)
-        if routers:
+        if routers and self._tokenizer:
             files = await in_thread(self._tokenizer.files)
             self._tokenizer_digest = digest_of(files).hex() if files else ""
         for router in routers:
@@ -151,6 +155,8 @@ class HeartbeatSender:
     async def _send_heartbeats(self, registration: _Registration, backoff: Backoff) -> None:
         """Send heartbeats until the connection ends, which raises its failure."""
         peer = registration.peer
+        if self._config.model.is_upstream:
+            peer.require(2, f"a node beside {self._config.model.engine}")
         self._registrations[peer.hello.epoch] = registration  # first, so that `announce` misses no router
         seconds = self._config.routing.heartbeat_seconds
         waited = 0.0
@@ -199,6 +205,8 @@ class HeartbeatSender:
         )
 
     async def _lend_tokenizer(self, session: Session, _: Nothing) -> AsyncGenerator[LentTokenizer, None]:
+        if not self._tokenizer:
+            raise InvalidRequest("only this node's server has a tokenizer")
         files = await asyncio.to_thread(self._tokenizer.files)
         if not files:
             raise InvalidRequest("the model's tokenizer has code of its own, and cannot be lent")

@@ -1,0 +1,1 @@
+"""OpenAI's API over the built-in engine: its routes, requests and replies."""

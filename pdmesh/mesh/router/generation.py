@@ -1,0 +1,111 @@
+"""A routed request for the built-in engine, which the router reads as chunks of tokens."""
+
+from array import array
+from functools import partial
+
+from msgspec.structs import replace
+
+from pdmesh.cache.hashes import block_hashes, root_hash
+from pdmesh.control.peer import Peer, Replies
+from pdmesh.errors import InvalidRequest, ProtocolError
+from pdmesh.mesh.protocol.messages import GENERATE, Chunk, Generate
+from pdmesh.mesh.protocol.token_lists import encoded_sent
+from pdmesh.mesh.router.dispatch import (
+    CHARACTERS_PER_TOKEN,
+    Dispatch,
+    PreparedPrompt,
+    RoutedRequest,
+    address_of,
+)
+from pdmesh.mesh.router.placement import POLICIES, Choice
+from pdmesh.mesh.router.registry import Member, ModelGroup
+from pdmesh.pacing import Pacer, off_loop_if_long
+from pdmesh.request import Sent
+from pdmesh.text.tokenizer import tokenize
+from pdmesh.tracing import Trace
+
+
+class RoutedGeneration(RoutedRequest[Generate, list[Chunk]]):
+    """It records the token ids already sent, so that another node can resume it."""
+
+    relayed = False
+
+    def __init__(self, request: Generate, trace: Trace, dispatch: Dispatch) -> None:
+        super().__init__(request.model, trace, dispatch)
+        self._request = replace(
+            request,
+            min_split_tokens=dispatch.routing.min_split_tokens,
+            ticket=None,
+            remote_decode=False,
+            request_id=trace.request_id,
+            traceparent=trace.traceparent,
+        )
+        self._sent = [array("i") for _ in range(request.sampling.n)]
+        self._encoded_sent: tuple[Sent, ...] = ()
+        self._finished: set[int] = set()
+
+    async def _prepare_to_resume(self) -> None:
+        pacer = Pacer()
+        sent = []
+        for index, ids in enumerate(self._sent):
+            sent.append(encoded_sent(ids, index in self._finished))
+            await pacer.pace()
+        self._encoded_sent = tuple(sent)
+
+    def _answer_tokens(self) -> int:
+        # An open-ended answer needs room to go on from what was sent, or from a prefill node's first token.
+        return self._request.sampling.max_tokens or max(2, *(len(ids) + 1 for ids in self._sent))
+
+    async def _prepare(self, group: ModelGroup) -> PreparedPrompt[Generate]:
+        request = self._request
+        prompt = request.prompt
+        messages = request.messages
+        if group.tokenizer:
+            prompt = await tokenize(group.tokenizer, prompt, messages, group.max_length)
+            request = replace(request, prompt=prompt, messages=None)
+        elif messages or isinstance(prompt, str):
+            length = (
+                sum(len(text) for message in messages for text in message.values())
+                if messages
+                else len(prompt)
+            )
+            return PreparedPrompt(request, length // CHARACTERS_PER_TOKEN + 1, [])
+        if len(prompt) > group.max_length:  # a node would say so too, after decoding it all
+            raise InvalidRequest(
+                f"a prompt of {len(prompt)} tokens exceeds the model's maximum length of {group.max_length}"
+            )
+        if not POLICIES[self._dispatch.routing.policy].uses_caches:
+            return PreparedPrompt(request, len(prompt), [])
+        model_id, layout, _ = group.identity
+        assert layout  # only a relayed group has none
+        root = root_hash(model_id, layout, request.sampling.cache_salt)
+        hashes = await off_loop_if_long(len(prompt), partial(block_hashes, root, prompt, layout.block_size))
+        return PreparedPrompt(request, len(prompt), hashes)
+
+    def _send(
+        self, peer: Peer, prompt: PreparedPrompt[Generate], choice: Choice[Member]
+    ) -> Replies[list[Chunk]]:
+        request = prompt.request
+        request = replace(
+            request,
+            prefill=address_of(choice.prefill),
+            spare_prefill=address_of(choice.spare_prefill),
+            peer=request.peer or address_of(choice.peer),
+            peer_tokens=choice.cached_tokens if choice.peer and not request.peer else 0,
+            sent=self._encoded_sent,
+            links_down=choice.links_down,
+        )
+        return peer.open(GENERATE, request)
+
+    def _record(self, batch: list[Chunk], group: ModelGroup) -> list[Chunk]:
+        if not batch or any(not 0 <= chunk.index < len(self._sent) for chunk in batch):
+            raise ProtocolError("a node sent no chunk, or one of a choice that was not asked for")
+        for chunk in batch:
+            self._sent[chunk.index].extend(chunk.token_ids)
+            if chunk.finish_reason:
+                self._finished.add(chunk.index)
+        usage = batch[-1].usage
+        self._note_progress(group, ended=bool(usage))
+        if usage and self._most_cached is not None and usage.cached_tokens > self._most_cached:
+            batch[-1] = replace(batch[-1], usage=replace(usage, cached_tokens=self._most_cached))
+        return batch

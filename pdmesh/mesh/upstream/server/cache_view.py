@@ -1,0 +1,130 @@
+"""A server's prefix cache, as its KV events tell it, in the mesh's own block hashes. It does no I/O.
+
+An engine's hashes cannot be computed outside it, but its events have each block's tokens and parent. So
+every block is hashed anew, in pieces of BLOCK_TOKENS, as a router hashes a prompt.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec import Struct
+
+from pdmesh.cache.events import POOL, Event, Removed, Stored
+from pdmesh.cache.hashes import block_hashes
+from pdmesh.mesh.protocol.relay import BLOCK_TOKENS, prefix_root
+from pdmesh.request import TokenId
+
+EngineHash = int | bytes
+Key = tuple[int, int | None, EngineHash | None]  # the data-parallel rank, the group of layers, and the hash
+# Only these keep a whole prefix. A window's blocks, or a state, come and go while the prefix stays cached.
+WHOLE_KINDS = (None, "full_attention", "mla_attention", "sink_full_attention")
+POOL_MEDIA = (None, "GPU")
+
+
+class EngineEvent(Struct):
+    """One KV event, with the fields of both engines."""
+
+    type: str
+    block_hashes: list[EngineHash] = []
+    parent_block_hash: EngineHash | None = None
+    token_ids: list[TokenId | tuple[TokenId, TokenId]] = []  # with EAGLE, SGLang gives each with the next
+    block_size: int = 0
+    medium: str | None = None
+    group_idx: int | None = None
+    kv_cache_spec_kind: str | None = None
+    lora_name: str | None = None
+    cache_salt: str | None = None
+    extra_keys: list[list[Any] | None] | None = None
+
+    @property
+    def salt(self) -> str | None:
+        """vLLM lists it among the first block's keys, where the only other text is the adapter's name."""
+        keys = (self.extra_keys[0] or []) if self.extra_keys else []
+        texts = [key for key in keys if isinstance(key, str)][bool(self.lora_name) :]
+        return self.cache_salt or next(iter(texts), None)
+
+
+@dataclass(slots=True)
+class _EngineBlock:
+    """One of the engine's blocks, and where the hashing stands at its end."""
+
+    hashes: tuple[bytes, ...]  # of the pieces that end in it
+    parent: bytes  # of the next piece
+    rest: tuple[int, ...]  # the tokens of that piece so far
+    copies: int = 1
+
+
+class CacheView:
+    """The blocks in a server's pool. One whose parent was never heard of is left out."""
+
+    def __init__(self) -> None:
+        self._blocks: dict[Key, _EngineBlock] = {}
+        self._holders: Counter[bytes] = Counter()  # for each of our hashes, how many blocks have it
+
+    @property
+    def tokens(self) -> int:
+        return len(self._holders) * BLOCK_TOKENS
+
+    def snapshot(self) -> dict[str, list[bytes]]:
+        """Any thread may call it."""
+        return {POOL: list(self._holders)}
+
+    def apply(self, rank: int, event: EngineEvent) -> list[Event]:
+        """Return what has changed, in our hashes."""
+        if event.type == "AllBlocksCleared":
+            return self.clear(rank)
+        if event.medium not in POOL_MEDIA:
+            return []
+        if event.type == "BlockRemoved":
+            return self._remove([(rank, event.group_idx, each) for each in event.block_hashes])
+        if event.type == "BlockStored" and (gained := list(self._store(rank, event))):
+            return [Stored(gained, None, [], POOL)]
+        return []
+
+    def clear(self, rank: int | None = None) -> list[Event]:
+        keys = [
+            key for key, block in self._blocks.items() for _ in range(block.copies) if rank in (None, key[0])
+        ]
+        return self._remove(keys)
+
+    def _store(self, rank: int, event: EngineEvent) -> Iterator[bytes]:
+        size = event.block_size
+        if event.kv_cache_spec_kind not in WHOLE_KINDS or len(event.token_ids) != size * len(
+            event.block_hashes
+        ):
+            return
+        block = self._blocks.get((rank, event.group_idx, event.parent_block_hash))
+        if event.parent_block_hash is None:
+            block = _EngineBlock((), prefix_root(event.lora_name, event.salt), ())
+        if not block:
+            return
+        tokens = [each[0] if isinstance(each, tuple) else each for each in event.token_ids]
+        for number, name in enumerate(event.block_hashes):
+            key = (rank, event.group_idx, name)
+            if key in self._blocks:
+                block = self._blocks[key]
+                block.copies += 1
+                continue
+            pending = [*block.rest, *tokens[number * size : (number + 1) * size]]
+            hashes = tuple(block_hashes(block.parent, pending, BLOCK_TOKENS))
+            rest = tuple(pending[len(hashes) * BLOCK_TOKENS :])
+            block = self._blocks[key] = _EngineBlock(hashes, hashes[-1] if hashes else block.parent, rest)
+            for each in hashes:
+                self._holders[each] += 1
+                if self._holders[each] == 1:
+                    yield each
+
+    def _remove(self, keys: list[Key]) -> list[Event]:
+        lost = []
+        for key in keys:
+            if not (block := self._blocks.get(key)):
+                continue
+            block.copies -= 1
+            for each in () if block.copies else self._blocks.pop(key).hashes:
+                self._holders[each] -= 1
+                if not self._holders[each]:
+                    del self._holders[each]
+                    lost.append(each)
+        return [Removed(lost, POOL)] if lost else []

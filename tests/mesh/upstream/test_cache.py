@@ -1,0 +1,116 @@
+"""A server's KV events, from their arrival to the placement that follows them."""
+
+import pytest
+
+from pdmesh.cache.hashes import block_hashes
+from pdmesh.mesh.protocol.relay import BLOCK_TOKENS, prefix_root
+from pdmesh.mesh.upstream.server.cache_view import CacheView, EngineEvent
+from tests.mesh.upstream.conftest import CHAT, chat
+from tests.waiting import until
+
+TOKENS = list(range(192))
+
+
+def stored(size, first, count, **fields):
+    return EngineEvent(
+        "BlockStored",
+        list(range(first, first + count)),
+        first - 1 if first else None,
+        TOKENS[first * size : (first + count) * size],
+        size,
+        **fields,
+    )
+
+
+def held(view):
+    return set(view.snapshot()["device"])
+
+
+def hashes(tokens, adapter=None, salt=None):
+    return set(block_hashes(prefix_root(adapter, salt), TOKENS[:tokens], BLOCK_TOKENS))
+
+
+@pytest.mark.parametrize("size", [1, 12, 16, 64])
+def test_any_block_size_gives_a_routers_hashes(size):
+    view, blocks = CacheView(), len(TOKENS) // size
+    view.apply(0, stored(size, 0, 1))
+    view.apply(0, stored(size, 1, blocks - 1))
+    assert held(view) == hashes(len(TOKENS))
+    (removed,) = view.apply(0, EngineEvent("BlockRemoved", [blocks - 1]))
+    assert held(view) == hashes(len(TOKENS) - size) == hashes(len(TOKENS)) - set(removed.hashes)
+
+
+@pytest.mark.parametrize(
+    ("fields", "adapter", "salt"),
+    [
+        ({"extra_keys": [["s"], None]}, None, "s"),
+        ({"extra_keys": [["a", ["image", 0], "s"], ["a"]], "lora_name": "a"}, "a", "s"),
+        ({"extra_keys": [["a"], ["a"]], "lora_name": "a"}, "a", None),
+        ({"cache_salt": "s"}, None, "s"),
+    ],
+)
+def test_salts_and_adapters_keep_prefixes_apart(fields, adapter, salt):
+    view = CacheView()
+    view.apply(0, stored(16, 0, 2, **fields))
+    assert held(view) == hashes(32, adapter, salt)
+
+
+def test_a_block_stays_while_any_copy_or_rank_has_it():
+    view, removal = CacheView(), EngineEvent("BlockRemoved", [0])
+    for rank in (0, 0, 1):
+        view.apply(rank, stored(16, 0, 1))
+    assert view.apply(1, EngineEvent("AllBlocksCleared")) == view.apply(0, removal) == []
+    view.apply(0, removal)
+    assert held(view) == set()
+
+
+@pytest.mark.parametrize(
+    "event",
+    [stored(16, 1, 2), stored(16, 0, 2, medium="CPU"), stored(16, 0, 2, kv_cache_spec_kind="sliding_window")],
+)
+def test_what_is_no_known_prefix_in_the_pool_is_left_out(event):
+    assert CacheView().apply(0, event) == []
+
+
+async def indexed(fleet, tokens):
+    (group,) = fleet.router._router._registry.groups()
+    await until(lambda: len(group.placement._index) * BLOCK_TOKENS == tokens)
+
+
+async def publish(fleet, server, text, tokens):
+    """A subscriber that was still connecting finds a gap at the next batch, and asks for a replay."""
+    await server.cache(text)
+
+    async def heard():
+        await server.publish()
+        return (await fleet.status(server))["blocks"]["cached"]
+
+    await until(heard)
+    await indexed(fleet, tokens)
+
+
+async def test_a_chat_goes_to_the_prefill_that_has_its_prefix(fleet):
+    prefills = [await fleet.add("prefill") for _ in range(2)]
+    await fleet.add("decode")
+    for number, server in enumerate(prefills):
+        await publish(fleet, server, str(number) * 256, 256 * (number + 1))
+    for number in (1, 1, 0, 1, 0, 0):
+        await fleet.whole(chat(str(number) * 300), CHAT)
+    for number, server in enumerate(prefills):
+        assert [body["messages"][0]["content"][0] for body in server.requests] == [str(number)] * 3
+
+
+async def test_prefill_borrows_what_decode_wrote(fleet):
+    prefill, decode = await fleet.add("prefill"), await fleet.add("decode")
+    await publish(fleet, decode, "a" * 256, 256)
+    await fleet.whole(chat("a" * 300), CHAT)
+    assert decode.requests[0]["prompt"] == [ord("a")] * 257
+    assert prefill.requests[0]["kv_transfer_params"]["ticket"] == decode.url
+
+
+async def test_a_short_prompt_is_computed_by_decode(fleet):
+    async with type(fleet)() as other:
+        await other.open(**{"routing.min_split_tokens": 100})
+        await other.add("prefill"), await other.add("decode")
+        outcomes = [(await other.whole(chat("a" * n), CHAT))["handoff"]["outcome"] for n in (90, 110)]
+    assert outcomes == ["local", "split"]
