@@ -174,7 +174,7 @@ class StandIn:
         return web.json_response({"kv_transfer_params": {"do_remote_prefill": True, "ticket": self.url}})
 
     async def _steps(self, body):
-        """Each token, its text and the finish reason. Like vLLM, it holds back what a stop string may need."""
+        """Each token, its text and the finish reason. Like vLLM, it holds text back for a stop string."""
         prompt = tokens_of(body)
         done = len(prompt) - 1 - prompt.index(MARK) if MARK in prompt else 0
         rest = ANSWER.encode()[done:][: body.get("max_tokens") or None]
