@@ -94,6 +94,7 @@ bench-transfer: $(VENV)/.peers
 
 bench-vllm: .venv-vllm/.ready
 	benchmarks/isolated .venv-vllm/bin/python -m benchmarks.vllm_transfer
+	benchmarks/isolated .venv-vllm/bin/python -m benchmarks.vllm_mesh
 
 bench-sglang: .venv-sglang/.ready
 	benchmarks/isolated .venv-sglang/bin/python -m benchmarks.sglang_transfer

@@ -85,7 +85,9 @@ class UpstreamService(MemberService):
             await self._monitor.meet(self._progress)
             self._on_server_change("")
             async with Endpoint(
-                secret=self._secrets, silence_seconds=config.transfer.silence_seconds
+                secret=self._secrets,
+                model_id=config.model.engine,
+                silence_seconds=config.transfer.silence_seconds,
             ) as self._endpoint:
                 address = self._endpoint.server.listen(listen).advertised(node.advertise)
                 self._assemble(address)
