@@ -7,9 +7,9 @@ every block is hashed anew, in pieces of BLOCK_TOKENS, as a router hashes a prom
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from pdmesh.cache.events import POOL, Event, Removed, Stored
 from pdmesh.cache.hashes import block_hashes
@@ -29,7 +29,8 @@ class EngineEvent(Struct):
     type: str
     block_hashes: list[EngineHash] = []
     parent_block_hash: EngineHash | None = None
-    token_ids: list[TokenId | tuple[TokenId, TokenId]] = []  # with EAGLE, SGLang gives each with the next
+    # With EAGLE, SGLang gives each token with the next. A tuple in this union crashes msgspec 0.23.
+    token_ids: list[TokenId | Annotated[list[TokenId], Meta(min_length=1)]] = []
     block_size: int = 0
     medium: str | None = None
     group_idx: int | None = None
@@ -100,7 +101,7 @@ class CacheView:
             block = _EngineBlock((), prefix_root(event.lora_name, event.salt), ())
         if not block:
             return
-        tokens = [each[0] if isinstance(each, tuple) else each for each in event.token_ids]
+        tokens = [each[0] if isinstance(each, list) else each for each in event.token_ids]
         for number, name in enumerate(event.block_hashes):
             key = (rank, event.group_idx, name)
             if key in self._blocks:
