@@ -29,7 +29,8 @@ class Fleet(contextlib.AsyncExitStack):
         """Returns the server, whose node is its `node`."""
         server = await self.server(**options)
         config = {
-            "model": {"engine": "vllm", "upstream": server.url},
+            "model.engine": "vllm",
+            "model.upstream": server.url,
             "node": {"role": role, "port": 0, "routers": [self.router.address]},
             "routing.heartbeat_seconds": 0.25,
             **(settings or {}),

@@ -5,7 +5,7 @@ import pytest
 from pdmesh.cache.hashes import block_hashes
 from pdmesh.mesh.protocol.relay import BLOCK_TOKENS, prefix_root
 from pdmesh.mesh.upstream.server.cache_view import CacheView, EngineEvent
-from tests.mesh.upstream.conftest import CHAT, chat
+from tests.mesh.upstream.conftest import CHAT, Fleet, chat
 from tests.waiting import until
 
 TOKENS = list(range(192))
@@ -108,9 +108,10 @@ async def test_prefill_borrows_what_decode_wrote(fleet):
     assert prefill.requests[0]["kv_transfer_params"]["ticket"] == decode.url
 
 
-async def test_a_short_prompt_is_computed_by_decode(fleet):
-    async with type(fleet)() as other:
-        await other.open(**{"routing.min_split_tokens": 100})
-        await other.add("prefill"), await other.add("decode")
-        outcomes = [(await other.whole(chat("a" * n), CHAT))["handoff"]["outcome"] for n in (90, 110)]
+async def test_a_short_prompt_is_computed_by_decode():
+    async with Fleet() as fleet:
+        await fleet.open(**{"routing.min_split_tokens": 100})
+        for role in ("prefill", "decode"):
+            await fleet.add(role)
+        outcomes = [(await fleet.whole(chat("a" * n), CHAT))["handoff"]["outcome"] for n in (90, 110)]
     assert outcomes == ["local", "split"]
