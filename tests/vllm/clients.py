@@ -5,7 +5,9 @@ import http.client
 import itertools
 import json
 import random
+import secrets
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 from tests.vllm.servers import until
 
@@ -50,6 +52,29 @@ def answer(program, body, params=None, **options):
 def unsplit(server, body, **options):
     """A salt of its own keeps the run out of the prefix cache that the split one uses."""
     return answer(server, {**body, "cache_salt": f"unsplit-{next(seeds)}"}, **options)
+
+
+def one_token(server, prompt, **params):
+    """The `kv_transfer_params` that come back for these."""
+    return server.post({"prompt": prompt, "max_tokens": 1, "kv_transfer_params": params})[
+        "kv_transfer_params"
+    ]
+
+
+def description(server):
+    return one_token(server, [1], pdmesh_describe=True)["pdmesh_server"]
+
+
+@contextlib.contextmanager
+def in_a_room(prefill, body, prefix=None):
+    """Run prefill's leg as a node does, and meanwhile yield the body of decode's."""
+    room = {"pdmesh_room": secrets.token_hex(16), "pdmesh_wait": 120}
+    first = {**(prefix or {}), "do_remote_decode": True, **room}
+    second = {"do_remote_prefill": True, "pdmesh_card": description(prefill)["card"], **room}
+    with ThreadPoolExecutor(1) as pool:
+        leg = pool.submit(prefill.post, {**body, "max_tokens": 1, "kv_transfer_params": first})
+        yield {**body, "kv_transfer_params": second}
+        leg.result()
 
 
 @contextlib.contextmanager

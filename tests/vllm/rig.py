@@ -166,10 +166,13 @@ class Engine(contextlib.AbstractContextManager):
         drafts=0,
         backend="TEST",
         policy="recompute",
+        role="kv_both",
         flags=None,
         **options,
     ):
-        transfer = KVTransferConfig(**{**pdmesh_config(**options), "kv_load_failure_policy": policy})
+        transfer = KVTransferConfig(
+            **pdmesh_config(**options) | {"kv_load_failure_policy": policy, "kv_role": role}
+        )
         self.config = config = EngineArgs(
             model=model,
             dtype="float32",
@@ -282,6 +285,7 @@ class Engine(contextlib.AbstractContextManager):
         """Nothing is held, by vLLM or by the adapter."""
         parts = [part for each in (self.scheduler, *self.workers) for part in vars(each.connector).values()]
         ours = [part for part in parts if type(part).__name__.endswith(("Scheduler", "AdapterWorker"))]
+        ours += [vars(part)[name] for part in ours for name in ("rooms", "_rooms") if name in vars(part)]
         kept = [
             name
             for part in ours

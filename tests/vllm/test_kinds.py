@@ -13,7 +13,10 @@ import pytest
 from tests.vllm.clients import (
     abort_in_mid_load,
     check_at_rest,
+    description,
     ending,
+    in_a_room,
+    one_token,
     question,
     rising,
     seeds,
@@ -192,6 +195,22 @@ def test_many_at_once(pair):
         with handing_over(pair, *lengths):
             split = list(pool.map(lambda body: scored(pair.router, body), bodies))
         assert split == list(pool.map(lambda body: unsplit(pair, body), bodies))
+
+
+def test_both_legs_at_once(pair):
+    assert description(pair.prefill)["kv"] == description(pair.decode)["kv"]
+    body = question(2 * LENGTH)
+    with handing_over(pair, 2 * LENGTH), in_a_room(pair.prefill, body) as leg:
+        split = scored(pair.decode, leg)
+    assert split == unsplit(pair, body)
+
+
+def test_prefill_borrows_a_prefix(pair):
+    body, lent = question(2 * LENGTH), 2 * pair.block
+    prefix = one_token(pair.decode, [*body["prompt"][:lent], 5], do_remote_decode=True, pdmesh_prefix=True)
+    with transferring(pair.prefill, lent), in_a_room(pair.prefill, body, prefix) as leg:
+        split = scored(pair.decode, leg)
+    assert split == unsplit(pair, body)
 
 
 def test_an_abort_in_mid_answer(pair):

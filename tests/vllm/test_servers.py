@@ -19,7 +19,10 @@ from tests.vllm.clients import (
     abort_in_mid_load,
     answer,
     check_at_rest,
+    description,
     ending,
+    in_a_room,
+    one_token,
     question,
     rising,
     transferring,
@@ -31,6 +34,7 @@ pytestmark = [pytest.mark.vllm, pytest.mark.timeout(1200)]
 
 SECRET = "a secret that no log may show"
 SHORT_LEASE = 2  # seconds
+BLOCK_BYTES = 2 * 2 * 32 * 2 * 32 * 4  # layers, heads, tokens, K and V, size, float32
 
 
 @pytest.fixture(scope="module")
@@ -76,10 +80,10 @@ def pair(fleet, request):
 def test_a_split_answer_is_the_unsplit_one(pair, model):
     from tests.models import greedy, reference_model
 
-    body, block_bytes = question(), 2 * 2 * 32 * 2 * 32 * 4  # layers, heads, tokens, K and V, size, float32
+    body = question()
     with (
         transferring(pair.decode, 99),
-        rising(pair.decode, 4 * block_bytes, "pdmesh_loaded_bytes_total", transport=pair.transport),
+        rising(pair.decode, 4 * BLOCK_BYTES, "pdmesh_loaded_bytes_total", transport=pair.transport),
         ending(pair.prefill, "released"),
     ):
         split = answer(pair.router, body)
@@ -191,6 +195,52 @@ def test_a_request_that_queues_for_three_leases_still_loads(fleet, tmp_path):
             assert decode.metrics()("pdmesh_load_seconds_count") == loads, "it did not queue"
             assert prefill.metrics()("pdmesh_leases") == 1
         split = split.result()
+    assert split == unsplit(decode, body)
+
+
+def test_servers_of_any_size_describe_the_same_kv(fleet):
+    described = [description(server) for server in (fleet.prefill, *fleet.decodes.values())]
+    assert [each["kv"] for each in described] == [described[0]["kv"]] * 3
+    assert described[0]["kv"]["weights"].startswith("files=")
+    assert len({each["card"] for each in described}) == 3
+
+
+@pytest.mark.parametrize("samples", [1, 3])
+def test_both_legs_at_once(pair, samples):
+    body = question(500, n=samples, temperature=1.0, seed=5)
+    with (
+        transferring(pair.decode, 499),
+        ending(pair.prefill, "released"),
+        in_a_room(pair.prefill, body) as leg,
+    ):
+        reply = pair.decode.post(leg)
+    assert [choice["token_ids"] for choice in reply["choices"]] == unsplit(pair.decode, body)
+    load = reply["kv_transfer_params"]["pdmesh_load"]
+    assert (load["outcome"], load["transport"], load["nbytes"]) == ("split", pair.transport, 16 * BLOCK_BYTES)
+
+
+def test_two_ranks_grow_an_offer_for_a_stream(fleet):
+    prefill, decode, body = fleet.decodes["tcp"], fleet.prefill, question(300)
+    with (
+        ending(prefill, "released", 2),
+        in_a_room(prefill, body) as leg,
+        decode.open("/v1/completions", {**leg, "model": "model", "temperature": 0, "stream": True}) as reply,
+    ):
+        events = [json.loads(line[6:]) for line in reply if line.startswith(b"data: {")]
+    assert [[token for event in events for token in event["choices"][0]["token_ids"]]] == unsplit(
+        decode, body
+    )
+    assert events[-1]["kv_transfer_params"]["pdmesh_load"]["outcome"] == "split"
+
+
+def test_a_next_turn_borrows_what_decode_wrote(fleet):
+    prefill, decode, turn = fleet.prefill, fleet.decodes["tcp"], question(max_tokens=40)
+    history = turn["prompt"] + answer(decode, turn)[0]
+    body = question(prompt=history + question()["prompt"])
+    with ending(decode, "released", 2), transferring(prefill, 128), transferring(decode, 239 - 128):
+        prefix = one_token(decode, history[:129], do_remote_decode=True, pdmesh_prefix=True)
+        with in_a_room(prefill, body, prefix) as leg:
+            split = answer(decode, leg)
     assert split == unsplit(decode, body)
 
 

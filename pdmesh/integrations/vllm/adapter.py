@@ -4,7 +4,7 @@ import functools
 import logging
 import os
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 import vllm
@@ -16,11 +16,13 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorMetadata,
     KVConnectorRole,
     KVConnectorTransferResults,
+    KVConnectorWorkerMetadata,
     SupportsHMA,
 )
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.request import Request, RequestStatus
 
+from pdmesh import KVLayout
 from pdmesh.address import Address
 from pdmesh.control.keys import Keys
 from pdmesh.integrations.identity import release_of
@@ -28,19 +30,23 @@ from pdmesh.integrations.metrics import Observations
 from pdmesh.integrations.options import AdapterOptions
 from pdmesh.integrations.vllm import supported
 from pdmesh.integrations.vllm.decode import DecodeScheduler
-from pdmesh.integrations.vllm.identity import drafter_id, model_id
+from pdmesh.integrations.vllm.identity import drafter_id, kv_facts, model_id
 from pdmesh.integrations.vllm.metrics import AdapterMetrics, AdapterStats
 from pdmesh.integrations.vllm.options import EXTRA_CONFIG
 from pdmesh.integrations.vllm.plan import DecodePlan, PrefillPlan
 from pdmesh.integrations.vllm.pools import CacheLayer, RankCache
 from pdmesh.integrations.vllm.prefill import PrefillScheduler, cut_prompt
+from pdmesh.integrations.vllm.rooms.card import ROOM
+from pdmesh.integrations.vllm.rooms.offers import RoomScheduler
+from pdmesh.integrations.vllm.rooms.report import RankResult
 from pdmesh.integrations.vllm.tables import NULL_BLOCK, TableRule
-from pdmesh.integrations.vllm.ticket import FIELD, has_flag
+from pdmesh.integrations.vllm.ticket import FIELD, parameter
 from pdmesh.integrations.vllm.worker import AdapterWorker
 
 log = logging.getLogger(__name__)
 
 COMPLETED = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
+DESCRIBE = "pdmesh_describe"  # of kv_transfer_params
 
 
 @dataclass
@@ -53,10 +59,23 @@ class StepMetadata(KVConnectorMetadata):  # type: ignore[misc]
 
 
 @dataclass
-class RankAddress(KVConnectorHandshakeMetadata):  # type: ignore[misc]
-    """A worker's control address, which it reports to the scheduler at start-up."""
+class StepNews(KVConnectorWorkerMetadata):  # type: ignore[misc]
+    """The workers' message to the scheduler, beside vLLM's own sets of finished transfers."""
+
+    results: list[RankResult]
+    ended: list[str]  # the keys of rooms' leases, once for each worker
+
+    def aggregate(self, other: Self) -> Self:
+        return type(self)(self.results + other.results, self.ended + other.ended)
+
+
+@dataclass
+class RankHandshake(KVConnectorHandshakeMetadata):  # type: ignore[misc]
+    """A worker's control address and what it holds, which it reports to the scheduler at start-up."""
 
     address: str
+    identity: str
+    layouts: dict[str, KVLayout]
 
 
 class PdmeshConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
@@ -73,16 +92,22 @@ class PdmeshConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._rules = [TableRule.of(group) for group in kv_cache_config.kv_cache_groups]
         self._worker: AdapterWorker | None = None
         self._observations = Observations()
-        keys = Keys(self._options.secrets)
+        self._handshake: RankHandshake | None = None
+        self._kv_facts: dict[str, str] = {}
+        self._keys = keys = Keys(self._options.secrets)
         # A drafter's KV for the last few tokens depends on what is sampled after them.
         recomputed = max(1, vllm_config.num_reprefillable_tokens)
-        self._prefill = PrefillScheduler(keys, self._rules, self._observations, recomputed=recomputed)
+        rooms = RoomScheduler(
+            self._rules, lambda: self._kv_cache_manager, unsettled=vllm_config.num_reprefillable_tokens
+        )
+        self._prefill = PrefillScheduler(keys, self._rules, self._observations, rooms, recomputed=recomputed)
         self._decode = DecodeScheduler(
             keys,
             self._rules,
             self._observations,
             recomputed=recomputed,
             steps_in_flight=vllm_config.max_concurrent_batches,
+            consumer=transfer.is_kv_consumer,
         )
         if role == KVConnectorRole.SCHEDULER:
             for warning in supported.warnings(vllm_config, vllm.__version__):
@@ -110,8 +135,10 @@ class PdmeshConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     # In the scheduler
 
-    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], RankAddress]) -> None:
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], RankHandshake]) -> None:
         self._prefill.addresses = tuple(metadata[rank].address for rank in sorted(metadata))
+        layouts = {name: layout for rank in metadata.values() for name, layout in rank.layouts.items()}
+        self._kv_facts = kv_facts(metadata[min(metadata)].identity, layouts)
 
     @property
     def supports_divergent_local_hybrid_hits(self) -> bool:
@@ -125,8 +152,9 @@ class PdmeshConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         return len(lookups) == 1 and all(rule.kind in ("full", "state", "ring") for rule in self._rules)
 
     def on_new_request(self, request: Request) -> None:
-        if self._kv_transfer_config.is_kv_consumer:
-            self._decode.on_new_request(request)
+        if parameter(request, DESCRIBE):
+            return
+        self._decode.on_new_request(request)  # first, for it must hash the prompt before that is cut
         if self._kv_transfer_config.is_kv_producer:
             cut = functools.partial(
                 cut_prompt,
@@ -158,13 +186,21 @@ class PdmeshConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def build_connector_meta(self, scheduler_output: Any) -> StepMetadata:
         scheduled = scheduler_output.num_scheduled_tokens
         self._prefill.on_scheduled(scheduled, self._kv_cache_manager.get_block_ids)
+        self._prefill.rooms.on_scheduled(
+            scheduled, scheduler_output.preempted_req_ids or (), doubtful=scheduler_output.has_sync_kv_loads
+        )
         copied = [copy.dst_block_id for copy in scheduler_output.kv_cache_block_copies or ()]
         decode = self._decode.take_plan([*(scheduler_output.new_block_ids_to_zero or ()), *copied])
         return StepMetadata(self._prefill.take_plan(), decode, idle=not scheduled)
 
     def update_connector_output(self, connector_output: Any) -> None:
-        self._decode.on_received(connector_output.finished_recving or ())
-        self._prefill.on_sent(connector_output.finished_sending or ())
+        news = connector_output.kv_connector_worker_meta or StepNews([], [])
+        self._decode.on_received(connector_output.finished_recving or (), news.results)
+        self._prefill.on_sent(connector_output.finished_sending or (), news.ended)
+
+    def has_pending_push_work(self) -> bool:
+        """A room's lease outlives its request, and only a step brings word of its end."""
+        return self._prefill.rooms.awaits_leases
 
     def request_finished(self, request: Request, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:
         """A MultiConnector calls this one if another of its connectors lacks the hybrid manager."""
@@ -173,12 +209,16 @@ class PdmeshConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def request_finished_all_groups(
         self, request: Request, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
+        producer = self._kv_transfer_config.is_kv_producer
+        if parameter(request, DESCRIBE):
+            card = self._prefill.card.seal(self._keys) if producer else None
+            return False, {"pdmesh_server": {"card": card, "kv": self._kv_facts}}
         self._decode.on_finished(request)
         completed = request.status in COMPLETED
         held, ticket = self._prefill.on_finished(request, block_ids, completed=completed)
-        if not (
-            completed and self._kv_transfer_config.is_kv_producer and has_flag(request, "do_remote_decode")
-        ):
+        if parameter(request, ROOM) is not None:
+            return False, self._decode.take_report(request)
+        if not (completed and producer and parameter(request, "do_remote_decode")):
             return False, None
         host, port = Address.parse(self._prefill.addresses[0])
         return held, {
@@ -218,10 +258,12 @@ class PdmeshConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._worker = AdapterWorker(
             pools, self._observations, model_id=identity, **self._options.keywords(offset)
         )
+        layouts = {name: each.pool.layout for name, each in pools.items()}
+        self._handshake = RankHandshake(self._worker.address, identity, layouts)
         log.info("rank %d offers KV at %s", rank, self._worker.address)
 
-    def get_handshake_metadata(self) -> RankAddress | None:
-        return RankAddress(self._worker.address) if self._worker else None
+    def get_handshake_metadata(self) -> RankHandshake | None:
+        return self._handshake
 
     def bind_connector_metadata(self, connector_metadata: StepMetadata) -> None:
         super().bind_connector_metadata(connector_metadata)
@@ -258,6 +300,10 @@ class PdmeshConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         return KVConnectorTransferResults(
             finished_sending=ended.sent, finished_recving=ended.received, failed_recving=ended.failed
         )
+
+    def build_connector_worker_meta(self) -> StepNews | None:
+        results, ended = self._registered().take_news()
+        return StepNews(results, ended) if results or ended else None
 
     def unregister_kv_caches(self) -> None:
         self.shutdown()

@@ -6,15 +6,17 @@ It reads vLLM's requests by their attributes, and does not import vLLM.
 import logging
 from collections import deque
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pdmesh.control.keys import Keys
-from pdmesh.errors import ProtocolError, Unauthorized
+from pdmesh.errors import Error, Mismatch, ProtocolError, Unauthorized
 from pdmesh.integrations.metrics import Observations
 from pdmesh.integrations.vllm.plan import DecodePlan, RequestBlocks
+from pdmesh.integrations.vllm.rooms.card import CARD, ROOM, ServerCard, wait_of
+from pdmesh.integrations.vllm.rooms.report import RankResult, TicketReport
 from pdmesh.integrations.vllm.tables import TableRule, Tables, can_rewind, missing_slices
-from pdmesh.integrations.vllm.ticket import FIELD, SealedTicket, has_flag, prompt_hash
+from pdmesh.integrations.vllm.ticket import FIELD, SealedTicket, parameter
 
 log = logging.getLogger(__name__)
 
@@ -24,11 +26,13 @@ class PendingTicket:
     """A ticket at decode. The samples of n > 1 all bring the same one, as do the prompts of a list."""
 
     ticket: SealedTicket
+    wait: float | None  # for its offer, if it is a room's
     holders: set[str]  # every live request that brought it
     # Those of them that have its prompt and are not scheduled yet, with the tokens last known to be cached.
     eligible: dict[str, int]
     used: bool = False  # loaded or released: it is good for one or the other, once
     loader: str | None = None  # while the load runs
+    report: TicketReport = field(default_factory=TicketReport)
 
 
 class DecodeScheduler:
@@ -42,12 +46,14 @@ class DecodeScheduler:
         *,
         recomputed: int = 1,
         steps_in_flight: int = 1,
+        consumer: bool = True,
     ) -> None:
         """Decode computes the last `recomputed` tokens of a prompt itself, for it needs their logits."""
         self._keys = keys
         self._rules = rules
         self._observations = observations
         self._recomputed = recomputed
+        self._consumer = consumer
         self._plan = DecodePlan()
         self._overwritten: deque[Sequence[int]] = deque(maxlen=steps_in_flight)  # by step
         self._warned: set[str] = set()
@@ -55,6 +61,7 @@ class DecodeScheduler:
         self._pending: dict[SealedTicket, PendingTicket] = {}
         self._pending_by_request: dict[str, PendingTicket] = {}
         self._loading: dict[str, PendingTicket] = {}
+        self._reports: dict[str, TicketReport] = {}  # of the requests that have a room
 
     def take_plan(self, overwritten: Sequence[int] = ()) -> DecodePlan:
         """The plan of a step that begins by zeroing, or copying to, the blocks `overwritten`.
@@ -75,22 +82,10 @@ class DecodeScheduler:
 
     def on_new_request(self, request: Any) -> None:
         """Note a new request's ticket. With a bad one, the prompt is computed here, as with none."""
-        if not has_flag(request, "do_remote_prefill"):
-            return
-        try:
-            ticket = SealedTicket.unseal(request.kv_transfer_params.get(FIELD), self._keys)
-        except (ProtocolError, Unauthorized) as error:
-            if request.num_prompt_tokens > self._recomputed:
-                self._refuse("signature" if isinstance(error, Unauthorized) else "malformed", error.message)
-            return
-        pending = self._pending.setdefault(ticket, PendingTicket(ticket, set(), {}))
-        self._pending_by_request[request.request_id] = pending
-        pending.holders.add(request.request_id)
-        if ticket.prompt == prompt_hash(request):
-            pending.eligible[request.request_id] = 0
-            self._arrived.append(pending)
-        elif not request.abort_immediately:  # a rejection comes with a stand-in for its prompt
-            self._refuse("prompt", "the ticket is for another prompt, cache salt or LoRA adapter")
+        if parameter(request, "do_remote_prefill"):
+            report = self._admit(request) if self._consumer else TicketReport("ConfigError")
+            if parameter(request, ROOM) is not None:
+                self._reports[request.request_id] = report
 
     def may_load(self, request: Any) -> bool:
         pending = self._pending_by_request.get(request.request_id)
@@ -108,7 +103,10 @@ class DecodeScheduler:
             return None if pending.loader else 0
         pending.eligible[request.request_id] = cached
         stop: int = min(pending.ticket.tokens, request.num_prompt_tokens - self._recomputed)
-        return max(0, stop - cached) if self._can_stop_at(stop, pending.ticket) else 0
+        if stop > cached and not self._can_stop_at(stop, pending.ticket):
+            pending.report.refusal = Mismatch.__name__
+            return 0
+        return max(0, stop - cached)
 
     def on_allocated(self, request: Any, tables: Tables, tokens: int) -> None:
         """vLLM has made room for a request, and wants the `tokens` after its cached ones loaded.
@@ -125,14 +123,22 @@ class DecodeScheduler:
             pending.used = True
             pending.loader = request_id
             self._loading[request_id] = pending
-            self._plan_load(request_id, pending.ticket, tables, cached + tokens)
+            self._plan_load(request_id, pending, tables, cached + tokens)
         self._release_if_unused(pending)
 
-    def on_received(self, requests: Iterable[str]) -> None:
-        """Note the requests whose loads have ended, well or not."""
+    def on_received(self, requests: Iterable[str], results: Iterable[RankResult] = ()) -> None:
+        """Note the workers' `results` so far, and the requests whose loads have ended in all, well or not."""
+        for result in results:
+            self._loading[result.request].report.ranks.append(result)
         for request_id in requests:
             if pending := self._loading.pop(request_id, None):
                 pending.loader = None
+                pending.report.received = True
+
+    def take_report(self, request: Any) -> dict[str, Any] | None:
+        """The `kv_transfer_params` with which a request ends, if it has a room and was to load."""
+        report = self._reports.pop(request.request_id, None)
+        return report.as_params() if report else None
 
     def on_finished(self, request: Any) -> None:
         """Forget a request, cancel its load, and release its ticket if no other request can use it."""
@@ -148,12 +154,37 @@ class DecodeScheduler:
         if not pending.holders:
             del self._pending[pending.ticket]
 
+    def _admit(self, request: Any) -> TicketReport:
+        card, wait = parameter(request, CARD), None
+        try:
+            if card is None:
+                ticket = SealedTicket.unseal(parameter(request, FIELD), self._keys)
+            else:
+                ticket, wait = ServerCard.unseal(card, self._keys).ticket_for(request), wait_of(request)
+        except (ProtocolError, Unauthorized) as error:
+            if request.num_prompt_tokens <= self._recomputed:
+                return TicketReport()
+            return self._refuse("signature" if isinstance(error, Unauthorized) else "malformed", error)
+        if ticket.tokens < 1:  # a room's prompt that is too short, or a rejection's stand-in
+            return TicketReport()
+        pending = self._pending.setdefault(ticket, PendingTicket(ticket, wait, set(), {}))
+        self._pending_by_request[request.request_id] = pending
+        pending.holders.add(request.request_id)
+        if card is not None or ticket.is_for(request):
+            pending.eligible[request.request_id] = 0
+            self._arrived.append(pending)
+        elif not request.abort_immediately:  # a rejection comes with a stand-in for its prompt
+            error_text = "the ticket is for another prompt, cache salt or LoRA adapter"
+            return self._refuse("prompt", Mismatch(error_text))
+        return pending.report
+
     def _can_stop_at(self, stop: int, ticket: SealedTicket) -> bool:
         return stop == ticket.tokens or can_rewind(self._rules)
 
-    def _plan_load(self, request_id: str, ticket: SealedTicket, tables: Tables, stop: int) -> None:
+    def _plan_load(self, request_id: str, pending: PendingTicket, tables: Tables, stop: int) -> None:
+        ticket = pending.ticket
         if self._can_stop_at(stop, ticket) and (slices := missing_slices(self._rules, tables, stop)):
-            self._plan.loads.append(RequestBlocks(request_id, ticket, slices, stop))
+            self._plan.loads.append(RequestBlocks(request_id, ticket, slices, stop, pending.wait))
         else:
             self._plan.failures.append(request_id)
             self._plan.releases.append(ticket)
@@ -163,8 +194,9 @@ class DecodeScheduler:
             pending.used = True
             self._plan.releases.append(pending.ticket)
 
-    def _refuse(self, reason: str, message: str) -> None:
+    def _refuse(self, reason: str, error: Error) -> TicketReport:
         self._observations.add("refused", reason)
         if reason not in self._warned:  # clients must not be able to fill the log
             self._warned.add(reason)
-            log.warning("computing a prompt here, because %s (further cases are only counted)", message)
+            log.warning("computing a prompt here, because %s (further cases are only counted)", error)
+        return TicketReport(type(error).__name__)

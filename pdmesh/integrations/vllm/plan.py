@@ -14,6 +14,24 @@ class RequestBlocks(NamedTuple):
     ticket: SealedTicket
     slices: list[TableSlice]
     tokens: int
+    wait: float | None = None  # of a load in a room: how long its offer may take to come
+
+
+class OfferGrowth(NamedTuple):
+    """The blocks that a step adds to a room's offer. Each slice's `skip` counts those that it had."""
+
+    more: RequestBlocks
+    first: bool  # it opens the offer
+    last: bool  # it seals the offer
+
+
+@dataclass
+class RoomPlan:
+    """What the workers do with the offers in rooms in one step, in this order. Offers go by their keys."""
+
+    revocations: list[str] = field(default_factory=list)
+    refusals: list[str] = field(default_factory=list)  # offers that will never be made
+    growth: list[OfferGrowth] = field(default_factory=list)  # behind the step's kernels
 
 
 @dataclass
@@ -24,6 +42,7 @@ class PrefillPlan:
     offers: list[RequestBlocks] = field(default_factory=list)
     held: list[str] = field(default_factory=list)  # requests whose blocks vLLM frees when the lease ends
     early_offers: list[RequestBlocks] = field(default_factory=list)  # of blocks that this step completes
+    rooms: RoomPlan = field(default_factory=RoomPlan)
 
 
 @dataclass

@@ -9,10 +9,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from pdmesh.control.keys import Keys
+from pdmesh.errors import ProtocolError
 from pdmesh.integrations.metrics import Observations
 from pdmesh.integrations.vllm.plan import PrefillPlan, RequestBlocks
-from pdmesh.integrations.vllm.tables import TableRule, Tables, TableSlice, can_rewind, offered_slices
-from pdmesh.integrations.vllm.ticket import SealedTicket, has_flag, prompt_hash
+from pdmesh.integrations.vllm.rooms.card import CARD, ROOM, ServerCard
+from pdmesh.integrations.vllm.rooms.offers import RoomScheduler
+from pdmesh.integrations.vllm.tables import (
+    TableRule,
+    Tables,
+    TableSlice,
+    can_rewind,
+    final_slices,
+    offered_slices,
+)
+from pdmesh.integrations.vllm.ticket import SealedTicket, parameter, prompt_hash
 
 Family = tuple[str, str]  # the parent of a request's samples, and their prompt's hash
 
@@ -33,14 +43,21 @@ class PrefillScheduler:
     A request of one token is offered early, in the step that ends its prompt. So its offer is there before
     its ticket, and waits for no other request's step. Nobody can find an early offer without the ticket,
     which is given only if the request ends with those very blocks. Any other request is offered in the step
-    after its end.
+    after its end. A leg that has a room gets no ticket, and goes to `rooms`.
     """
 
     def __init__(
-        self, keys: Keys, rules: Sequence[TableRule], observations: Observations, *, recomputed: int = 1
+        self,
+        keys: Keys,
+        rules: Sequence[TableRule],
+        observations: Observations,
+        rooms: RoomScheduler,
+        *,
+        recomputed: int = 1,
     ) -> None:
         """Decode computes the last `recomputed` tokens of a prompt itself, for it needs their logits."""
         self.addresses: tuple[str, ...] = ()  # of this engine's workers, in rank order
+        self.rooms = rooms
         self._keys = keys
         self._rules = rules
         self._observations = observations
@@ -50,19 +67,30 @@ class PrefillScheduler:
         self._early: dict[Family, str] = {}  # the one sample that is offered early
         self._tickets: dict[Family, SealedTicket] = {}
         self._held: dict[str, Family] = {}
+        self._leases = 0  # as last observed
+
+    @property
+    def card(self) -> ServerCard:
+        return ServerCard(addresses=self.addresses, recomputed=self._recomputed)
 
     def take_plan(self) -> PrefillPlan:
         plan, self._plan = self._plan, PrefillPlan()
+        plan.rooms = self.rooms.take_plan()
+        self._count_leases()
         return plan
 
     def on_new_request(self, request: Any, cut: Callable[[Any, int], bool]) -> None:
         """Note a first leg. If its cache cannot be rewound, `cut` its prompt to the tokens on offer."""
         tokens = request.num_prompt_tokens - self._recomputed
-        if not has_flag(request, "do_remote_decode") or tokens < 1:
+        if not parameter(request, "do_remote_decode") or parameter(request, CARD) is not None or tokens < 1:
             return
         # vLLM names the samples of n > 1 "0_parent", "1_parent" and so on, and returns one ticket for all.
         index, _, parent = request.request_id.partition("_")
-        family = (parent if index.isdigit() else request.request_id, prompt_hash(request))
+        if parameter(request, ROOM) is not None:
+            self._enter_room(request, cut, offers=index == "0" or not index.isdigit())
+            return
+        prompt = prompt_hash(request, tokens if parameter(request, "pdmesh_prefix") else None)
+        family = (parent if index.isdigit() else request.request_id, prompt)
         if can_rewind(self._rules) or cut(request, tokens):
             self._legs[request.request_id] = FirstLeg(request, family, tokens)
 
@@ -84,12 +112,12 @@ class PrefillScheduler:
 
     def on_finished(self, request: Any, tables: Tables, *, completed: bool) -> tuple[bool, str | None]:
         """Forget a request. Returns whether its blocks are now held, and its sealed ticket if it has one."""
+        self.rooms.on_finished(request, tables, completed=completed)
         leg = self._legs.pop(request.request_id, None)
         if leg is None:
             return False, None
-        surplus = request.num_computed_tokens - leg.tokens
-        usable = completed and (surplus >= 0 if can_rewind(self._rules) else surplus == 0)
-        slices = offered_slices(self._rules, tables, leg.tokens) if usable else None
+        computed = request.num_computed_tokens
+        slices = final_slices(self._rules, tables, leg.tokens, computed) if completed else None
         if not slices or leg.family in self._tickets:
             self._withdraw(leg)
             return False, self._tickets[leg.family].seal(self._keys) if slices else None
@@ -103,15 +131,33 @@ class PrefillScheduler:
         self._tickets[leg.family] = offer.ticket
         self._held[offer.request] = leg.family
         self._plan.held.append(offer.request)
-        self._observations.add("leases", len(self._held))
+        self._count_leases()
         return True, offer.ticket.seal(self._keys)
 
-    def on_sent(self, requests: Iterable[str]) -> None:
-        """Note the requests whose leases have ended, so that vLLM frees their blocks."""
+    def on_sent(self, requests: Iterable[str], keys: Iterable[str] = ()) -> None:
+        """Note the leases that have ended: of `requests`, whose blocks vLLM frees, and of rooms by `keys`."""
         for request_id in requests:
             if family := self._held.pop(request_id, None):
                 del self._tickets[family]
-                self._observations.add("leases", len(self._held))
+        self.rooms.on_ended(keys)
+        self._count_leases()
+
+    def _enter_room(self, request: Any, cut: Callable[[Any, int], bool], *, offers: bool) -> None:
+        try:
+            ticket = self.card.ticket_for(request)
+        except ProtocolError:  # decode's leg has the same room, and reports it
+            return
+        late = request.max_tokens > 1  # it may go on writing after its prompt
+        fits = can_rewind(self._rules) or cut(request, ticket.tokens)
+        if offers and fits:
+            self.rooms.add(request, ticket, late=late)
+        elif offers:
+            self.rooms.refuse(ticket)
+
+    def _count_leases(self) -> None:
+        if (leases := len(self._held) + self.rooms.open) != self._leases:
+            self._leases = leases
+            self._observations.add("leases", leases)
 
     def _new_offer(self, leg: FirstLeg, slices: list[TableSlice], *, pending: bool) -> RequestBlocks:
         ticket = SealedTicket(

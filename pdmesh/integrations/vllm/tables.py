@@ -93,6 +93,14 @@ def offered_slices(rules: Sequence[TableRule], tables: Tables, tokens: int) -> l
     return _all_or_none([rule.offered(table, tokens) for rule, table in zip(rules, tables, strict=True)])
 
 
+def final_slices(
+    rules: Sequence[TableRule], tables: Tables, tokens: int, computed: int
+) -> list[TableSlice] | None:
+    """The offer of a request that has ended after `computed` tokens, if its cache still holds `tokens`."""
+    usable = computed >= tokens if can_rewind(rules) else computed == tokens
+    return offered_slices(rules, tables, tokens) if usable else None
+
+
 def missing_slices(rules: Sequence[TableRule], tables: Tables, tokens: int) -> list[TableSlice] | None:
     return _all_or_none([rule.missing(table, tokens) for rule, table in zip(rules, tables, strict=True)])
 

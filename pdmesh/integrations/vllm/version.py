@@ -18,10 +18,11 @@ USED_ATTRIBUTES = {
     f"{CONNECTORS}:KVConnectorBase_V1": "_get_connector_metadata _kv_cache_config _kv_cache_manager "
     "_kv_transfer_config _vllm_config bind_kv_cache_manager",
     f"{CONNECTORS}:KVConnectorTransferResults": "failed_recving finished_recving finished_sending",
+    "vllm.v1.core.block_pool:BlockPool": "blocks free_blocks touch",
     "vllm.v1.core.kv_cache_manager:KVCacheBlocks": "blocks",
-    "vllm.v1.core.kv_cache_manager:KVCacheManager": "get_block_ids",
+    "vllm.v1.core.kv_cache_manager:KVCacheManager": "block_pool get_block_ids",
     "vllm.v1.core.kv_cache_utils:KVCacheBlock": "block_hash block_id",
-    "vllm.v1.core.sched.output:SchedulerOutput": "num_scheduled_tokens",
+    "vllm.v1.core.sched.output:SchedulerOutput": "has_sync_kv_loads num_scheduled_tokens preempted_req_ids",
     "vllm.v1.kv_cache_interface:AttentionSpec": "head_size head_size_v kv_quant_mode max_tp_shards "
     "num_head_slots num_heads num_states page_size_bytes state_content_bytes state_content_size_bytes "
     "tokens_per_state unpadded_page_size_bytes",
@@ -29,7 +30,7 @@ USED_ATTRIBUTES = {
     "vllm.v1.kv_cache_interface:KVCacheGroup": "block_size distinct_specs enable_kv_transfer host_resident "
     "kv_cache_specs manager_cls manager_config sliding_window_reach",
     "vllm.v1.kv_cache_interface:MambaSpec": "dtypes shapes state_alignment tp_replicated",
-    "vllm.v1.outputs:KVConnectorOutput": "finished_recving finished_sending",
+    "vllm.v1.outputs:KVConnectorOutput": "finished_recving finished_sending kv_connector_worker_meta",
     "vllm.v1.request:Request": "_all_token_ids abort_immediately cache_salt kv_transfer_params lora_request "
     "max_tokens mm_features num_computed_tokens num_prompt_tokens prompt_embeds prompt_is_token_ids "
     "prompt_token_ids request_id resumable skip_reading_external_kv status truncate_block_hashes",

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any, NamedTuple
@@ -12,6 +13,8 @@ from pdmesh.integrations.metrics import Observations
 from pdmesh.integrations.rank import IDLE_WAIT_SECONDS, RankConnector, failed_future
 from pdmesh.integrations.vllm.plan import DecodePlan, PrefillPlan, RequestBlocks
 from pdmesh.integrations.vllm.pools import GroupPool
+from pdmesh.integrations.vllm.rooms.leases import RoomLeases
+from pdmesh.integrations.vllm.rooms.report import RankResult
 from pdmesh.integrations.vllm.steps import StepEvents
 from pdmesh.integrations.vllm.ticket import SealedTicket
 
@@ -42,8 +45,11 @@ class AdapterWorker:
         self._held: set[str] = set()  # the requests whose leases vLLM waits for
         self._holds: dict[SealedTicket, contextlib.ExitStack] = {}
         self._loads: dict[str, Future[Any]] = {}
+        self._load_starts: dict[str, float] = {}
+        self._results: list[RankResult] = []
         groups = {name: each.pool for name, each in pools.items()}
         self._rank = RankConnector(groups.get("", groups), observations, **keywords)
+        self._rooms = RoomLeases(self._rank)
         self.address = self._rank.address
         self._device = next(iter(groups.values())).device
         self._steps = StepEvents(self._device)
@@ -63,7 +69,13 @@ class AdapterWorker:
         for request in prefill.withdrawals:
             if lease := self._leases.pop(request, None):
                 lease.cancel()
+        for key in prefill.rooms.revocations:
+            self._rooms.revoke(key)
+        for key in prefill.rooms.refusals:
+            self._rooms.refuse(key, [] if self._uniform else {})
         self._offer(prefill.offers, reported)
+        if prefill.offers:
+            self._flush()
         self._held.update(prefill.held)
         for ticket in decode.holds:
             if self._rank.connector and ticket not in self._holds:
@@ -75,6 +87,7 @@ class AdapterWorker:
         for load in decode.loads:
             self._end_hold(load.ticket)
             after: After = "stream" if load.request in decode.overwritten else reported
+            self._load_starts[load.request] = time.perf_counter()
             self._loads[load.request] = self._load(load, after)
         for request in decode.failures:
             self._loads[request] = failed_future(
@@ -90,7 +103,12 @@ class AdapterWorker:
 
     def after_forward(self, prefill: PrefillPlan) -> None:
         """Call it behind every step's last kernel, a drafter's included."""
-        self._offer(prefill.early_offers, self._steps.step_queued())
+        end = self._steps.step_queued()
+        self._offer(prefill.early_offers, end)
+        for growth in prefill.rooms.growth:
+            self._rooms.grow(growth, self._addressed(growth.more)[0], end)
+        if prefill.early_offers or prefill.rooms.growth:
+            self._flush()
 
     def wait_for_loads(self) -> None:
         """Wait briefly for a load, in a step with nothing to compute. vLLM would poll, and hog the GIL."""
@@ -109,9 +127,16 @@ class AdapterWorker:
         self._held -= ended.sent
         for request in [request for request, load in self._loads.items() if load.done()]:
             ended.received.add(request)
-            if not self._rank.succeeded(self._loads.pop(request)):
+            load, now = self._loads.pop(request), time.perf_counter()
+            self._results.append(RankResult.of(request, load, now - self._load_starts.pop(request, now)))
+            if not self._rank.succeeded(load):
                 ended.failed.add(request)
         return ended
+
+    def take_news(self) -> tuple[list[RankResult], list[str]]:
+        """The results of the loads that `take_finished` has reported, and the keys of rooms' ended leases."""
+        results, self._results = self._results, []
+        return results, self._rooms.take_ended()
 
     def _offer(self, offers: Sequence[RequestBlocks], after: After) -> None:
         for offer in offers:
@@ -122,12 +147,14 @@ class AdapterWorker:
                 )
             except Error as error:
                 log.warning("could not offer a prompt's KV: %s", error)
-        if offers and self._rank.connector:
+
+    def _flush(self) -> None:
+        if self._rank.connector:
             self._rank.connector.flush()
 
     def _load(self, load: RequestBlocks, after: After) -> Future[Any]:
         into, skip = self._addressed(load)
-        wait = None if load.ticket.pending else OFFER_SECONDS
+        wait = OFFER_SECONDS if load.wait is None and not load.ticket.pending else load.wait
         return self._rank.load(load.ticket.manifests, into, skip=skip, offer_timeout=wait, after=after)
 
     def _end_hold(self, ticket: SealedTicket) -> None:

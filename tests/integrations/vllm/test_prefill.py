@@ -9,15 +9,17 @@ import pytest
 from pdmesh.integrations.metrics import Observations
 from pdmesh.integrations.vllm.plan import PrefillPlan
 from pdmesh.integrations.vllm.prefill import PrefillScheduler, cut_prompt
+from pdmesh.integrations.vllm.rooms.offers import RoomScheduler
 from pdmesh.integrations.vllm.tables import TableSlice
 from pdmesh.integrations.vllm.ticket import SealedTicket, prompt_hash
-from tests.integrations.vllm.fakes import FULL, KEYS, STATE, request
+from tests.integrations.vllm.fakes import FULL, KEYS, STATE, TICKET, request
 
 TABLES = [[1, 2, 3]]
 
 
 def scheduler(*rules, seen=None):
-    made = PrefillScheduler(KEYS, rules or [FULL], seen or Observations())
+    rules = rules or [FULL]
+    made = PrefillScheduler(KEYS, rules, seen or Observations(), RoomScheduler(rules, mock.Mock()))
     made.addresses = ("127.0.0.1:9",)
     return made
 
@@ -80,6 +82,18 @@ def test_prefill_holds_one_copy_for_all_the_samples_of_a_request():
     prefill.on_sent(["0_a", "another connector's"])
     assert prefill.on_finished(legs[3], TABLES, completed=True)[0]
     assert seen.take() == {"leases": [1, 2, 1, 2]}
+
+
+@pytest.mark.parametrize(("tokens", "doubtful"), [(10, True), (12, False)], ids=["another's load", "drafts"])
+def test_a_room_is_not_sealed_by_a_step_whose_kv_may_not_stand(tokens, doubtful):
+    manager = mock.MagicMock(get_block_ids=lambda _: TABLES)
+    rooms, leg = RoomScheduler([FULL], lambda: manager), request(num_computed_tokens=0)
+    rooms.add(leg, TICKET, late=False)
+    rooms.on_scheduled({"a": tokens}, doubtful=doubtful)
+    leg.num_computed_tokens = 10
+    rooms.on_finished(leg, TABLES, completed=True)
+    growth = [(each.more.slices, each.last) for each in rooms.take_plan().growth]
+    assert growth == [([TableSlice([])], False), ([TableSlice([1, 2, 3])], True)]
 
 
 @pytest.mark.parametrize("computed", [9, 10])

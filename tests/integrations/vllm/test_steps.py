@@ -7,7 +7,7 @@ import torch
 
 from pdmesh.data.device import record_event
 from pdmesh.integrations.metrics import Observations
-from pdmesh.integrations.vllm.plan import DecodePlan, PrefillPlan, RequestBlocks
+from pdmesh.integrations.vllm.plan import DecodePlan, OfferGrowth, PrefillPlan, RequestBlocks, RoomPlan
 from pdmesh.integrations.vllm.tables import TableSlice
 from pdmesh.integrations.vllm.ticket import SealedTicket
 from pdmesh.integrations.vllm.worker import AdapterWorker
@@ -66,6 +66,20 @@ def test_an_offer_follows_its_own_steps_drafter_and_forces_no_later_step(gpu, ra
     _, next_step = prefill.step()
     output.synchronize()  # the scheduler learns that the request has ended
     prefill.step(PrefillPlan(offers=[] if early else [request], held=["a"]))
+    decode.idle_step(decode=DecodePlan(loads=[request]))
+    assert reported(decode.worker) == (set(), {"a"}, set())
+    assert decode.has_kv()
+    assert not next_step.is_set()
+
+
+def test_each_growth_of_a_room_follows_its_own_steps_drafter(gpu, rank_on):
+    prefill, decode = rank_on(gpu.device), rank_on("cpu")
+    request = request_of(prefill)
+    nothing = request._replace(slices=[TableSlice([])])
+    for more, first, last, writes in [(nothing, True, False, STALE), (request, False, False, KV)]:
+        prefill.step(PrefillPlan(rooms=RoomPlan(growth=[OfferGrowth(more, first, last)])), writes=writes)
+    prefill.step(PrefillPlan(rooms=RoomPlan(growth=[OfferGrowth(nothing, False, True)])))
+    _, next_step = prefill.step()
     decode.idle_step(decode=DecodePlan(loads=[request]))
     assert reported(decode.worker) == (set(), {"a"}, set())
     assert decode.has_kv()

@@ -12,7 +12,7 @@ from pdmesh.control.keys import Keys
 from pdmesh.integrations.metrics import Observations
 from pdmesh.integrations.vllm.decode import DecodeScheduler
 from pdmesh.integrations.vllm.plan import DecodePlan
-from pdmesh.integrations.vllm.ticket import PURPOSE, SealedTicket, prompt_hash
+from pdmesh.integrations.vllm.ticket import SealedTicket, prompt_hash
 from tests.integrations.vllm.fakes import (
     FULL,
     KEYS,
@@ -26,7 +26,7 @@ def signed(contents):
     body = base64.urlsafe_b64encode(
         contents if isinstance(contents, bytes) else msgspec.json.encode(contents)
     )
-    return f"{body.decode()}.{KEYS.sign(PURPOSE, body)}"
+    return f"{body.decode()}.{KEYS.sign('vllm ticket', body)}"
 
 
 def test_a_ticket_outlives_a_rotation_but_no_change():
@@ -73,6 +73,13 @@ def test_a_bad_ticket_means_a_local_compute(ticket):
     scheduler.on_finished(decode_request)
     assert scheduler.take_plan() == DecodePlan()
     assert len(seen.take()["refused"]) == 1
+
+
+@pytest.mark.parametrize(("offset", "fits"), [(5, False), (6, True)])
+def test_a_prefixs_ticket_is_not_for_a_prompt_with_media_in_that_prefix(offset, fits):
+    ticket = msgspec.structs.replace(TICKET, prompt=prompt_hash(request(length=7), 6), tokens=6)
+    image = SimpleNamespace(identifier="cat", mm_position=SimpleNamespace(offset=offset, length=2))
+    assert ticket.is_for(request(mm_features=[image])) == fits
 
 
 def test_the_prompt_hash_covers_all_that_decides_the_kv():
