@@ -38,7 +38,8 @@ def doctor(config: Config, peer: str | None, device: str, as_json: bool) -> None
 
     With --peer, it dials each port of a running daemon and reads one block over each transport. To a
     bare connector, such as a vLLM worker's, it makes each link. The exit status is then 1 if a reader on this
-    machine could not work with that peer.
+    machine could not work with that peer. Of a node beside vLLM or SGLang, or of a router with such nodes, it
+    shows each server and what it lacks.
 
     With --device and no peer, it moves KV between two processes on that GPU, over ipc and RDMA, and shows the
     speeds beside a plain copy. That takes about 2 GiB of the GPU's memory.
@@ -59,6 +60,11 @@ def doctor(config: Config, peer: str | None, device: str, as_json: bool) -> None
         ok, verdict = True, f"Between two nodes on this machine, --transport auto tries {working[0]} first."
     elif not all(finding.ok for finding in groups["ports"].values()):
         ok, verdict = False, "A daemon on this machine could not reach it."
+    elif "server" in groups:
+        ok = groups["server"]["server"].ok
+        verdict = (
+            "Its server moves the KV, so no transport was tried." if ok else "Its server does not answer."
+        )
     elif "transports" not in groups:
         ok, verdict = True, "A router holds no KV. To test the transports, name a node."
     elif usable:
@@ -109,14 +115,15 @@ async def _examine_gpu(config: Config, device: "torch.device") -> dict[str, "Fin
 
 def _table(groups: dict[str, dict[str, "Finding"]]) -> Table:
     table = Table(box=None, show_header=False, pad_edge=False)
-    for width in (10, 3, None):
+    for width in (max(10, *(len(name) for name in groups.get("servers", [""]))), 3, None):
         table.add_column(width=width, overflow="fold")
-    for findings in groups.values():
+    for group, findings in groups.items():
         for name, finding in findings.items():
+            label = one_line(name) if group == "servers" else name.replace("_", " ")
             detail = Text(one_line(finding.detail))
             if finding.fix:
                 detail.append(f"\n{one_line(finding.fix)}", "dim")
             verdict = Text("yes", "green") if finding.ok else Text("no", "yellow")
-            table.add_row(Text(name.replace("_", " "), "bold"), verdict, detail)
+            table.add_row(Text(label, "bold"), verdict, detail)
         table.add_row()
     return table

@@ -57,10 +57,13 @@ def generate(
     from pdmesh.launch import process
     from pdmesh.launch.local import local_mesh
     from pdmesh.launch.secret import with_own_secret, with_secrets_loaded
+    from pdmesh.launch.servers.settings import require_built_in
     from pdmesh.mesh.client.client import Client
 
     if raw and system is not None:
         raise click.UsageError("--system needs a chat, and --raw asks for none")
+    if url is None:
+        require_built_in(config, "`generate`", "start a mesh with `pdmesh up`, and give its --url")
     if prompt == "-":
         prompt = _standard_input()
     make_request(prompt, None, sampling)  # a bad option should not wait for a model to load

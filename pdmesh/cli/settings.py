@@ -28,13 +28,21 @@ class Flag(NamedTuple):
 
 
 TRANSPORT = Flag("transport", "transfer.transport", "How KV moves.  [default: auto, the best that both have]")
+ENGINE = Flag(
+    "engine", "model.engine", "sim imitates a model, with no download.  [default: torch]", "torch|sim"
+)
 SHARED = (
     Flag("model", "model.name", f"A Hugging Face name or a folder.  [default: {DEFAULT_MODEL}]", "NAME"),
-    Flag("engine", "model.engine", "sim imitates a model, with no download.  [default: torch]"),
+    ENGINE,
     Flag("dtype", "model.dtype", "The dtype of weights and KV.  [default: auto, by the device]"),
     Flag("device", "model.device", "cpu, cuda or cuda:N.  [default: auto, a GPU if there is one]", "DEVICE"),
     TRANSPORT,
 )
+# SHARED, for the commands whose nodes may stand beside a server.
+ANY_ENGINE = ENGINE._replace(
+    help="sim imitates a model; vllm and sglang are servers beside the nodes.  [default: torch]", metavar=None
+)
+SERVING = tuple(ANY_ENGINE if flag is ENGINE else flag for flag in SHARED)
 INSECURE = Flag(
     "insecure", "node.insecure", "Listen beyond loopback with no secret or key: trust the network."
 )
@@ -59,6 +67,7 @@ LOGGING = (
 DAEMON = (
     Flag("role", "node.role", "A router chooses the nodes for each request.  [default: both]"),
     Flag("router", "node.routers", "A router to join: http://host:port, or its control address.", "ADDRESS"),
+    Flag("upstream", "model.upstream", "The server of --engine vllm or sglang.", "URL"),
     Flag("node-id", "node.id", "The node's name in status and logs.", "NAME"),
     Flag("advertise", "node.advertise", "The host, or host and control port, that peers dial.", "HOST"),
     Flag(

@@ -28,9 +28,10 @@ if TYPE_CHECKING:
     from pdmesh.mesh.client.client import Client
 
 WATCH_SECONDS = 1.0
-TEXT_COLUMNS = ("Node", "Role", "State", "Version", "KV read")  # the other columns are numbers
+TEXT_COLUMNS = ("Node", "Role", "State", "Version", "Server", "Connector", "KV read")  # the rest are numbers
 # The columns that a narrow table drops, in order.
-OPTIONAL_COLUMNS = ("Leases", "Cached", "Version", "Blocks", "Waiting", "Hits", "Role")
+OPTIONAL_COLUMNS = ("Leases", "Cached", "Version", "Blocks", "Waiting", "Hits", "Server", "Role")
+SERVER_COLUMNS = ("Server", "Connector")  # only where a node has a server
 STATE_STYLES = {"ready": "green", "unreachable": "red", "lost": "red"}
 
 
@@ -45,8 +46,9 @@ STATE_STYLES = {"ready": "green", "unreachable": "red", "lost": "red"}
 def status(config: Config, url: str, watch: bool, check: bool, as_json: bool) -> None:
     """Show each node's load, blocks, hit rate and transports.
 
-    Notes under the table say why a node was lost, is unreachable or has joined no router, why a link is down
-    or on TCP, why KV cannot reach a GPU directly, and why two nodes are never paired.
+    Notes under the table say why a node was lost, is stalled or unreachable or has joined no router, why a
+    link is down or on TCP, why KV cannot reach a GPU directly, why two nodes are never paired, and what a
+    vLLM or SGLang server lacks.
     """
     from pdmesh.mesh.client.client import Client
 
@@ -112,10 +114,12 @@ def render_status(reply: dict[str, object], width: int) -> RenderableType:
         return Text("No node has joined this router.")
     rows = list(map(_row, nodes + lost))
     widths = {name: max(len(name), *(row[name].cell_len for row in rows)) for name in rows[0]}
+    if not any(node.upstream for node in nodes):
+        widths = {name: width for name, width in widths.items() if name not in SERVER_COLUMNS}
     is_mixed = len({node.version for node in nodes}) > 1
     for name in OPTIONAL_COLUMNS:
         if sum(widths.values()) + len(widths) - 1 > width and not (name == "Version" and is_mixed):
-            del widths[name]
+            widths.pop(name, None)
     columns = [
         Column(name, overflow="fold", justify="left" if name in TEXT_COLUMNS else "right") for name in widths
     ]
@@ -128,6 +132,7 @@ def render_status(reply: dict[str, object], width: int) -> RenderableType:
 
 def _row(node: NodeStatus) -> dict[str, Text]:
     blocks, prefixes = node.blocks, node.prefix_cache or {}
+    server = node.upstream
     by_path: Counter[str] = Counter()
     for transport, staged, nbytes in node.kv_read():
         by_path[path_name(transport, staged=staged)] += nbytes
@@ -137,6 +142,8 @@ def _row(node: NodeStatus) -> dict[str, Text]:
         "Role": node.role,
         "State": node.state,
         "Version": node.version,
+        "Server": server and f"{server.engine} {server.version}".strip(),
+        "Connector": (server and server.connector) or None,
         "Running": node.running,
         "Waiting": node.waiting,
         "Leases": node.leases,

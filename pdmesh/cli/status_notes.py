@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from pdmesh.connector.causes import causes_of
+from pdmesh.launch.servers.advice import lacks
 from pdmesh.mesh.protocol.messages import NodeStatus
 
 MAX_NAMES = 8  # nodes in one note
@@ -19,6 +20,7 @@ def notes(nodes: list[NodeStatus], lost: list[NodeStatus]) -> list[str]:
         *_unjoined(nodes),
         *_down_links(nodes),
         *_refusals(nodes),
+        *_server_lacks(nodes),
         *_gpu_faults(nodes),
         *_on_tcp(nodes),
     ]
@@ -79,6 +81,15 @@ def _refusals(nodes: list[NodeStatus]) -> Iterator[str]:
                 others[reason].append(other)
         for reason, names in others.items():
             yield f"{node.id} is never paired with {_listed(names)}: {reason}"
+
+
+def _server_lacks(nodes: list[NodeStatus]) -> Iterator[str]:
+    names = defaultdict(list)
+    for node in nodes:
+        for lack in lacks(node).values():
+            names[lack].append(node.id)
+    for lack, ids in names.items():
+        yield f"On {_listed(ids)}, the server has {lack.effect}: {lack.fix}"
 
 
 def _gpu_faults(nodes: list[NodeStatus]) -> Iterator[str]:

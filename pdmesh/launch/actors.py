@@ -26,6 +26,9 @@ from pdmesh.launch.embed import Node, Router
 from pdmesh.launch.logs import FORMATS, adopt_libraries
 from pdmesh.launch.resources import node_configs
 from pdmesh.launch.secret import with_secrets_loaded
+from pdmesh.launch.servers.commands import ServerSpec
+from pdmesh.launch.servers.flags import EngineFlags, RoleFlags
+from pdmesh.launch.servers.running import running_server
 from pdmesh.launch.supervisor import ChildReport, Progress, SupervisingRouter, supervised
 from pdmesh.tracing import exporting
 
@@ -44,7 +47,8 @@ class NodeResources(NamedTuple):
 
     def __str__(self) -> str:
         cpus = "1 CPU" if self.cpus == 1 else f"{self.cpus} CPUs"
-        return f"{cpus} and 1 GPU" if self.gpus else cpus
+        gpus = "1 GPU" if self.gpus == 1 else f"{self.gpus} GPUs"
+        return f"{cpus} and {gpus}" if self.gpus else cpus
 
 
 @contextlib.contextmanager
@@ -70,8 +74,13 @@ def connected(address: str) -> Iterator[None]:
         ray.shutdown()
 
 
-def node_resources(config: Config, count: int, machines: Sequence[Mapping[str, float]]) -> NodeResources:
-    """Work out what each of `count` nodes reserves. Raise if they do not fit: Ray would wait forever."""
+def node_resources(
+    config: Config, count: int, machines: Sequence[Mapping[str, float]], width: int = 1
+) -> NodeResources:
+    """Work out what each of `count` nodes reserves. Raise if they do not fit: Ray would wait forever.
+
+    A node that runs on GPUs takes `width` of them.
+    """
     model = config.model
     if model.device not in ("auto", "cpu", "cuda"):
         raise ConfigError(
@@ -79,9 +88,9 @@ def node_resources(config: Config, count: int, machines: Sequence[Mapping[str, f
         )
     cpus, gpus = (sum(machine.get(kind, 0) for machine in machines) for kind in ("CPU", "GPU"))
     on_gpu = model.engine != "sim" and (model.device == "cuda" or (model.device == "auto" and gpus > 0))
-    resources = NodeResources(model.threads or 1, int(on_gpu))
+    resources = NodeResources(model.threads or 1, width if on_gpu else 0)
     room = sum(
-        min(machine.get("CPU", 0) // resources.cpus, machine.get("GPU", 0) // 1 if on_gpu else count)
+        min(machine.get("CPU", 0) // resources.cpus, machine.get("GPU", 0) // width if on_gpu else count)
         for machine in machines
     )
     if room < count:
@@ -92,9 +101,20 @@ def node_resources(config: Config, count: int, machines: Sequence[Mapping[str, f
     return resources
 
 
+def mesh_resources(
+    config: Config, widths: Sequence[int], machines: Sequence[Mapping[str, float]]
+) -> list[NodeResources]:
+    """`node_resources` for nodes of these widths. Each needs room beside those that are at least as wide."""
+    each = [node_resources(config, sum(other >= own for other in widths), machines, own) for own in widths]
+    needed, gpus = sum(own.gpus for own in each), sum(machine.get("GPU", 0) for machine in machines)
+    if needed > gpus:
+        raise Unavailable(f"the servers need {needed} GPUs, and the Ray cluster has {gpus:g}")
+    return each
+
+
 @contextlib.asynccontextmanager
 async def ray_mesh(
-    config: Config, *, prefill: int, decode: int, both: int, progress: Progress
+    config: Config, *, prefill: int, decode: int, both: int, progress: Progress, flags: RoleFlags
 ) -> AsyncIterator[Router]:
     """Like `local_mesh`, while `connected`. The secret opens the control and data ports to the cluster.
 
@@ -106,8 +126,10 @@ async def ray_mesh(
     nodes = node_configs(
         override(config, {"node.advertise": None}), prefill=prefill, decode=decode, both=both
     )
-    machines = await asyncio.to_thread(ray.nodes)
-    resources = node_resources(config, len(nodes), [each["Resources"] for each in machines if each["Alive"]])
+    machines = [each for each in await asyncio.to_thread(ray.nodes) if each["Alive"]]
+    hosts = tuple(each["NodeManagerAddress"] for each in machines)
+    words = [EngineFlags(flags.get(node.node.role, ())) for node in nodes]
+    reserved = mesh_resources(config, [own.gpus() for own in words], [each["Resources"] for each in machines])
     advertise = config.node.advertise or _own_host()
     wildcard = "::" if ":" in Address.parse(advertise, 0).host else "0.0.0.0"
     router_config = override(config, {"node.host": wildcard, "node.advertise": advertise})
@@ -115,12 +137,14 @@ async def ray_mesh(
     async with router:
         listen = await Address.parse(config.node.host, 0).resolve()
         is_open = not listen.is_loopback
-        shared = {
-            "node.routers": [router.address, *config.node.routers],
-            "model.threads": resources.cpus,
-            "model.device": "cuda" if resources.gpus else "cpu",
-        }
-        handles = [_ActorHandle(override(node, shared), is_open, resources, router) for node in nodes]
+        handles = []
+        for node, own, resources in zip(nodes, words, reserved, strict=True):
+            settings: dict[str, object] = {"node.routers": [router.address, *config.node.routers]}
+            server = ServerSpec(own.words, machines=hosts) if config.model.is_upstream else None
+            if not server:
+                settings["model.threads"] = resources.cpus
+                settings["model.device"] = "cuda" if resources.gpus else "cpu"
+            handles.append(_ActorHandle(override(node, settings), server, is_open, resources, router))
         try:
             async with supervised(router, [handle.watch for handle in handles]):
                 yield router
@@ -141,7 +165,12 @@ class _ActorHandle:
     """The supervisor's handle on one node's actor."""
 
     def __init__(
-        self, config: Config, open_http: bool, resources: NodeResources, router: SupervisingRouter
+        self,
+        config: Config,
+        server: ServerSpec | None,
+        open_http: bool,
+        resources: NodeResources,
+        router: SupervisingRouter,
     ) -> None:
         import ray
 
@@ -154,7 +183,7 @@ class _ActorHandle:
         actor_class = actor_class.options(
             num_cpus=resources.cpus, num_gpus=resources.gpus, max_restarts=-1, scheduling_strategy="SPREAD"
         )
-        self.actor = actor_class.remote(msgspec.json.encode(config), open_http)
+        self.actor = actor_class.remote(msgspec.json.encode(config), server, open_http)
 
     async def watch(self) -> Error:
         """Relay the node's reports and log lines until it ends, and return the error that ended it."""
@@ -189,7 +218,7 @@ class _ActorHandle:
 class NodeActor:
     """The Ray actor that runs one node. The node starts with it, so a restart by Ray restarts the node."""
 
-    def __init__(self, config: bytes, open_http: bool) -> None:
+    def __init__(self, config: bytes, server: ServerSpec | None, open_http: bool) -> None:
         self._host = _own_host()
         self._messages: queue.Queue[ChildReport | str] = queue.Queue(MAX_UNREAD)
         own = override(msgspec.json.decode(config, type=Config), {"node.host": self._host})
@@ -199,7 +228,7 @@ class NodeActor:
         forward = _LogForwarder(self._messages)
         forward.setFormatter(FORMATS[own.log.format](name))
         logging.getLogger().addHandler(forward)
-        work = _serve(own, open_http, self._messages)
+        work = _serve(own, server, open_http, self._messages)
         threading.Thread(target=uvloop.run, args=[work], name="pdmesh-node", daemon=True).start()
 
     def host(self) -> str:
@@ -219,19 +248,28 @@ class _ClusterNode(Node):
             self._http_host = "127.0.0.1"
 
 
-async def _serve(config: Config, open_http: bool, messages: queue.Queue[ChildReport | str]) -> None:
+async def _serve(
+    config: Config, server: ServerSpec | None, open_http: bool, messages: queue.Queue[ChildReport | str]
+) -> None:
+    def progress(line: str) -> None:
+        messages.put(ChildReport.of(line))
+
+    served = False
     try:
-        node = _ClusterNode(config, open_http, progress=lambda line: messages.put(ChildReport.of(line)))
         with exporting(config.node.role):
-            async with node:
+            async with (
+                running_server(config, server, progress) if server else contextlib.nullcontext(config) as own,
+                _ClusterNode(own, open_http, progress) as node,
+            ):
+                served = True
                 adopt_libraries()
                 await asyncio.to_thread(messages.put, ChildReport.of(node))
                 await asyncio.Future()
     except Error as error:
-        messages.put(ChildReport.of(error))
+        messages.put(ChildReport.of(error, served=served))
     except Exception as error:
         log.exception("the node failed")
-        messages.put(ChildReport.of(EngineError(repr(error))))
+        messages.put(ChildReport.of(EngineError(repr(error)), served=served))
 
 
 class _LogForwarder(QueueHandler):

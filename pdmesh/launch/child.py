@@ -9,6 +9,7 @@ import os
 import signal
 import sys
 import threading
+from collections.abc import AsyncIterator, Callable
 
 import msgspec
 
@@ -17,6 +18,8 @@ from pdmesh.errors import Error
 from pdmesh.launch.embed import Daemon, Node
 from pdmesh.launch.process import serve, start_logging
 from pdmesh.launch.resources import take_cores, take_memory
+from pdmesh.launch.servers.commands import ServerSpec
+from pdmesh.launch.servers.running import running_server
 from pdmesh.launch.supervisor import ChildReport
 
 
@@ -26,6 +29,8 @@ class NodeSpec(msgspec.Struct):
     config: Config
     index: int  # of `count` nodes that share the machine
     count: int
+    server: ServerSpec | None = None  # for a node beside an engine
+    python_path: str = ""  # the user's PYTHONPATH, since the server may have another Python
 
 
 def main() -> int:
@@ -33,8 +38,12 @@ def main() -> int:
     if not line.endswith(b"\n"):
         return 1
     spec = msgspec.json.decode(line, type=NodeSpec)
-    config = take_cores(spec.config, spec.index, spec.count)
-    os.environ["OMP_NUM_THREADS"] = str(config.model.threads)
+    config = spec.config
+    if spec.server:
+        os.environ["PYTHONPATH"] = spec.python_path
+    else:
+        config = take_cores(config, spec.index, spec.count)
+        os.environ["OMP_NUM_THREADS"] = str(config.model.threads)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
     threading.Thread(target=_follow_parent, daemon=True).start()
@@ -42,11 +51,18 @@ def main() -> int:
     pipe = os.dup(1)
     os.dup2(2, 1)  # what libraries print is no report
 
+    served = False
+
     def report(what: str | Error | Daemon) -> None:
+        nonlocal served
+        served = served or isinstance(what, Daemon)
         with contextlib.suppress(BrokenPipeError):
-            os.write(pipe, msgspec.json.encode(ChildReport.of(what)) + b"\n")
+            os.write(pipe, msgspec.json.encode(ChildReport.of(what, served=served)) + b"\n")
 
     try:
+        if spec.server:
+            serve(_beside_server(config, spec.server, report), on_ready=report, role=config.node.role)
+            return 0
         report("Importing torch")
         config = take_memory(config, spec.index, spec.count)
         if config.model.engine == "torch":
@@ -56,6 +72,14 @@ def main() -> int:
         report(error)
         return 1
     return 0
+
+
+@contextlib.asynccontextmanager
+async def _beside_server(
+    config: Config, server: ServerSpec, progress: Callable[[str], None]
+) -> AsyncIterator[Node]:
+    async with running_server(config, server, progress) as own, Node(own, progress=progress) as node:
+        yield node
 
 
 def _follow_parent() -> None:

@@ -22,7 +22,8 @@ class DaemonConnection(NamedTuple):
 
     @property
     def is_router(self) -> bool:
-        return not self.peer.hello.layouts
+        """A node beside an engine has no pool either, but it names a model."""
+        return not (self.peer.hello.layouts or self.peer.hello.model_id)
 
     async def nodes(self) -> list[NodeStatus]:
         return await self.peer.call(STATUS, StatusRequest(), REPLY_SECONDS)

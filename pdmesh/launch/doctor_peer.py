@@ -17,6 +17,7 @@ from pdmesh.data.pool import KVPool
 from pdmesh.errors import Error, Mismatch, ProtocolError, Unauthorized
 from pdmesh.launch.connect import DaemonConnection, connect_to_daemon
 from pdmesh.launch.doctor import Finding, gpudirect
+from pdmesh.launch.servers.advice import ANSWERED, lacks
 from pdmesh.mesh.protocol.discovery import REPLY_SECONDS, DaemonAddress
 from pdmesh.mesh.protocol.kv_transfer import PROBE
 from pdmesh.mesh.protocol.messages import NodeStatus, Nothing
@@ -26,6 +27,7 @@ NO_CONTROL = "open its --control-port, by default the HTTP port + 1, in firewall
 NO_SECRET = "give this command the mesh's secret, with --secret-file or PDMESH_SECRET, and only if it has one"
 NO_VERSION = "upgrade the older of the two"
 NO_ADVERTISE = "start it with --advertise, and a host or host:port at which other machines reach it"
+NO_SERVER = "read the server's log, and check the node's --upstream and PDMESH_UPSTREAM_API_KEY"
 NO_READ = {
     "ipc": "it works only between processes on one machine, whose GPUs have peer access",
     "rdma": "run `pdmesh doctor` at both ends, and choose a fabric with transfer.rdma_subnet or rdma_device",
@@ -53,7 +55,10 @@ class _Trial(NamedTuple):
 async def examine_peer(
     text: str, config: Config, device: torch.device = HOST
 ) -> dict[str, dict[str, Finding]]:
-    """Its ports, and the transports, best first. A port that fails ends it, and a router has no transport."""
+    """Its ports, and the transports, best first. A port that fails ends it, and a router has no transport.
+
+    Nor has a node beside an engine: its server is described instead, as are those of a router's nodes.
+    """
     target = DaemonAddress(text)
     ports: dict[str, Finding] = {}
     findings = {"ports": ports}
@@ -68,6 +73,7 @@ async def examine_peer(
         try:
             daemon = await stack.enter_async_context(connect_to_daemon(target, config))
             node = await _node_of(daemon)
+            members = await daemon.nodes() if daemon.is_router else []
         except Error as error:
             fix = {Unauthorized: NO_SECRET, Mismatch: NO_VERSION}.get(type(error), NO_CONTROL)
             ports["control"] = Finding(False, error.message, fix)
@@ -77,11 +83,15 @@ async def examine_peer(
         who = f"{node.id}, version {node.version}," if node else kind
         ports["control"] = Finding(True, f"{who} answers at {daemon.peer.address} {how}")
         if daemon.is_router:
+            if servers := {each.id: _in_short(_server(each)) for each in members if each.upstream}:
+                findings["servers"] = servers
             return findings
         if node:
             ports["advertised"] = await _advertised(daemon, node.address or "")
         else:
             findings["connector"] = _described(daemon.peer.hello)
+        if node and node.upstream:
+            return findings | {"server": _server(node)}
         tried = {name: await _try(daemon, node, name, config, device) for name in TRANSPORTS}
         findings["transports"] = {name: trial.finding for name, trial in tried.items()}
         rdma = tried["rdma"]
@@ -98,6 +108,26 @@ async def _node_of(daemon: DaemonConnection) -> NodeStatus | None:
         return (await daemon.nodes())[0]
     except ProtocolError:
         return None
+
+
+def _server(node: NodeStatus) -> dict[str, Finding]:
+    """What a node says of its server, which may listen where only the node can reach it."""
+    server = node.upstream
+    assert server
+    name = f"{f'{server.engine} {server.version}'.strip()} at {server.url}"
+    if node.state not in ANSWERED:
+        return {"server": Finding(False, f"{name}: {node.reason or f'its node is {node.state}'}", NO_SERVER)}
+    return {
+        "server": Finding(True, name),
+        "connector": Finding(True, f"KV moves by {server.connector}" if server.connector else "no hand-offs"),
+        "kv_events": Finding(True, "its cached prefixes are published"),
+        **{key: Finding(False, *lack) for key, lack in lacks(node).items()},
+    }
+
+
+def _in_short(findings: dict[str, Finding]) -> Finding:
+    fixes = "; ".join(each.fix for each in findings.values() if each.fix)
+    return Finding(not fixes, "; ".join(each.detail for each in findings.values()), fixes or None)
 
 
 def _described(hello: Hello) -> dict[str, Finding]:

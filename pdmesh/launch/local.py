@@ -5,7 +5,7 @@ import contextlib
 import os
 import sys
 from asyncio.subprocess import PIPE, Process
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from functools import partial
 
 import msgspec
@@ -16,23 +16,49 @@ from pdmesh.launch.child import NodeSpec
 from pdmesh.launch.embed import Router
 from pdmesh.launch.resources import node_configs, with_router
 from pdmesh.launch.secret import with_secrets_loaded
+from pdmesh.launch.servers.commands import ServerSpec
+from pdmesh.launch.servers.flags import EngineFlags, RoleFlags
+from pdmesh.launch.servers.gpus import deal_gpus
+from pdmesh.launch.servers.running import how_it_ended
 from pdmesh.launch.supervisor import ChildReport, Progress, SupervisingRouter, supervised
 from pdmesh.tasks import uninterruptible
 
-STOP_SECONDS = 5.0
+STOP_SECONDS = 8.0  # longer than a node gives its server
 
 
 @contextlib.asynccontextmanager
 async def local_mesh(
-    config: Config, *, prefill: int, decode: int, both: int, progress: Progress
+    config: Config,
+    *,
+    prefill: int,
+    decode: int,
+    both: int,
+    progress: Progress,
+    flags: RoleFlags | None = None,
 ) -> AsyncIterator[Router]:
-    """Yield the router once every node has joined it. From then on, a node that ends is started again."""
+    """Yield the router once every node has joined it. From then on, a node that ends is started again.
+
+    `flags` are for the nodes' servers, if the engine has any.
+    """
     config = with_secrets_loaded(config)
     nodes = node_configs(config, prefill=prefill, decode=decode, both=both)
+    servers = await asyncio.to_thread(_servers, config, nodes, flags or {})
+    python_path = os.environ.get("PYTHONPATH", "")
     async with SupervisingRouter(config, len(nodes), progress) as router:
-        specs = [NodeSpec(with_router(node, router), index, len(nodes)) for index, node in enumerate(nodes)]
+        specs = [
+            NodeSpec(with_router(node, router), index, len(nodes), servers[index], python_path)
+            for index, node in enumerate(nodes)
+        ]
         async with supervised(router, [partial(_run, spec, router) for spec in specs]):
             yield router
+
+
+def _servers(config: Config, nodes: Sequence[Config], flags: RoleFlags) -> Sequence[ServerSpec | None]:
+    if not config.model.is_upstream:
+        return [None] * len(nodes)
+    each = [EngineFlags(flags.get(node.node.role, ())) for node in nodes]
+    dealt = deal_gpus(config.model.device, [own.gpus() for own in each])
+    return [ServerSpec(own.words, gpus) for own, gpus in zip(each, dealt, strict=True)]
 
 
 async def _run(spec: NodeSpec, router: SupervisingRouter) -> Error:
@@ -61,8 +87,7 @@ async def _run(spec: NodeSpec, router: SupervisingRouter) -> Error:
         status = await process.wait()
     finally:
         await uninterruptible(_stop(process))
-    how = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
-    return error or Unavailable(f"{name} {how}")
+    return error or Unavailable(f"{name} {how_it_ended(status)}")
 
 
 async def _stop(process: Process) -> None:

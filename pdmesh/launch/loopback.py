@@ -11,6 +11,7 @@ from pdmesh.errors import Timeout
 from pdmesh.launch.embed import Node, Router
 from pdmesh.launch.resources import node_configs, take_memory, with_router
 from pdmesh.launch.secret import with_secrets_loaded
+from pdmesh.launch.servers.settings import require_built_in
 
 JOIN_SECONDS = 30.0
 
@@ -44,6 +45,7 @@ async def loopback(
     shared = override(as_config(config), {"node.port": 0, "node.control_port": None})
     shared = override(shared, settings or {})
     shared = override(shared, {key: value for key, value in named.items() if value is not None})
+    require_built_in(shared, "loopback", "start a Router, and a Node with model.upstream for each server")
     shared = with_secrets_loaded(shared)
     prefill, decode = pair_counts(prefill, decode, both)
     nodes = node_configs(shared, prefill=prefill, decode=decode, both=both)

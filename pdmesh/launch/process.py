@@ -121,8 +121,9 @@ def serve(
     daemon: AbstractAsyncContextManager[Daemon],
     on_ready: Callable[[Daemon], None] = lambda daemon: None,
     on_abort: Callable[[], None] = lambda: None,
+    role: str = "router",
 ) -> None:
-    """Run one daemon, or a mesh that yields its router, until a signal."""
+    """Run one daemon until a signal, or a context that yields one of this `role`, as a mesh does."""
     ready: Daemon | None = None
 
     async def work() -> None:
@@ -144,5 +145,6 @@ def serve(
                 log.warning("the drain timed out, and cut %d requests and leases", cut)
 
     # A model that is loading cannot be interrupted, and nothing needs cleaning up yet.
-    with exporting(daemon.config.node.role if isinstance(daemon, Daemon) else "router"):
-        run(work(), stuck=lambda: isinstance(daemon, Daemon) and not ready, drain=drain, on_abort=on_abort)
+    loads = isinstance(daemon, Daemon) and not daemon.config.model.is_upstream
+    with exporting(daemon.config.node.role if isinstance(daemon, Daemon) else role):
+        run(work(), stuck=lambda: loads and not ready, drain=drain, on_abort=on_abort)

@@ -12,7 +12,6 @@ from msgspec.structs import replace
 
 from pdmesh.address import Address
 from pdmesh.config import Config
-from pdmesh.config.schema import SecurityConfig
 from pdmesh.config.secrets import secrets_of
 from pdmesh.control.keys import Keys
 from pdmesh.errors import ConfigError
@@ -41,7 +40,7 @@ async def with_own_secret(config: Config) -> Config:
             f"{node.host} is not a loopback address, and anyone who can reach it could use the model: set "
             "PDMESH_API_KEY or --api-key, or pass --insecure if the network is trusted"
         )
-    made = SecurityConfig(secret=secrets.token_urlsafe(32), api_key=config.security.api_key)
+    made = replace(config.security, secret=secrets.token_urlsafe(32), second_secret=None, secret_file=None)
     return replace(config, security=made)
 
 

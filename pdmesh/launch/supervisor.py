@@ -34,16 +34,19 @@ class ChildReport(msgspec.Struct):
     text: str
     code: str | None = None  # the class of the error that ends the node; else `text` is progress
     address: str | None = None  # its control address, once it serves
+    served: bool = False  # whether it had started before that error
 
     @classmethod
-    def of(cls, what: str | Error | Daemon) -> "ChildReport":
+    def of(cls, what: str | Error | Daemon, *, served: bool = False) -> "ChildReport":
         if isinstance(what, Daemon):
             return cls("", address=what.address)
         printable = str(what)[:4096].encode(errors="replace").decode()
-        return cls(printable, type(what).__name__ if isinstance(what, Error) else None)
+        return cls(printable, type(what).__name__ if isinstance(what, Error) else None, served=served)
 
     def error(self, node: str) -> Error:
-        return error_class(self.code or "")(f"{node} cannot start: {self.text}")
+        return error_class(self.code or "")(
+            f"{node} {'stopped' if self.served else 'cannot start'}: {self.text}"
+        )
 
 
 class SupervisingRouter(Router):

@@ -3,7 +3,7 @@
 from pdmesh.cli.status_notes import notes, problems
 from pdmesh.data.rdma.verbs import HOW_TO_INSTALL
 from pdmesh.data.shm import HOW_TO_ALLOW
-from pdmesh.mesh.protocol.messages import LinkStatus, NodeStatus
+from pdmesh.mesh.protocol.messages import LinkStatus, NodeStatus, UpstreamStatus
 
 
 def node(name, state="ready", **fields):
@@ -45,4 +45,18 @@ def test_a_drain_is_no_problem_while_another_node_can_answer():
     assert problems([*drained, node("decode-1", "unreachable")], [], has_model=True) == [
         "no node is ready to answer",
         "decode-1 unreachable",
+    ]
+
+
+def test_what_servers_lack_is_told_once_they_have_answered():
+    bare = UpstreamStatus("vllm", "http://127.0.0.1:9000")
+    nodes = [node(name, upstream=bare) for name in ("decode-0", "both-0")]
+    nodes.append(node("decode-1", "stalled", upstream=bare, reason="its server does not answer"))
+    nodes.append(node("decode-2", upstream=UpstreamStatus("vllm", "", connector="nixl", kv_events=True)))
+    assert [note.partition(", as in")[0] for note in notes(nodes, [])] == [
+        "decode-1 is stalled: its server does not answer",
+        "On decode-0, the server has no KV connector, so no request is split: "
+        "start it with --kv-transfer-config",
+        "On decode-0, both-0, the server has no KV events, so routers cannot see its prefix cache: "
+        "start it with --kv-events-config",
     ]

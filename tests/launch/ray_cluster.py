@@ -10,11 +10,13 @@ import os
 import signal
 import subprocess
 from contextlib import aclosing
+from pathlib import Path
 
 from ray.cluster_utils import Cluster
 
 import pdmesh
 from tests.launch.processes import command, command_lines, finished, listening, living, says, secret_of
+from tests.launch.test_servers import started, write_stand_in
 from tests.mesh.meshes import ask, idle, nodes_of, shows
 from tests.waiting import until
 
@@ -46,6 +48,8 @@ def start_cluster():
         assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
 
     subprocess.run(["sh", "-ec", SETUP], check=True)
+    write_stand_in(Path("/run/vllm"))
+    os.environ["PATH"] += ":/run"
     cluster = Cluster(shutdown_at_exit=False)  # they end with this pid namespace
     each = {"num_cpus": 1, "object_store_memory": 80_000_000, "include_log_monitor": False}
     cluster.add_node(
@@ -111,9 +115,22 @@ async def a_mesh_serves_heals_and_ends():
         assert all(json.loads(line)["message"] for line in (await up.stderr.read()).splitlines())
 
 
+async def a_server_gets_its_nodes_gpu_and_ends_with_up():
+    for number in (signal.SIGINT, signal.SIGKILL):
+        async with command("up", f"--ray={HEAD}:6379", "--port=0", "--engine=vllm", "--both=1") as up:
+            server = await started(up)
+            assert (server["variables"]["CUDA_VISIBLE_DEVICES"], server["variables"]["VLLM_HOST_IP"]) == (
+                "0",
+                WORKER,
+            )
+            up.send_signal(number)
+            await until(lambda pids=server["pids"]: not set(pids) & living())
+
+
 async def main():
     await too_small_a_cluster_is_an_error()
     await a_node_that_cannot_start_is_an_error()
+    await a_server_gets_its_nodes_gpu_and_ends_with_up()
     await a_mesh_serves_heals_and_ends()
 
 

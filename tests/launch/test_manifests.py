@@ -14,7 +14,10 @@ import yaml
 
 from pdmesh.cli import main
 from pdmesh.config.sources import from_environment
+from pdmesh.integrations.options import AdapterOptions, OptionSource
 from pdmesh.launch.process import GRACE_SECONDS
+from pdmesh.launch.servers.commands import PDMESH_CONNECTOR
+from pdmesh.launch.servers.flags import EngineFlags
 from pdmesh.mesh.protocol.discovery import DaemonAddress
 from pdmesh.mesh.service import Ports
 
@@ -24,8 +27,9 @@ DOCKERFILE = (ROOT / "Dockerfile").read_text().replace("\\\n", " ")
 FIELDS = {"metadata.name": "pod-0", "status.podIP": "10.0.0.7"}
 
 
-def manifests():
-    files = ROOT.glob("configs/kubernetes/*.yaml")
+def manifests(engine=None):
+    """An engine's folder replaces some of the others."""
+    files = [*ROOT.glob("configs/kubernetes/*.yaml"), *ROOT.glob(f"configs/kubernetes/{engine}/*.yaml")]
     found = [each for path in files for each in yaml.safe_load_all(path.read_text())]
     return {(each["kind"], each["metadata"]["name"]): each for each in found}
 
@@ -47,28 +51,38 @@ def config_of(monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("role", ["router", "prefill", "decode"])
-def test_a_deployment_fits_the_daemon_that_it_runs(role, config_of, tmp_path):
-    found = manifests()
-    template = found["Deployment", f"pdmesh-{role}"]["spec"]["template"]
-    pod, [container] = template["spec"], template["spec"]["containers"]
+def started_with(container, found, folder):
+    """A container's words and variables, with its Secret in `folder`."""
     variables = dict(found["ConfigMap", container["envFrom"][0]["configMapRef"]["name"]]["data"])
     for each in container["env"]:
-        field = each["valueFrom"].get("fieldRef")
-        variables[each["name"]] = FIELDS[field["fieldPath"]] if field else "from the Secret"
+        field = each.get("valueFrom", {}).get("fieldRef")
+        variables[each["name"]] = (
+            FIELDS[field["fieldPath"]] if field else each.get("value", "from the Secret")
+        )
     mount = next(each["mountPath"] for each in container["volumeMounts"] if each["name"] == "secret")
-    (tmp_path / "secret").write_text("the mesh's secret")
-    variables = {name: value.replace(mount, str(tmp_path)) for name, value in variables.items()}
+    (folder / "secret").write_text("the mesh's secret")
+    variables = {name: value.replace(mount, str(folder)) for name, value in variables.items()}
     words = [re.sub(r"\$\((\w+)\)", lambda name: variables[name[1]], word) for word in container["args"]]
+    return words, variables
 
-    config = config_of(words, variables)
+
+@pytest.mark.parametrize(
+    ("role", "engine"),
+    [("router", None), ("prefill", None), ("decode", None), ("prefill", "vllm"), ("decode", "vllm")],
+)
+def test_a_deployment_fits_the_daemon_that_it_runs(role, engine, config_of, tmp_path):
+    found = manifests(engine)
+    template = found["Deployment", f"pdmesh-{role}"]["spec"]["template"]
+    pod, containers = template["spec"], template["spec"]["containers"]
+    container = containers[0]
+    config = config_of(*started_with(container, found, tmp_path))
     assert (config.node.role, config.node.advertise, config.node.insecure) == (role, "10.0.0.7", False)
     assert (config.security.secret, config.security.api_key) == ("the mesh's secret", "from the Secret")
     assert container["image"].endswith(
         tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
     )
     ports = Ports.of(config.node)._asdict()
-    if role == "router":
+    if role == "router" or engine:
         del ports["data"]
     assert {each["name"]: each["containerPort"] for each in container["ports"]} == ports
     assert container["livenessProbe"]["httpGet"] == {"path": "/live", "port": "http"}
@@ -83,16 +97,39 @@ def test_a_deployment_fits_the_daemon_that_it_runs(role, config_of, tmp_path):
     if role != "router":
         [router] = config.node.routers
         assert str(DaemonAddress(router)) == f"pdmesh-routers:{ports['control']}"
-        assert container["securityContext"]["capabilities"]["add"] == ["IPC_LOCK"]
+        assert containers[-1]["securityContext"]["capabilities"]["add"] == ["IPC_LOCK"]
     assert (config.model.device == "cuda") == ("nvidia.com/gpu" in container["resources"]["limits"])
 
 
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+def test_a_server_fits_its_sidecar(role, config_of, tmp_path):
+    found = manifests("vllm")
+    node, server = found["Deployment", f"pdmesh-{role}"]["spec"]["template"]["spec"]["containers"]
+    config = config_of(*started_with(node, found, tmp_path))
+    words, variables = started_with(server, found, tmp_path)
+    flags = EngineFlags(words)
+    assert config.model.upstream == f"http://{flags.value('--host')}:{flags.value('--port')}"
+    assert flags.gpus() == server["resources"]["limits"]["nvidia.com/gpu"]
+    assert flags.kv_transfer().items() >= PDMESH_CONNECTOR.items()
+    options = AdapterOptions.read(
+        OptionSource("", "", "VLLM_HOST_IP"), flags.kv_transfer()["kv_connector_extra_config"], variables
+    )
+    assert (options.advertise.host, options.secrets) == ("10.0.0.7", (config.security.secret,))
+    events = json.loads(flags.value("--kv-events-config"))
+    for endpoint in (events["endpoint"], events["replay_endpoint"]):
+        mount = {"name": "events", "mountPath": str(Path(endpoint.removeprefix("ipc://")).parent)}
+        assert mount in node["volumeMounts"]
+        assert mount in server["volumeMounts"]
+    assert f":{config.node.port}/live" in server["lifecycle"]["preStop"]["exec"]["command"][-1]
+
+
 @pytest.mark.system
+@pytest.mark.parametrize("engine", [None, "vllm"])
 @pytest.mark.parametrize("version", ["1.30", "1.37"])
-def test_the_manifests_meet_the_kubernetes_schemas(version):
+def test_the_manifests_meet_the_kubernetes_schemas(version, engine):
     from kubernetes_validate.utils import ValidationError, validate
 
-    found = manifests()
+    found = manifests(engine)
     assert {validate(each, version, strict=True) for each in found.values()} == {version}
     for right, wrong in (('"livenessProbe"', '"livenesProbe"'), ('"replicas": 2', '"replicas": "two"')):
         broken = json.loads(json.dumps(found["Deployment", "pdmesh-decode"]).replace(right, wrong))

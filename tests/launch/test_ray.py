@@ -10,7 +10,7 @@ import pytest
 
 import pdmesh
 from pdmesh.config.sources import as_config
-from pdmesh.launch.actors import connected, node_resources
+from pdmesh.launch.actors import connected, mesh_resources, node_resources
 from tests.relay import free_port
 
 ROOT = Path(__file__).parents[2]
@@ -30,6 +30,15 @@ def test_what_a_node_reserves_must_fit_on_one_machine(settings, needs, room):
     assert node_resources(as_config(settings), room, MIXED) == needs
     with pytest.raises(pdmesh.Unavailable, match=f"room for {room} of {room + 1} nodes"):
         node_resources(as_config(settings), room + 1, MIXED)
+
+
+def test_a_servers_gpus_must_fit_on_one_machine():
+    config, machines = as_config({"model.engine": "vllm"}), [{"CPU": 8.0, "GPU": 3.0}] * 2
+    assert mesh_resources(config, [1, 1, 2, 2], machines) == [(1, 1), (1, 1), (1, 2), (1, 2)]
+    with pytest.raises(pdmesh.Unavailable, match="room for 2 of 3 nodes: each takes 1 CPU and 2 GPUs"):
+        mesh_resources(config, [2, 2, 2], machines)
+    with pytest.raises(pdmesh.Unavailable, match="need 7 GPUs, and the Ray cluster has 6"):
+        mesh_resources(config, [1, 1, 1, 2, 2], machines)
 
 
 def test_a_gpu_is_needed_only_if_asked_for():

@@ -41,7 +41,9 @@ def profile(config: Config, output: Path | None, seconds: float, as_json: bool) 
     from pdmesh.bench.profile import measure_profile
     from pdmesh.launch import process
     from pdmesh.launch.local import local_mesh
+    from pdmesh.launch.servers.settings import require_built_in
 
+    require_built_in(config, "`bench profile`", "measure a running mesh with `pdmesh bench serve`")
     if not output and not as_json:
         output = OUTPUT.convert("profile.json", None, None)
     reporter = Reporter()

@@ -1,0 +1,1 @@
+"""The vLLM and SGLang servers that `pdmesh up` starts, one beside each node."""

@@ -1,0 +1,60 @@
+"""Which settings make sense beside an engine's server."""
+
+import msgspec
+
+from pdmesh.config import Config
+from pdmesh.config.schema import CacheConfig
+from pdmesh.errors import ConfigError
+from pdmesh.launch.servers.flags import EngineFlags, RoleFlags
+
+
+def check_for_up(config: Config, flags: RoleFlags) -> None:
+    """Refuse what a mesh that starts its own servers, or has none, would have to ignore."""
+    model = config.model
+    if model.upstream:
+        raise ConfigError(
+            "`up` starts its own servers: to use a running one, give --upstream to `pdmesh serve`"
+        )
+    if not model.is_upstream:
+        if any(flags.values()):
+            raise ConfigError(f"engine flags are for --engine vllm or sglang, and this is {model.engine}")
+        return
+    if model.device not in ("auto", "cpu", "cuda"):
+        raise ConfigError(
+            f"each server gets GPUs of its own, so --device is auto, cpu or cuda, not {model.device}: "
+            "choose among the GPUs with CUDA_VISIBLE_DEVICES"
+        )
+    _check_cache(config)
+    for words in flags.values():
+        EngineFlags(words).check()
+
+
+def check_for_serve(config: Config) -> None:
+    """Refuse what a node would have to ignore, because it has a server that is not ours, or has none."""
+    model = config.model
+    if not model.is_upstream:
+        if model.upstream:
+            raise ConfigError("--upstream needs --engine vllm or --engine sglang, to say what serves there")
+        return
+    if not model.upstream:
+        raise ConfigError(
+            f"--engine {model.engine} needs --upstream, the URL of its server; `pdmesh up` starts servers too"
+        )
+    for flag, value in (("--dtype", model.dtype), ("--device", model.device)):
+        if value != "auto":
+            raise ConfigError(f"{flag} {value} would have no effect: set it on the {model.engine} server")
+    _check_cache(config)
+
+
+def require_built_in(config: Config, what: str, instead: str) -> None:
+    if config.model.is_upstream:
+        raise ConfigError(f"{what} runs only the torch and sim engines, not {config.model.engine}: {instead}")
+
+
+def _check_cache(config: Config) -> None:
+    for field in msgspec.structs.fields(CacheConfig):
+        if getattr(config.cache, field.name) != field.default:
+            raise ConfigError(
+                f"cache.{field.name} would have no effect: {config.model.engine} has its own cache, "
+                "and its own flags for it"
+            )
