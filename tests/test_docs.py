@@ -48,7 +48,7 @@ def test_a_shell_example_uses_real_commands_flags_and_targets(code):
         command = main
         while isinstance(command, click.Group):
             command = command.commands[words.pop(0)]
-        command.make_context(command.name, words)
+        command.make_context(command.name, words, **main.context_settings)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -64,14 +64,22 @@ async def read_object(
     request: web.Request, parse: Callable[[dict[str, Any]], T], max_bytes: int = MAX_BODY_BYTES
 ) -> T:
     """What `parse` makes of the body. It may run on a thread, and all that it does not return is freed."""
+    return await parse_body(request, await read_body(request, max_bytes), parse)
+
+
+async def read_body(request: web.Request, max_bytes: int = MAX_BODY_BYTES) -> list[bytearray]:
     try:
         async with asyncio.timeout(STALL_SECONDS):
-            pieces = await _read(request, max_bytes)
+            return await _read(request, max_bytes)
     except TimeoutError:
         raise web.HTTPRequestTimeout(text=f"the body did not arrive in {STALL_SECONDS:g} s") from None
     except web.RequestPayloadError:
         raise web.HTTPBadRequest(text="the body does not match its length or its encoding") from None
 
+
+async def parse_body(
+    request: web.Request, pieces: list[bytearray], parse: Callable[[dict[str, Any]], T]
+) -> T:
     def decode() -> T:
         return parse(decode_object(b"".join(pieces).removeprefix(codecs.BOM_UTF8)))
 

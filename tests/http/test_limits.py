@@ -150,7 +150,7 @@ async def test_a_router_keeps_a_bounded_backlog_for_a_slow_client_and_loses_noth
 async def test_slow_clients_share_one_bound_and_lose_nothing(mesh, monkeypatch):
     options = {"max_tokens": 60, "temperature": 0, "logprobs": 20}
     expected = await ask(mesh.decode, "Hello", **options)
-    backlogs, counts = mesh.router._service._backlogs, mesh.router._service.counts
+    backlogs, counts = mesh.router._service._dispatch.backlogs, mesh.router._service.counts
     monkeypatch.setattr(peer, "SMALL_BACKLOG_BYTES", 1024)
 
     async def stalled():
@@ -191,8 +191,8 @@ async def test_a_long_prompt_is_hashed_off_the_loop_and_one_too_long_stays_at_th
 
 async def test_an_allocation_that_fails_is_a_429(monkeypatch):
     monkeypatch.setattr(bodies, "decode_object", lambda text: bytes(1 << 60))
-    async with pdmesh.Router(SIM) as router:
-        status, reply = await send(router, post(TEXT, prompt="Hello"))
+    async with pdmesh.Node(SIM) as node:
+        status, reply = await send(node, post(TEXT, prompt="Hello"))
     assert (status, "limit of memory" in reply["error"]["message"]) == (429, True)
 
 

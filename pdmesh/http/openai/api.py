@@ -14,7 +14,15 @@ from msgspec.structs import replace
 
 from pdmesh.errors import Error, InvalidRequest, NotFound
 from pdmesh.http import relay
-from pdmesh.http.bodies import CLAIM, MAX_BODY_BYTES, json_response, read_object, send_json, send_stream
+from pdmesh.http.bodies import (
+    CLAIM,
+    MAX_BODY_BYTES,
+    json_response,
+    parse_body,
+    read_body,
+    send_json,
+    send_stream,
+)
 from pdmesh.http.context import request_id, with_context
 from pdmesh.http.errors import ErrorResponse
 from pdmesh.http.json_text import SLICE_BYTES, GrowingJson
@@ -178,6 +186,7 @@ class OpenAIRoutes:
     async def _read(self, request: web.Request, parse: Callable[[Body], T]) -> T | Relay:
         """What `parse` makes of the body, unless its model is served by vLLM or SGLang."""
         service = self._service
+        pieces = await read_body(request)
         if not (service.models() or isinstance(service, MemberService)):
             await service.wait_ready()  # until then, a router cannot tell which kind of body is right
 
@@ -186,7 +195,7 @@ class OpenAIRoutes:
             relays = service.relays(name if isinstance(name, str) else None)
             return relay.as_relayed(request, body) if relays else parse(body)
 
-        return await read_object(request, parse_or_relay)
+        return await parse_body(request, pieces, parse_or_relay)
 
     async def _tokens(self, generation: Generate, max_length: int, special: bool) -> list[int]:
         tokenizer = await self._tokenizer()

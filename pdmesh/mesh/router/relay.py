@@ -80,7 +80,7 @@ class RoutedRelay(RoutedRequest[Relay, Part]):
         if not prompt:  # media may make a body far longer than its prompt
             tokens = min(len(request.body) // CHARACTERS_PER_TOKEN, group.max_length // 2)
             return PreparedPrompt(request, tokens + 1, [])
-        adapter = next((each.names[request.model] for each in ready if request.model in each.names), None)
+        adapter = next(filter(None, (each.names.get(request.model or "") for each in ready)), None)
         root = prefix_root(adapter, request.cache_salt)
         hashed = prompt[: group.max_length] if uses_caches else []
         hashes = await off_loop_if_long(len(hashed), partial(block_hashes, root, hashed, BLOCK_TOKENS))

@@ -20,7 +20,7 @@ class WaitingPrompt:
         self.polls = polls  # of the server, before it was sent
 
 
-class Admission:
+class PromptQueue:
     """`scheduler.max_waiting` and `max_wait_seconds`, for a queue that is inside the server."""
 
     def __init__(self, config: SchedulerConfig, monitor: ServerMonitor) -> None:

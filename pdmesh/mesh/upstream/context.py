@@ -11,7 +11,7 @@ from pdmesh.control.endpoint import Endpoint
 from pdmesh.control.peer import Peer
 from pdmesh.errors import ConfigError, Error, InvalidRequest, Unavailable
 from pdmesh.mesh.drain import Lifecycle
-from pdmesh.mesh.upstream.admission import Admission
+from pdmesh.mesh.upstream.admission import PromptQueue
 from pdmesh.mesh.upstream.server.client import UpstreamServer
 from pdmesh.mesh.upstream.server.dialect import Dialect
 from pdmesh.mesh.upstream.server.monitor import ServerMonitor
@@ -80,7 +80,7 @@ class UpstreamContext:
     server: UpstreamServer
     dialect: Dialect
     monitor: ServerMonitor
-    admission: Admission
+    admission: PromptQueue
     calls: Calls
 
     async def connect(self, address: str) -> Peer:

@@ -160,7 +160,8 @@ class _LedRequest:
             fields = parse(_unless_refused(await replies.one()).fields, Json, LEG.name)
             summarize = partial(self._summary_of_split, prefill) if fields else self._summary_alone
             asking = tasks.spawn(self._ask(fields, summarize))
-            asking.add_done_callback(lambda _: (moved_on.set(), replies.cancel()))
+            asking.add_done_callback(lambda _: replies.cancel())
+            asking.add_done_callback(lambda _: moved_on.set())
             try:
                 if await self._prefilled(replies, asking):
                     on_prefilled()

@@ -19,7 +19,7 @@ from pdmesh.mesh.protocol.membership import NodeLoad, NodeReport, UpstreamReport
 from pdmesh.mesh.protocol.messages import Blocks, Chunk, Generate, Model, NodeRole, NodeStatus, UpstreamStatus
 from pdmesh.mesh.protocol.relay import BLOCK_TOKENS, BORROW, LEG, RELAY, TOKENS, Part, Relay
 from pdmesh.mesh.service import Ports
-from pdmesh.mesh.upstream.admission import Admission
+from pdmesh.mesh.upstream.admission import PromptQueue
 from pdmesh.mesh.upstream.context import Calls, UpstreamContext
 from pdmesh.mesh.upstream.decode import UpstreamDecode
 from pdmesh.mesh.upstream.prefill import UpstreamPrefill
@@ -70,7 +70,7 @@ class UpstreamService(MemberService):
             else SglangDialect(self._server)
         )
         self._monitor = ServerMonitor(config, self._dialect, self._on_server_change)
-        self._admission = Admission(config.scheduler, self._monitor)
+        self._admission = PromptQueue(config.scheduler, self._monitor)
         self._calls = Calls(self._lifecycle)
         self._status = replace(self._status, upstream=UpstreamStatus(model.engine, self._server.url))
 
