@@ -47,6 +47,7 @@ class AdapterWorker:
         self._loads: dict[str, Future[Any]] = {}
         self._load_starts: dict[str, float] = {}
         self._results: list[RankResult] = []
+        self._ended_rooms: list[str] = []
         groups = {name: each.pool for name, each in pools.items()}
         self._rank = RankConnector(groups.get("", groups), observations, **keywords)
         self._rooms = RoomLeases(self._rank)
@@ -125,6 +126,8 @@ class AdapterWorker:
             if lease and request in ended.sent:
                 self._observations.add("ended", self._leases.pop(request).outcome)
         self._held -= ended.sent
+        # Here, because vLLM may take the statistics before the news, and there may be no step after this one.
+        self._ended_rooms += self._rooms.take_ended()
         for request in [request for request, load in self._loads.items() if load.done()]:
             ended.received.add(request)
             load, now = self._loads.pop(request), time.perf_counter()
@@ -134,9 +137,10 @@ class AdapterWorker:
         return ended
 
     def take_news(self) -> tuple[list[RankResult], list[str]]:
-        """The results of the loads that `take_finished` has reported, and the keys of rooms' ended leases."""
-        results, self._results = self._results, []
-        return results, self._rooms.take_ended()
+        """What else `take_finished` has found: the loads' results, and the keys of rooms' ended leases."""
+        news = self._results, self._ended_rooms
+        self._results, self._ended_rooms = [], []
+        return news
 
     def _offer(self, offers: Sequence[RequestBlocks], after: After) -> None:
         for offer in offers:

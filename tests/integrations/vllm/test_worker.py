@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from pdmesh.integrations.metrics import Observations
-from pdmesh.integrations.vllm.plan import DecodePlan, PrefillPlan, RequestBlocks
+from pdmesh.integrations.vllm.plan import DecodePlan, OfferGrowth, PrefillPlan, RequestBlocks, RoomPlan
 from pdmesh.integrations.vllm.tables import TableSlice
 from pdmesh.integrations.vllm.ticket import SealedTicket
 from pdmesh.integrations.vllm.worker import AdapterWorker
@@ -98,6 +98,17 @@ def test_a_packed_page_fits_only_its_like_and_a_failed_load_counts_as_received(t
     spec = AttentionSpec(num_head_slots=2)
     owners = [wrapped(spec=spec, rank=rank, **theirs)[0] for rank in range(theirs.get("size", 1))]
     assert hand_over(owners, [wrapped(spec=spec)[0]]) == [(set(), {"d"}, set() if fits else {"d"})]
+
+
+def test_a_rooms_lease_is_counted_before_the_scheduler_hears_of_its_end():
+    with contextlib.closing(AdapterWorker(wrapped()[0], seen := Observations())) as worker:
+        ticket = SealedTicket(addresses=(worker.address,), nonce="1", prompt="2", tokens=8)
+        growth = OfferGrowth(RequestBlocks("a", ticket, [TableSlice([1])], 8), first=True, last=False)
+        worker.after_forward(PrefillPlan(rooms=RoomPlan(growth=[growth])))
+        worker.close()
+        worker.take_finished()
+        assert seen.take() == {"ended": ["cancelled"]}
+        assert [worker.take_news() for _ in range(2)] == [([], [ticket.key]), ([], [])]
 
 
 @pytest.mark.parametrize("held", [True, False], ids=["held", "withdrawn"])
