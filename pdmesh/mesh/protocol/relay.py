@@ -56,6 +56,7 @@ class Relay(Struct, frozen=True, omit_defaults=True):
     model: Name | None = None
     cache_salt: str | None = None
     stream: bool = False
+    native: bool = False  # from `generate`, which needs token ids, and has no default for max_tokens
     prompt: list[TokenId] = []  # its token ids, where they are known and needed
     request_id: Name = ""
     traceparent: Name | None = None

@@ -16,19 +16,21 @@ def as_relay(request: Generate, model: str | None) -> Relay:
     sampling = request.sampling
     if sampling.logprobs is not None:
         raise InvalidRequest("on vLLM or SGLang, ask for logprobs through the OpenAI routes")
+    if request.sent or request.ticket or request.remote_decode:
+        raise InvalidRequest("on vLLM or SGLang, generate takes no sent, ticket or remote_decode")
     body = msgspec.to_builtins(sampling, str_keys=True) | {
         "temperature": sampling.temperature,
         "stream": True,
     }
     body |= {"model": model} if model else {}
     body |= {"messages": request.messages} if request.messages else {"prompt": request.prompt}
-    body.setdefault("max_tokens", None)  # or a completion would get 16
     return Relay(
         CHAT if request.messages else COMPLETIONS,
         msgspec.json.encode(body),
         model,
         sampling.cache_salt,
         stream=True,
+        native=True,
         prompt=[] if request.messages or isinstance(request.prompt, str) else request.prompt,
         request_id=request.request_id,
         traceparent=request.traceparent,

@@ -14,6 +14,7 @@ from pdmesh.mesh.protocol.relay import (
     BLOCK_TOKENS,
     CHAT,
     COMPLETIONS,
+    MESSAGES,
     RELAY,
     TOKENS,
     Origin,
@@ -62,10 +63,17 @@ class RoutedRelay(RoutedRequest[Relay, Part]):
         self._prompts.clear()
 
     def _unfit(self, groups: list[ModelGroup]) -> Collection[Member]:
-        """The nodes whose servers lack the name, as when only some have loaded a LoRA adapter."""
+        """The nodes whose servers lack the name, as when only some have a LoRA adapter, or the route."""
         name = self._request.model
         some = [group for group in groups if name and group.names[name] < len(group.members)]
-        return [member for group in some for member in group.members if name not in member.names]
+        unfit = [member for group in some for member in group.members if name not in member.names]
+        if (
+            self._request.path == MESSAGES
+        ):  # which SGLang cannot split. With no other node, its server says so
+            nodes = [member for group in groups for member in group.members]
+            if any(each.node.role == "both" for each in nodes):
+                unfit += [each for each in nodes if _only_splits(each)]
+        return unfit
 
     async def _prepare(self, group: ModelGroup) -> PreparedPrompt[Relay]:
         request = self._request
@@ -124,3 +132,7 @@ class RoutedRelay(RoutedRequest[Relay, Part]):
             self._text.append(chunk.text)
         self._note_progress(group, ended=bool(part.chunks[-1].usage))
         return part
+
+
+def _only_splits(member: Member) -> bool:
+    return bool(member.upstream and member.upstream.always_splits) and member.node.role != "both"

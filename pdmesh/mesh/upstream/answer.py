@@ -13,14 +13,15 @@ from msgspec.structs import replace
 
 from pdmesh.errors import EngineError, ProtocolError, Unavailable
 from pdmesh.mesh.protocol.messages import Chunk, Summary, Usage
-from pdmesh.mesh.protocol.relay import GENERATIONS, Origin, Part
+from pdmesh.mesh.protocol.relay import GENERATIONS, MESSAGES, RESPONSES, Origin, Part
 from pdmesh.mesh.upstream.server.body import Json
 from pdmesh.mesh.upstream.server.client import STAGE, data_of, failure_of, parse
 from pdmesh.request import FinishReason, TokenId
 
 DONE = b"data: [DONE]\n\n"
 PARAMS = "kv_transfer_params"
-ABORTS = ("abort", "error")  # a server that is shutting down ends its requests with such a reason
+# A server that is shutting down ends its requests with such a finish reason, or for a response, status.
+ABORTS = ("abort", "error", "server_interrupted", "cancelled", "failed")
 OPENINGS = ("response.created", "response.in_progress", "message_start")
 ENDINGS = ("response.completed", "response.incomplete", "message_stop")
 
@@ -51,7 +52,13 @@ def whole_answer(head: Head, data: bytes, path: str, summarize: Summarize) -> Pa
     if head.status != 200 or path not in GENERATIONS:
         return whole_part(head, data)
     fields: Json = parse(data, dict[str, msgspec.Raw], path)
-    reasons = [each.finish_reason for each in parse(fields.get("choices", b"[]"), list[_Ending], path)]
+    reasons: list[object]
+    if path == RESPONSES:
+        reasons = [parse(fields.get("status", b"null"), object, path)]
+    elif path == MESSAGES:
+        reasons = [parse(fields.get("stop_reason", b"null"), object, path) or "abort"]
+    else:
+        reasons = [each.finish_reason for each in parse(fields.get("choices", b"[]"), list[_Ending], path)]
     chunks = [Chunk([], "", index, _finish_reason(each)) for index, each in enumerate(reasons or ["stop"])]
     handoff = summarize(parse(fields.pop(PARAMS, b"null"), object, path))
     chunks[-1] = replace(
@@ -98,6 +105,8 @@ class ChoiceStream:
         self._params = event.pop(PARAMS, None) or self._params
         self._usage = event.get("usage") or self._usage
         if self._hide_usage and event.pop("usage", None) and not event.get("choices"):
+            if self._finishing and event.get("system_fingerprint"):  # where vLLM would have put it
+                self._finishing["system_fingerprint"] = event["system_fingerprint"]
             return
         try:
             self._add_choices(event)
@@ -166,6 +175,7 @@ class TypedStream:
         self._held = bytearray()
         self._begun = False
         self._usage: Json = {}
+        self._reason: FinishReason | None = None
         self._last: Chunk | None = None
 
     def feed(self, event: bytes) -> None:
@@ -180,10 +190,13 @@ class TypedStream:
         if kind in ("error", "response.failed") or "error" in fields:
             _raise_unless_clients(whole.get("error") or whole)
             self._last = Chunk([], "", usage=Usage(0, 0))
+        elif kind == "message_delta":  # in which vLLM gives an aborted request no reason
+            delta = fields.get("delta")
+            self._reason = _finish_reason((isinstance(delta, dict) and delta.get("stop_reason")) or "abort")
         elif kind in ENDINGS:
+            reason = self._reason or _finish_reason(whole.get("status"))
             handoff = whole["handoff"] = self._summarize(whole.pop(PARAMS, None))
             event = b"event: %b\ndata: %b" % (kind.encode(), msgspec.json.encode(fields))
-            reason: FinishReason = "length" if kind == "response.incomplete" else "stop"
             self._last = Chunk([], "", 0, reason, usage=_usage(self._usage), handoff=handoff)
         self.ended = self._last is not None
         self._begun |= kind not in OPENINGS
@@ -196,10 +209,10 @@ class TypedStream:
         return Part(data, [self._last or Chunk([], "")])
 
 
-def _finish_reason(reason: str | None) -> FinishReason:
+def _finish_reason(reason: object) -> FinishReason:
     if reason in ABORTS:
         raise Unavailable("the server aborted the request", stage=STAGE)
-    return "length" if reason == "length" else "stop"
+    return "length" if reason in ("length", "incomplete", "max_tokens") else "stop"
 
 
 def _raise_unless_clients(error: Any) -> None:

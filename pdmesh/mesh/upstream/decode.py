@@ -35,6 +35,7 @@ from pdmesh.mesh.upstream.resume import Continuation, is_plain
 from pdmesh.mesh.upstream.server.body import ClientBody, Json
 from pdmesh.mesh.upstream.server.client import STAGE, data_of, failure_of, parse, read_events, read_whole
 from pdmesh.mesh.upstream.server.summaries import LINK_ERRORS, blames_link, failed_summary
+from pdmesh.mesh.upstream.server.tokens import tokens_of
 from pdmesh.tasks import Tasks
 from pdmesh.tracing import Trace
 
@@ -94,11 +95,14 @@ class _LedRequest:
         self._continuation: Continuation | None = None
         self._failures: dict[str, Error] = {}  # by prefill node
         self._detour = Summary(reason=LINK_DOWN if request.links_down else None)  # why the last was not used
-        self._plain = (
-            request.stream and request.path in role.context.dialect.id_paths and is_plain(self._body)
-        )
+        dialect = role.context.dialect
+        has_ids = request.stream and request.path in dialect.id_paths
+        self._plain = has_ids and is_plain(self._body) and dialect.can_continue(self._body)
+        self._needs_ids = self._plain or (has_ids and request.native)
 
     async def run(self) -> None:
+        if self._request.native and self._request.path == COMPLETIONS and not self._body.get("max_tokens"):
+            await self._allow_all_that_fit()
         context, request = self._context, self._request
         if request.resume:
             self._continuation = await Continuation.prepare(context.server, self._body, request.resume)
@@ -107,7 +111,7 @@ class _LedRequest:
             self._trace.set(resumed=True)
         elif request.path in GENERATIONS:
             context.admission.check_room()
-        splits = request.path in context.dialect.split_paths
+        splits = context.dialect.can_split(self._body) or bool(request.resume)
         must_split = splits and not context.dialect.decode_can_prefill and context.monitor.info.role != "both"
         prefills = dict.fromkeys(filter(None, (request.prefill, request.spare_prefill))) if splits else {}
         try:
@@ -115,6 +119,8 @@ class _LedRequest:
                 if await self._try_split(prefill, last_resort=must_split):
                     return
         except _Refused as refused:
+            if must_split and request.resume:  # the refusal is no event, and is not of the client's request
+                raise EngineError("the server refused to go on with the answer", stage=STAGE) from None
             if must_split:
                 self._pass_on(refused.reply)
                 return
@@ -126,6 +132,13 @@ class _LedRequest:
                 f"an SGLang decode server needs a prefill node: {self._detour.reason or 'none is ready'}"
             )
         await self._alone()
+
+    async def _allow_all_that_fit(self) -> None:
+        """Neither engine has a value of max_tokens that says so for a completion."""
+        body, prompt = self._body, self._body.get("prompt")
+        tokens = prompt if isinstance(prompt, list) else await tokens_of(self._context.server, body)
+        body.fields["max_tokens"] = max(1, self._context.monitor.info.max_length - len(tokens))
+        self._request = replace(self._request, body=msgspec.json.encode(body.fields))
 
     async def _try_split(self, prefill: str, *, last_resort: bool) -> bool:
         role = self._role
@@ -207,7 +220,7 @@ class _LedRequest:
         has_choices = request.stream and request.path in (COMPLETIONS, CHAT)
         if has_choices and isinstance(options, dict) and not request.resume:
             sent["stream_options"] = options | {"include_usage": True}
-        if self._plain:
+        if self._needs_ids:
             sent["return_token_ids"] = True
         async with self._context.server.open(request.path, sent, body.headers) as response:
             if failure := failure_of(response.status):
@@ -217,7 +230,7 @@ class _LedRequest:
             if response.content_type != EVENT_STREAM:
                 self._pass_on(whole_answer(response, await read_whole(response), request.path, summarize))
             elif request.path in (COMPLETIONS, CHAT):
-                hide_ids = self._plain and not body.get("return_token_ids")
+                hide_ids = self._needs_ids and not body.get("return_token_ids")
                 hide_usage = has_choices and isinstance(options, dict) and not options.get("include_usage")
                 stream = ChoiceStream(summarize, plain=self._plain, hide_ids=hide_ids, hide_usage=hide_usage)
                 await self._follow(response, stream)

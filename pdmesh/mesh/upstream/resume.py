@@ -122,7 +122,9 @@ class Continuation:
             unsent, matches = "", whole.endswith(resume.text[-1:])
         else:
             answer = whole[len(await text_of(context)) :]
-            unsent, matches = answer[len(resume.text) :], answer.startswith(resume.text)
+            unsent = answer[len(resume.text) :]
+            # More than a server holds back would be text that it skipped, such as a special token's.
+            matches = answer.startswith(resume.text) and len(unsent) < max(1, *map(len, _stops(body)))
         if not matches or whole.endswith("\ufffd"):
             raise EngineError("the answer cannot be resumed at this point of its text", stage=STAGE)
         return cls(body, resume, unsent)
@@ -131,9 +133,10 @@ class Continuation:
         body, sent = self._body, self._resume.token_ids
         prompt = self._resume.origin.prompt + sent
         room = max_length - len(prompt)
-        limit = body.get("max_completion_tokens") or body.get("max_tokens")
-        if body.path != CHAT and "max_tokens" not in body.fields:
-            limit = COMPLETION_TOKENS
+        if body.path == CHAT:
+            limit = body.get("max_completion_tokens") or body.get("max_tokens")
+        else:
+            limit = body.get("max_tokens") or COMPLETION_TOKENS
         return {name: body.fields[name] for name in CARRIED if body.get(name) is not None} | {
             "prompt": prompt,
             "max_tokens": min(limit - len(sent), room) if limit else room,

@@ -4,7 +4,6 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from pdmesh.address import Address
@@ -27,32 +26,12 @@ from pdmesh.mesh.upstream.server.body import ClientBody
 from pdmesh.mesh.upstream.server.client import STAGE, UpstreamServer
 from pdmesh.mesh.upstream.server.monitor import ServerMonitor
 from pdmesh.mesh.upstream.server.sglang import SglangDialect
+from pdmesh.mesh.upstream.server.tokens import tokens_of
 from pdmesh.mesh.upstream.server.vllm import VllmDialect
-from pdmesh.request import TokenId
 from pdmesh.tasks import Tasks
 
 if TYPE_CHECKING:
     from pdmesh.text.tokenizer import Tokenizer
-
-# Of a request, what decides its prompt's tokens.
-PROMPT_FIELDS = (
-    "model",
-    "prompt",
-    "messages",
-    "tools",
-    "tool_choice",
-    "documents",
-    "add_special_tokens",
-    "add_generation_prompt",
-    "continue_final_message",
-    "chat_template",
-    "chat_template_kwargs",
-    "reasoning_effort",
-)
-
-
-class _Tokenized(Struct):
-    tokens: list[TokenId]
 
 
 class UpstreamService(MemberService):
@@ -186,11 +165,7 @@ class UpstreamService(MemberService):
     async def _tokens(self, session: Session, request: Relay) -> AsyncGenerator[list[int], None]:
         """A prompt with media has none, since the server would fetch and process those once more."""
         body = ClientBody(request)
-        if not body.is_one_text():
-            yield []
-            return
-        fields = {name: body.fields[name] for name in PROMPT_FIELDS if name in body.fields}
-        yield (await self._server.call("/tokenize", _Tokenized, fields)).tokens
+        yield await tokens_of(self._server, body) if body.is_one_text() else []
 
     def _on_server_change(self, why_down: str) -> None:
         info = self._monitor.info

@@ -5,7 +5,7 @@ import aiohttp
 import pytest
 
 import pdmesh
-from tests.mesh.upstream.stand_in import StandIn
+from tests.mesh.upstream.stand_in import SglangStandIn, StandIn
 from tests.waiting import until
 
 CHAT = "/v1/chat/completions"
@@ -20,8 +20,8 @@ class Fleet(contextlib.AsyncExitStack):
         self.http = await self.enter_async_context(aiohttp.ClientSession())
         return self
 
-    async def server(self, **options):
-        server = await StandIn(self._rooms, **options).start()
+    async def server(self, kind=StandIn, **options):
+        server = await kind(self._rooms, **options).start()
         self.push_async_callback(server.kill)
         return server
 
@@ -38,6 +38,9 @@ class Fleet(contextlib.AsyncExitStack):
         server.node = await self.enter_async_context(pdmesh.Node(config))
         await self.await_state(server, "ready")
         return server
+
+    async def add_sglang(self, role):
+        return await self.add(role, {"model.engine": "sglang"}, kind=SglangStandIn, mode=role)
 
     async def status(self, server):
         nodes = (await self.router.status())["nodes"]

@@ -64,8 +64,7 @@ class StandIn:
         )
         self._replaying = asyncio.create_task(self._replay())
         replies = {
-            "/version": lambda: {"version": "0.35.0"},
-            "/kv_event_sources": lambda: {"0": source},
+            **self._own_routes(source),
             "/v1/models": lambda: {
                 "data": [
                     {"id": "model", "root": "/weights", "max_model_len": 3000},
@@ -92,6 +91,12 @@ class StandIn:
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", self.port).start()
         return self
+
+    def _own_routes(self, source):
+        return {"/version": lambda: {"version": "0.35.0"}, "/kv_event_sources": lambda: {"0": source}}
+
+    def _transfer_params(self, body):
+        return body.get("kv_transfer_params") or {}
 
     async def kill(self):
         if runner := self._runner:
@@ -130,7 +135,7 @@ class StandIn:
 
     async def _post(self, request):
         body = await request.json()
-        params = body.get("kv_transfer_params") or {}
+        params = self._transfer_params(body)
         if request.path == "/tokenize":
             return web.json_response({"tokens": tokens_of(body)})
         if request.path == "/detokenize":
@@ -241,6 +246,34 @@ class StandIn:
             await send({"type": "response.output_text.delta", "delta": text})
         await send({"type": "response.completed", "response": {"kv_transfer_params": params}})
         return response
+
+
+class SglangStandIn(StandIn):
+    """The same behind SGLang's routes, in one `--disaggregation-mode`."""
+
+    def __init__(self, rooms, *, mode):
+        super().__init__(rooms)
+        self._mode = "null" if mode == "both" else mode
+
+    def _own_routes(self, source):
+        arguments = {
+            "version": "1.0.1",
+            "model_path": "/weights",
+            "max_total_num_tokens": 2000,
+            "page_size": 1,
+            "disaggregation_mode": self._mode,
+            "disaggregation_transfer_backend": "mooncake",
+            "disaggregation_bootstrap_port": self.port,
+            "kv_events_config": json.dumps({"publisher": "zmq", **source}),
+        }
+        return {
+            "/health": dict,
+            "/server_info": lambda: arguments,
+            "/v1/loads": lambda: {"loads": [{"num_running_reqs": self.open}]},
+        }
+
+    def _transfer_params(self, body):
+        return {"pdmesh_room": body.get("bootstrap_room"), "do_remote_decode": self._mode == "prefill"}
 
 
 async def _stream(request):

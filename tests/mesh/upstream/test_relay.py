@@ -7,6 +7,9 @@ import sys
 import pytest
 
 import pdmesh
+from pdmesh.mesh.protocol.messages import Generate
+from pdmesh.mesh.protocol.relayed_generate import as_relay
+from pdmesh.request import Sent
 from tests.mesh.upstream.conftest import CHAT, chat, text_of
 from tests.mesh.upstream.stand_in import ANSWER
 from tests.waiting import until
@@ -35,7 +38,8 @@ async def test_a_clients_transfer_fields_reach_no_server(fleet, direct):
     server = await fleet.add("both")
     evil = {"do_remote_prefill": True, "remote_host": "127.0.0.9"}
     body = {"prompt": "Hi", "kv_transfer_params": evil, "bootstrap_host": "127.0.0.9", "bootstrap_room": 1}
-    await fleet.whole(body | {"vllm_xargs": {"kv_transfer_params": evil, "a": 1}}, at=direct and server.node)
+    extra = {"kv_transfer_params": evil, "kv_cache_report_mode": "full", "a": 1}
+    await fleet.whole(body | {"routed_dp_rank": 1, "vllm_xargs": extra}, at=direct and server.node)
     assert server.requests == [{"model": "model", "prompt": "Hi", "vllm_xargs": {"a": 1}}]
 
 
@@ -96,6 +100,23 @@ async def test_generate_and_metrics(fleet, pair):
     assert figures["vllm:time_to_first_token_seconds_count"] == 1
 
 
+async def test_generate_has_token_ids_with_any_option_and_as_many_as_fit(fleet, pair):
+    for prompt in ("Hi", [*b"Hi", 1]):
+        chunks = [chunk async for chunk in fleet.router.generate(prompt, presence_penalty=1)]
+        assert bytes(token for chunk in chunks for token in chunk.token_ids) == ANSWER.encode()
+        assert pair[1].requests[-1]["max_tokens"] == 3000 - 3
+    with pytest.raises(pdmesh.InvalidRequest, match="takes no sent"):
+        as_relay(Generate("Hi", sent=(Sent([1]),)), None)
+
+
+async def test_a_prompt_that_is_cut_to_fit_its_answer_is_not_split(fleet, pair):
+    await fleet.whole({"prompt": "Hi", "truncate_prompt_tokens": -1})
+    await fleet.events({"input": "Hi", "truncation": "auto"}, "/v1/responses")
+    assert pair[0].requests == []
+    await fleet.whole({"prompt": "Hi", "truncate_prompt_tokens": 5})
+    assert len(pair[0].requests) == 1
+
+
 async def test_the_request_id_and_trace_reach_both_servers(fleet, pair):
     headers = {"X-Request-Id": "mine", "traceparent": f"00-{'a' * 32}-{'b' * 16}-01"}
     async with fleet.http.post(fleet.router.url + "/v1/completions", json={"prompt": "Hi"}, headers=headers):
@@ -104,7 +125,8 @@ async def test_the_request_id_and_trace_reach_both_servers(fleet, pair):
             assert "a" * 32 in server.headers[0]["traceparent"]
 
 
-async def test_an_adapter_goes_only_to_a_server_that_has_it(fleet):
+async def test_an_adapter_goes_only_to_a_server_that_has_it(fleet, monkeypatch):
+    monkeypatch.setattr("pdmesh.mesh.upstream.server.monitor.NAMES_SECONDS", 0)
     without, having = await fleet.add("both"), await fleet.add("both")
     await fleet.whole({"model": "lora", "prompt": "Hi"}, status=404)
     having.adapters.append("lora")

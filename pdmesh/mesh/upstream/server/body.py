@@ -18,6 +18,8 @@ TRANSFER_FIELDS = (
     "bootstrap_room",
     "bootstrap_pair_key",
     "disagg_prefill_dp_rank",
+    "routed_dp_rank",  # it would bind both legs, though their servers may differ in their ranks
+    "kv_cache_report_mode",  # vLLM would report cached blocks as stored again, and remove them only once
 )
 EXTRA_ARGUMENTS = "vllm_xargs"  # vLLM takes the same fields from here
 

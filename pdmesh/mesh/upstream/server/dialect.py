@@ -80,7 +80,6 @@ class LegPlan(NamedTuple):
 class Dialect(ABC):
     """One engine's routes and fields."""
 
-    split_paths: ClassVar[tuple[str, ...]]
     id_paths: ClassVar[tuple[str, ...]]  # whose streams can carry token ids
     decode_can_prefill: ClassVar[bool]
 
@@ -101,6 +100,13 @@ class Dialect(ABC):
         """The names that a request may give as its model, each with its LoRA adapter, if it is one."""
         models = (await self._server.call("/v1/models", ServedModels)).data
         return {each.id: each.id if each.parent else "" for each in models}
+
+    @abstractmethod
+    def can_split(self, body: ClientBody) -> bool: ...
+
+    def can_continue(self, body: ClientBody) -> bool:
+        """Whether this engine would go on faithfully with a stream that `is_plain`."""
+        return True
 
     @abstractmethod
     def plan_leg(self, info: ServerInfo, body: ClientBody, own: Address, borrowed: Json) -> LegPlan:

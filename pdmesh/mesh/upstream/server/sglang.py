@@ -61,7 +61,6 @@ class _Loads(Struct):
 class SglangDialect(Dialect):
     """Whatever the transfer back end, both legs start at once, and meet in a room at prefill."""
 
-    split_paths = (COMPLETIONS, CHAT, RESPONSES)
     id_paths = (COMPLETIONS,)
     decode_can_prefill = False
 
@@ -85,7 +84,7 @@ class SglangDialect(Dialect):
         return ServerInfo(
             given.version,
             models[0].id,
-            models[0].max_model_len or given.max_total_num_tokens,
+            min(models[0].max_model_len or given.max_total_num_tokens, given.max_total_num_tokens),
             given.max_total_num_tokens * given.dp_size,
             given.page_size,
             connector,
@@ -115,6 +114,13 @@ class SglangDialect(Dialect):
         base = next(iter(names), "")
         return names | {f"{base}:{adapter}": adapter for adapter in names.values() if adapter}
 
+    def can_split(self, body: ClientBody) -> bool:
+        return body.path in (COMPLETIONS, CHAT, RESPONSES)
+
+    def can_continue(self, body: ClientBody) -> bool:
+        """Unlike vLLM's, its repetition penalty leaves out the prompt."""
+        return body.get("repetition_penalty") in (None, 1)
+
     def plan_leg(self, info: ServerInfo, body: ClientBody, own: Address, borrowed: Json) -> LegPlan:
         beside_us = Address(self._server.host, 0).is_loopback
         room = {
@@ -129,12 +135,13 @@ class SglangDialect(Dialect):
         events = parse(given.kv_events_config or "{}", _EventsArguments, "/server_info")
 
         def of_rank(endpoint: str, rank: int) -> str:
+            if endpoint.startswith("ipc://"):
+                return f"{endpoint}_dp{rank}" if rank else endpoint
             address, _, port = endpoint.rpartition(":")
             return self._reachable(f"{address}:{int(port) + rank}") if port.isdigit() else endpoint
 
         replay = events.replay_endpoint
-        sources = (
+        return [
             EventSource(of_rank(events.endpoint, rank), replay and of_rank(replay, rank))
-            for rank in range(given.dp_size)
-        )
-        return list(dict.fromkeys(sources)) if events.publisher == "zmq" else []
+            for rank in range(given.dp_size if events.publisher == "zmq" else 0)
+        ]

@@ -100,7 +100,6 @@ class _Samples:
 class VllmDialect(Dialect):
     """With pdmesh's adapter both legs start at once. With NixlConnector, decode's follows prefill's."""
 
-    split_paths = GENERATIONS
     id_paths = (COMPLETIONS, CHAT)
     decode_can_prefill = True
 
@@ -160,6 +159,11 @@ class VllmDialect(Dialect):
 
     async def probe(self, seconds: float) -> None:
         await self._server.fetch(f"/health_generate?timeout_s={seconds:g}", timeout=2 * seconds)
+
+    def can_split(self, body: ClientBody) -> bool:
+        """A prompt that is cut to leave room for the answer would be longer in prefill's leg."""
+        auto = body.path == RESPONSES and "truncation" in body.fields and body.get("truncation") != "disabled"
+        return body.path in GENERATIONS and not auto and body.get("truncate_prompt_tokens") != -1
 
     def plan_leg(self, info: ServerInfo, body: ClientBody, own: Address, borrowed: Json) -> LegPlan:
         unwanted = ("stream_options", "max_completion_tokens", "min_tokens", "background")
