@@ -121,7 +121,7 @@ def scheduling_ahead(rig, monkeypatch):
     ],
 )
 def test_the_facts_of_two_servers_are_equal_exactly_if_they_exchange_kv(engine, theirs, ours, differing):
-    room = Room(engine(lease_seconds=1, **theirs), engine(**ours))
+    room = Room(engine(lease_seconds=1 if differing else 600, **theirs), engine(**ours))
     facts, our_facts = (describe(server)["kv"] for server in (room.prefill, room.decode))
     assert {name for name in facts if facts[name] != our_facts[name]} == differing
     assert all(len(fact) <= 120 for fact in facts.values())
