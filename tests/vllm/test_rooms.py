@@ -139,6 +139,11 @@ def test_a_description_holds_nothing_and_only_a_producer_has_a_card(engine):
     assert fate(room.run(room.second())) == ("recomputed", "ConfigError")
 
 
+def test_only_a_producer_with_nothing_but_full_attention_lends(engine):
+    servers = [engine(), engine(role="kv_consumer"), engine(layers=("window", "full")), engine(layers=HYBRID)]
+    assert [describe(server)["lends"] for server in servers] == [True, False, False, False]
+
+
 # Both legs at once
 
 

@@ -39,7 +39,7 @@ from pdmesh.integrations.vllm.prefill import PrefillScheduler, cut_prompt
 from pdmesh.integrations.vllm.rooms.card import ROOM
 from pdmesh.integrations.vllm.rooms.offers import RoomScheduler
 from pdmesh.integrations.vllm.rooms.report import RankResult
-from pdmesh.integrations.vllm.tables import NULL_BLOCK, TableRule
+from pdmesh.integrations.vllm.tables import NULL_BLOCK, TableRule, can_rewind
 from pdmesh.integrations.vllm.ticket import FIELD, parameter
 from pdmesh.integrations.vllm.worker import AdapterWorker
 
@@ -212,7 +212,9 @@ class PdmeshConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         producer = self._kv_transfer_config.is_kv_producer
         if parameter(request, DESCRIBE):
             card = self._prefill.card.seal(self._keys) if producer else None
-            return False, {"pdmesh_server": {"card": card, "kv": self._kv_facts}}
+            # vLLM seldom keeps the windows or the state at a prefix's end, and would compute them again.
+            lends = producer and can_rewind(self._rules)
+            return False, {"pdmesh_server": {"card": card, "kv": self._kv_facts, "lends": lends}}
         self._decode.on_finished(request)
         completed = request.status in COMPLETED
         held, ticket = self._prefill.on_finished(request, block_ids, completed=completed)

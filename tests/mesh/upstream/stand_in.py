@@ -142,7 +142,7 @@ class StandIn:
             return web.json_response({"prompt": bytes(body["tokens"]).decode(errors="replace")})
         if params.get("pdmesh_describe"):
             return web.json_response(
-                {"kv_transfer_params": {"pdmesh_server": {"card": self.url, "kv": self.kv}}}
+                {"kv_transfer_params": {"pdmesh_server": {"card": self.url, "kv": self.kv, "lends": True}}}
             )
         self.requests.append(body)
         self.headers.append(request.headers)

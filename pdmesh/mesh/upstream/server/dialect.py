@@ -50,11 +50,7 @@ class ServerInfo:
     role: NodeRole | None = None  # the only one that it can have
     cards: list[str] = field(default_factory=list)  # vLLM with pdmesh: where each data-parallel rank listens
     bootstrap_port: int = 0  # SGLang
-
-    @property
-    def lends(self) -> bool:
-        """Whether another server can load a prefix from it. Of several ranks, we might ask the wrong one."""
-        return len(self.cards) == 1
+    lends: bool = False  # whether another server can load a prefix from it
 
 
 class ServerLoad(NamedTuple):

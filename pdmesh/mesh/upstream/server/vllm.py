@@ -58,6 +58,7 @@ class _TransferReply(Struct):
 class _Description(Struct):
     kv: Facts
     card: str | None = None
+    lends: bool = False
 
 
 class _DescribeParams(Struct):
@@ -127,10 +128,11 @@ class VllmDialect(Dialect):
             "cache_dtype": ranks[0].get("cache_dtype", ""),
             "block_size": str(block_size),
         }
-        cards = []
+        cards, lends = [], False
         for rank in range(len(ranks) if connector == "pdmesh" else 0):
             if description := await self._describe_adapter(model.id, rank):
                 kv = description.kv
+                lends = description.lends and len(ranks) == 1  # of several, we might ask the wrong one
                 cards += [description.card] if description.card else []
         return ServerInfo(
             version,
@@ -142,6 +144,7 @@ class VllmDialect(Dialect):
             {"connector": connector, **kv},
             await self._event_sources(),
             cards=cards,
+            lends=lends,
         )
 
     async def load(self) -> ServerLoad:
