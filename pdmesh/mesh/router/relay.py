@@ -67,9 +67,7 @@ class RoutedRelay(RoutedRequest[Relay, Part]):
         name = self._request.model
         some = [group for group in groups if name and group.names[name] < len(group.members)]
         unfit = [member for group in some for member in group.members if name not in member.names]
-        if (
-            self._request.path == MESSAGES
-        ):  # which SGLang cannot split. With no other node, its server says so
+        if self._request.path == MESSAGES:  # SGLang cannot split it. With no other node, its server says so
             nodes = [member for group in groups for member in group.members]
             if any(each.node.role == "both" for each in nodes):
                 unfit += [each for each in nodes if _only_splits(each)]

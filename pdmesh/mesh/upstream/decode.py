@@ -111,7 +111,7 @@ class _LedRequest:
             self._trace.set(resumed=True)
         elif request.path in GENERATIONS:
             context.admission.check_room()
-        splits = context.dialect.can_split(self._body) or bool(request.resume)
+        splits = context.dialect.can_split(context.monitor.info, self._body) or bool(request.resume)
         must_split = splits and not context.dialect.decode_can_prefill and context.monitor.info.role != "both"
         prefills = dict.fromkeys(filter(None, (request.prefill, request.spare_prefill))) if splits else {}
         try:

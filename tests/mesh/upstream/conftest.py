@@ -66,10 +66,10 @@ class Fleet(contextlib.AsyncExitStack):
             assert response.status == status, await response.text()
             return await response.json()
 
-    async def events(self, body, path="/v1/completions", into=None):
+    async def events(self, body, path="/v1/completions", into=None, at=None):
         """A stream's events, which are also added to `into` as they come."""
         events = [] if into is None else into
-        async with self.post({"stream": True, **body}, path) as response:
+        async with self.post({"stream": True, **body}, path, at) as response:
             assert response.status == 200, await response.text()
             async for line in response.content:
                 if line.startswith(b"data: {"):

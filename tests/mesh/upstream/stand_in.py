@@ -47,6 +47,7 @@ class StandIn:
         self.open = 0
         self.waiting = 0
         self.stop_at = None  # it generates no more than so many tokens, until `go_on`
+        self.break_at = None  # its next stream simply ends after so many tokens
         self.status = 200  # of every generation
         self.load_error = None
         self.hung = False
@@ -176,6 +177,7 @@ class StandIn:
         await self._pause_at(0)
         if room := params.get("pdmesh_room"):
             self._rooms.setdefault(room, asyncio.Event()).set()
+        await self._pause_at(1)  # decode has the KV, and the reply is yet to come
         return web.json_response({"kv_transfer_params": {"do_remote_prefill": True, "ticket": self.url}})
 
     async def _steps(self, body):
@@ -225,10 +227,13 @@ class StandIn:
             )
         count = 0
         async for token, text, reason in self._steps(body):
+            if count == self.break_at:
+                self.break_at = None
+                return response
             delta = (
                 {"tool_calls": [{"function": {"arguments": text}}]}
                 if body.get("tools")
-                else {"content": text}
+                else {"reasoning" if body.get("reasoning_effort") else "content": text}
             )
             choice = {"index": 0, "finish_reason": reason} | ({"delta": delta} if chat else {"text": text})
             choice |= ({"token_ids": [token]} if ids else {}) | ({} if chat or count else ids)

@@ -1,10 +1,12 @@
 """Servers that die, hang, fail or are full."""
 
 import asyncio
+from contextlib import aclosing
 
 import pytest
 
 import pdmesh
+from pdmesh.mesh.protocol.relay import COMPLETIONS, Part, Relay
 from tests.mesh.upstream.conftest import CHAT, chat, text_of
 from tests.mesh.upstream.stand_in import ANSWER
 from tests.waiting import until
@@ -66,6 +68,7 @@ async def test_a_stop_string_may_span_the_move(fleet, tokens):
         {"presence_penalty": 0.5},
         {"seed": 1},
         {"never_heard_of": 1},
+        {"reasoning_effort": "high"},  # which is plain, but the model is still reasoning
         {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
     ],
     ids=lambda options: next(iter(options)),
@@ -74,6 +77,45 @@ async def test_a_stream_that_cannot_move_ends_with_an_error(fleet, options):
     events, second = await interrupted(fleet, chat() | options, CHAT, 4)
     assert "could go on with this answer" in events[-1]["error"]["message"]
     assert second.requests == []
+
+
+async def test_a_stream_that_breaks_off_at_a_live_server_is_neither_doubled_nor_cut_quietly(fleet):
+    _, decode = await fleet.add("prefill"), await fleet.add("decode")
+    body, decode.break_at = {"prompt": "Hi", "max_tokens": 99}, 4
+    assert text_of(await fleet.events(body)) == ANSWER
+    decode.break_at = 4
+    events = await fleet.events(body, at=decode.node)
+    assert text_of(events) == "Once"
+    assert "broke off" in events[-1]["error"]["message"]
+
+
+async def test_a_refusal_to_go_on_is_an_error_event(fleet):
+    server = await fleet.add("both")
+    server.stop_at, server.break_at, events = 4, 4, []
+    streaming = asyncio.create_task(fleet.events({"prompt": "Hi"}, into=events))
+    await until(lambda: len(events) == 4)
+    other = await fleet.add("both")
+    server.status = other.status = 400
+    server.go_on()
+    assert "refused to go on" in (await streaming)[-1]["error"]["message"]
+
+
+async def test_a_prefill_that_dies_after_the_first_token_changes_nothing(fleet):
+    prefill, decode = await fleet.add("prefill"), await fleet.add("decode")
+    prefill.stop_at, decode.stop_at, events = 1, 4, []
+    streaming = asyncio.create_task(fleet.events({"prompt": "Hi", "presence_penalty": 1}, into=events))
+    await until(lambda: events)
+    await prefill.kill()
+    await fleet.await_state(prefill, "stalled")
+    decode.go_on()
+    assert text_of(await streaming) == ANSWER
+
+
+async def test_a_reply_that_is_too_long_is_not_kept(fleet, monkeypatch):
+    await fleet.add("both")
+    monkeypatch.setattr("pdmesh.mesh.upstream.server.client.MAX_REPLY_BYTES", 1000)
+    async with fleet.post({"prompt": "a" * 1000}, "/tokenize") as response:
+        assert "stream it" in (await response.json())["error"]["message"]
 
 
 async def test_a_responses_stream_ends_with_an_error_event(fleet):
@@ -165,12 +207,17 @@ async def test_a_hung_server_gives_its_stream_away(fleet):
     await fleet.await_state(first, "ready")
 
 
-async def test_unlike_servers_are_never_paired_until_one_is_replaced(fleet):
+async def test_unlike_servers_are_never_paired_until_one_is_replaced(fleet, monkeypatch):
     prefill, decode = await fleet.add("prefill", layout="other"), await fleet.add("decode")
     assert (await fleet.whole({"prompt": "Hi"}))["handoff"]["outcome"] == "local"
     assert list((await fleet.status(decode))["refused"].values()) == [
         "layout differs: 'l1' here, 'other' at the peer"
     ]
+    monkeypatch.setattr("pdmesh.mesh.upstream.links.ServerLinks.failed", lambda *args: None)
+    stale = Relay(COMPLETIONS, b'{"prompt": "Hi"}', prefill=prefill.node.address)  # as a router's view may be
+    (part,) = [part async for part in decode.node._service.relay(stale)]
+    assert part.chunks[-1].handoff.reason.startswith("Mismatch")
+    assert prefill.requests == []
     await prefill.kill()
     await fleet.await_state(prefill, "stalled")
     prefill.kv = decode.kv
@@ -192,6 +239,19 @@ async def test_a_drain_waits_for_the_stream_but_prefills_only_for_its_first_toke
     assert not drains[1].done()
     decode.go_on()
     assert (text_of(await streaming), await drains[1]) == (ANSWER, 0)
+
+
+async def test_a_drain_counts_kv_that_decode_has_yet_to_use_and_a_reply_that_is_unread(fleet, monkeypatch):
+    monkeypatch.setattr("pdmesh.mesh.upstream.decode.LINGER_SECONDS", 1e6)
+    prefill, decode = await fleet.add("prefill"), await fleet.add("decode")
+    decode.stop_at = 0
+    request = Relay(COMPLETIONS, b'{"prompt": "Hi"}', prefill=prefill.node.address)
+    async with aclosing(decode.node._service.relay(request)) as parts:
+        assert await anext(parts) == Part()
+        assert await prefill.node.drain(timeout=0) == 1
+        decode.go_on()
+        assert (await anext(parts)).data
+        assert await decode.node.drain(timeout=0) == 1
 
 
 async def test_a_drain_that_times_out_moves_the_stream(fleet):

@@ -8,6 +8,7 @@ import pytest
 
 import pdmesh
 from pdmesh.mesh.protocol.messages import Generate
+from pdmesh.mesh.protocol.relay import Relay
 from pdmesh.mesh.protocol.relayed_generate import as_relay
 from pdmesh.request import Sent
 from tests.mesh.upstream.conftest import CHAT, chat, text_of
@@ -46,6 +47,8 @@ async def test_a_clients_transfer_fields_reach_no_server(fleet, direct):
 async def test_a_servers_own_routes_are_not_relayed(fleet):
     server = await fleet.add("both")
     await fleet.whole({"lora_name": "a"}, "/v1/load_lora_adapter", 404)
+    with pytest.raises(pdmesh.InvalidRequest, match="not relayed"):  # nor over the control plane
+        await anext(server.node._service.relay(Relay("/v1/load_lora_adapter", b"{}")))
     assert server.requests == []
     assert await fleet.whole({"prompt": "a"}, "/tokenize") == {"tokens": [97, 1]}
 
@@ -79,6 +82,16 @@ async def test_with_another_connector_the_legs_go_in_turn(fleet):
     prefill, decode = [await fleet.add(role, connector="nixl") for role in ("prefill", "decode")]
     assert (await fleet.whole({"prompt": "Hi"}))["handoff"]["transport"] == "nixl"
     assert decode.requests[0]["kv_transfer_params"] == {"do_remote_prefill": True, "ticket": prefill.url}
+
+
+@pytest.mark.parametrize("connector", ["pdmesh", "nixl"])
+async def test_only_pdmeshs_adapter_splits_several_sequences(fleet, connector):
+    for role in ("prefill", "decode"):
+        await fleet.add(role, connector=connector)
+    options = [{"prompt": [[2]]}, {"prompt": [[2], [3]]}, {"n": 2}, {"use_beam_search": True}]
+    outcomes = [(await fleet.whole({"prompt": "Hi"} | each))["handoff"]["outcome"] for each in options]
+    several = "split" if connector == "pdmesh" else "local"
+    assert outcomes == ["split", several, several, "local"]
 
 
 async def test_a_refusal_is_the_servers_own_and_is_not_retried(fleet, pair):

@@ -44,6 +44,12 @@ class ClientBody:
         value = self.fields.get(name)
         return _decode(value, Any) if isinstance(value, msgspec.Raw) else value
 
+    def has_several_prompts(self) -> bool:
+        if self.path != COMPLETIONS or self.is_one_text():
+            return False
+        prompts = self.get("prompt")
+        return not (isinstance(prompts, list) and len(prompts) == 1)
+
     def is_one_text(self) -> bool:
         """Whether it has one prompt, and token ids say all of that: no list of prompts, and no media."""
         if self.path == COMPLETIONS:

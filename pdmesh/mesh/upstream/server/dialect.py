@@ -98,7 +98,7 @@ class Dialect(ABC):
         return {each.id: each.id if each.parent else "" for each in models}
 
     @abstractmethod
-    def can_split(self, body: ClientBody) -> bool: ...
+    def can_split(self, info: ServerInfo, body: ClientBody) -> bool: ...
 
     def can_continue(self, body: ClientBody) -> bool:
         """Whether this engine would go on faithfully with a stream that `is_plain`."""

@@ -114,7 +114,7 @@ class SglangDialect(Dialect):
         base = next(iter(names), "")
         return names | {f"{base}:{adapter}": adapter for adapter in names.values() if adapter}
 
-    def can_split(self, body: ClientBody) -> bool:
+    def can_split(self, info: ServerInfo, body: ClientBody) -> bool:
         return body.path in (COMPLETIONS, CHAT, RESPONSES)
 
     def can_continue(self, body: ClientBody) -> bool:

@@ -163,10 +163,15 @@ class VllmDialect(Dialect):
     async def probe(self, seconds: float) -> None:
         await self._server.fetch(f"/health_generate?timeout_s={seconds:g}", timeout=2 * seconds)
 
-    def can_split(self, body: ClientBody) -> bool:
-        """A prompt that is cut to leave room for the answer would be longer in prefill's leg."""
+    def can_split(self, info: ServerInfo, body: ClientBody) -> bool:
+        if body.path not in GENERATIONS or body.get("use_beam_search"):  # which ignores a connector's fields
+            return False
+        # Prefill's reply names the blocks of one sequence, and decode would load those for each.
+        if info.connector != "pdmesh" and (body.get("n") not in (None, 1) or body.has_several_prompts()):
+            return False
+        # A prompt that is cut to leave room for the answer would be longer in prefill's leg.
         auto = body.path == RESPONSES and "truncation" in body.fields and body.get("truncation") != "disabled"
-        return body.path in GENERATIONS and not auto and body.get("truncate_prompt_tokens") != -1
+        return not auto and body.get("truncate_prompt_tokens") != -1
 
     def plan_leg(self, info: ServerInfo, body: ClientBody, own: Address, borrowed: Json) -> LegPlan:
         unwanted = ("stream_options", "max_completion_tokens", "min_tokens", "background")
