@@ -251,6 +251,7 @@ async def test_a_drain_counts_kv_that_decode_has_yet_to_use_and_a_reply_that_is_
         assert await prefill.node.drain(timeout=0) == 1
         decode.go_on()
         assert (await anext(parts)).data
+        await fleet.status(decode)  # by when the request's own work has ended
         assert await decode.node.drain(timeout=0) == 1
 
 

@@ -63,9 +63,11 @@ async def test_a_completion_moves_or_ends_with_an_error(fleet, pair, options, st
 async def test_messages_go_to_a_node_that_does_not_split(fleet, pair):
     whole = await fleet.add_sglang("both")
     whole.status = pair[1].status = 418
-    for _ in range(4):
-        await fleet.whole(chat(), "/v1/messages", 418)
-    assert len(whole.requests) == 4
+    whole.open = 50  # so that load alone would choose the other
+    members = fleet.router._router._registry
+    await until(lambda: any(each.heartbeat.report.load.running == 50 for each in members))
+    await fleet.whole(chat(), "/v1/messages", 418)
+    assert len(whole.requests) == 1
 
 
 @pytest.mark.parametrize(
