@@ -33,8 +33,9 @@ WITH_SCHEMA = {
     "response_format": {"type": "json_schema", "json_schema": {"name": "weather", "schema": SCHEMA}}
 }
 WITH_TOOL = {
-    "tools": [{"type": "function", "function": {"name": "weather", "parameters": SCHEMA}}],
+    "tools": [{"type": "function", "function": {"name": "weather", "parameters": SCHEMA, "strict": True}}],
     "tool_choice": {"type": "function", "function": {"name": "weather"}},
+    "parallel_tool_calls": False,
 }
 
 _http = urllib.request.build_opener(urllib.request.ProxyHandler({}))

@@ -114,6 +114,15 @@ def _serve(arguments, variables, log, setup):
         runpy.run_module("sglang.launch_server", run_name="__main__")
 
 
+def command():
+    """The `sglang` command, for a process that has made its imports and so forks its schedulers."""
+    from sglang.cli.main import main
+
+    multiprocessing.set_start_method("fork", force=True)
+    with mock.patch("multiprocessing.set_start_method"):
+        main()
+
+
 def shared_files(pid):
     """What a server and its descendants have made in /dev/shm, and would leave there if killed."""
     import psutil  # only SGLang's environment has it

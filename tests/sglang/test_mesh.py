@@ -5,7 +5,6 @@ import os
 import re
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import pytest
 
@@ -32,19 +31,9 @@ FLAGS = [
     *("--enable-metrics", "--mem-fraction-static", 0.5, "--max-total-tokens", 4096, "--page-size", 16),
     *("--max-running-requests", 16, "--chunked-prefill-size", CHUNK, "--disable-overlap-schedule"),
     *("--grammar-backend", "llguidance", "--constrained-json-disable-any-whitespace"),
+    *("--tool-call-parser", "pythonic"),
 ]
 DECODE_FLAGS = "--disaggregation-decode-retraction-backup cpu_tensor"  # the default pins memory with CUDA
-
-
-def forked_main():
-    """The `sglang` command, forking its schedulers too."""
-    import multiprocessing
-
-    from sglang.cli.main import main
-
-    multiprocessing.set_start_method("fork", force=True)
-    with mock.patch("multiprocessing.set_start_method"):
-        main()
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +45,9 @@ def mesh(model, tmp_path_factory):
     options = ["--engine=sglang", f"--model={model}", "--dtype=float32", "--device=cpu", "--transport=tcp"]
     options += ["--prefill=1", "--decode=2", "--both=1", f"--decode-flags={DECODE_FLAGS}"]
     with (
-        forking_command(folder / "sglang", f"{__name__}:forked_main", ["tests.sglang.preload"], variables),
+        forking_command(
+            folder / "sglang", "tests.sglang.servers:command", ["tests.sglang.preload"], variables
+        ),
         EngineMesh(folder / "up.log", variables, *options, "--", *FLAGS) as mesh,
     ):
         mesh.command("drain", "both-0", "--url", mesh.url)
@@ -108,6 +99,7 @@ def test_a_streamed_chat(mesh):
 
 def test_a_tool_call_passes_through(mesh):
     body = chat("Call the tool, and say where it is warm.", max_tokens=100, **WITH_TOOL)
+    body["tool_choice"] = "required"  # SGLang's grammar for a named tool also allows what is no call
     reply, expected = mesh.post(body, CHAT), mesh.server("both-0").post(body, CHAT)
     [call] = reply["choices"][0]["message"]["tool_calls"]
     assert call["function"] == expected["choices"][0]["message"]["tool_calls"][0]["function"]
@@ -124,8 +116,13 @@ def test_a_json_schema_passes_through(mesh):
 
 
 def test_a_client_that_hangs_up_leaves_no_page_held(mesh):
+    def aborted():
+        return sum(mesh.server(f"decode-{n}").metric("sglang:num_aborted_requests_total") for n in range(2))
+
+    before = aborted()
     with mesh.open("/v1/completions", {**question(100, 10, tokens=900), "stream": True}) as reply:
         assert next(events(reply))["choices"][0]["finish_reason"] is None
+    until(lambda: aborted() > before, "decode's server to abort it")
 
 
 def test_the_commands_show_the_servers(mesh):

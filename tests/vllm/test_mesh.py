@@ -37,10 +37,11 @@ IMPORTS = [
     "vllm.v1.worker.cpu_worker",
     "vllm.model_executor.models.llama",
 ]
+# With most other tool parsers a call may have any whitespace, which a random model never stops writing.
 FLAGS = [
     *("--served-model-name", "model", "--enforce-eager", "--block-size", BLOCK, "--max-num-seqs", 8),
     *("--gpu-memory-utilization", 0.1, "--kv-cache-memory-bytes", 16 << 20, "--max-num-batched-tokens", 64),
-    *("--async-scheduling", "--enable-auto-tool-choice", "--tool-call-parser", "hermes"),
+    *("--async-scheduling", "--enable-auto-tool-choice", "--tool-call-parser", "pythonic"),
     *("--structured-outputs-config", '{"backend": "xgrammar", "disable_any_whitespace": true}'),
 ]
 NIXL = ("--kv-transfer-config", '{"kv_connector": "NixlConnector"}')
@@ -186,8 +187,8 @@ def test_the_servers_have_a_key_and_no_secret_shows(mesh):
 @only_pdmesh
 def test_the_next_turn_of_a_chat_loads_what_decode_wrote(mesh):
     """The answer is digits, which the next turn's prompt has as the same tokens."""
-    digits = mesh.server("prefill-0").post({"prompt": "0123456789"}, "/tokenize")["tokens"]
-    first = chat("Count for me, and go on for a long time.", max_tokens=10 * BLOCK, allowed_token_ids=digits)
+    digits = {"structured_outputs": {"regex": "[0-9]{400}"}}
+    first = chat("Count for me, and go on for a long time.", max_tokens=10 * BLOCK, **digits)
     answer = mesh.post(first, CHAT)["choices"][0]["message"]["content"]
     turns = [{"role": "assistant", "content": answer}, {"role": "user", "content": "And back again. " * 8}]
     second = {"messages": first["messages"] + turns, "max_tokens": 12, "return_token_ids": True}
@@ -212,7 +213,7 @@ def test_a_stream_outlives_its_decode_server(mesh):
         == expected["choices"][0]["text"]
     )
     assert (stream[-1]["usage"]["prompt_tokens"], stream[-1]["usage"]["completion_tokens"]) == (100, 400)
-    assert "decode-0 stopped: its vllm server was killed by signal 9; restarting" in mesh.log.read_text()
+    assert "decode-0 stopped: its vllm server was killed by signal 9" in mesh.log.read_text()
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
 
@@ -26,11 +27,13 @@ log = logging.getLogger("pdmesh.server")
 
 STOP_SECONDS = 6.0  # SGLang looks for a SIGTERM every 5 s
 POLL_SECONDS = 0.05
+RECENT_SECONDS = 30.0  # an older error is not why a server ended
 MAX_LINE = 16384
 # It ends its process group once its input closes, which the node's death does too. It leaves the node's
 # children first, since Ray kills those along with an actor, but not their own children.
 GUARD = """exec 3<&0; (trap '' TERM; read _ <&3; kill -TERM 0; sleep 2; rm -rf -- "$1"; kill -KILL 0) &"""
-ERROR_LINE = re.compile(r"\b(\w+(Error|Exception)|error): (?!.*root cause above).*")
+# vLLM ends with errors that only point to an earlier one.
+ERROR_LINE = re.compile(r"\b(\w+(Error|Exception)|error): (?!.*root cause).*")
 
 
 @contextlib.asynccontextmanager
@@ -108,7 +111,7 @@ class _ServerProcess:
 
     def __init__(self, executable: str, command: ServerCommand, group: int) -> None:
         self._group = group
-        self._last_error = ""
+        self._last_error = ("", 0.0)  # and when it was said
         try:
             self._process = subprocess.Popen(
                 [executable, *command.arguments],
@@ -139,7 +142,9 @@ class _ServerProcess:
         self._reader.join(1)  # the output ends with the last worker
 
     def ending(self) -> str:
-        said = f"; the last error in its output was: {self._last_error}" if self._last_error else ""
+        error, when = self._last_error
+        is_recent = error and time.monotonic() - when < RECENT_SECONDS
+        said = f"; the last error in its output was: {error}" if is_recent else ""
         return how_it_ended(self._process.returncode) + said
 
     def _log_output(self) -> None:
@@ -147,6 +152,6 @@ class _ServerProcess:
         with self._process.stdout as output:
             while line := output.readline(MAX_LINE):
                 if error := ERROR_LINE.search(line):
-                    self._last_error = error[0][:1000]
+                    self._last_error = (error[0][:1000], time.monotonic())
                 if line.strip():
                     log.info("%s", line.rstrip())
