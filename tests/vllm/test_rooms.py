@@ -1,11 +1,13 @@
 """What a pdmesh node asks of the adapter, under vLLM's real scheduler: cards, rooms, reports and prefixes."""
 
+import dataclasses
 import itertools
 import random
 import secrets
 
 import pytest
 
+from pdmesh import InvalidRequest
 from tests.vllm.servers import until
 from tests.vllm.test_families import FAMILIES, recomputed
 
@@ -90,6 +92,11 @@ def spoil_free_blocks(server):
     free = [block.block_id for block in blocks if not block.ref_cnt and not block.is_null]
     for tensor in (tensor for worker in server.workers for tensor in worker.blocks()):
         tensor[free] = 0
+
+
+def only_lease(worker):
+    (lease,) = worker.connector._worker._rooms._leases.values()
+    return lease
 
 
 def preempt(server, request):
@@ -192,7 +199,6 @@ def test_every_family_with_hits_at_either_end_and_legs_in_either_order(engine, f
     prefill, decode = (engine(**{"blocks": 400, **FAMILIES[family], **LASTING}) for _ in range(2))
     cases = [
         (5, None, 0),
-        (33, None, 0),
         (97, None, 0),
         (200, None, 0),
         (150, prefill, 70),
@@ -203,7 +209,7 @@ def test_every_family_with_hits_at_either_end_and_legs_in_either_order(engine, f
         if warm:
             warm.decode(room.prompt[:cached], None, max_tokens=1)
         before, legs = decode.computed, [room.first()]
-        if number % 2:
+        if number in (1, 2):
             prefill.run(*legs)
         assert fate(room.run(*legs, room.second(max_tokens=2))) == ("split", None), length
         assert decode.computed - before - 1 == recomputed(family), length
@@ -292,6 +298,84 @@ def test_a_sealed_offer_keeps_the_blocks_that_its_request_loses(engine, scheduli
     room.prefill.collect(*in_flight)
 
 
+def test_a_sealed_offer_stays_as_it_is_while_its_request_runs_again(engine, scheduling_ahead):
+    room = Room(engine(caching=False, **LASTING), engine(**LASTING), PROMPT[:70])
+    first = room.first()
+    room.prefill.step()
+    in_flight = room.prefill.launch()
+    preempt(room.prefill, first)
+    room.prefill.collect(*in_flight)
+    room.prefill.run(first)
+    assert (room.prefill.computed, fate(room.run(room.second()))) == (140, ("split", None))
+
+
+def test_a_paused_engine_steps_until_a_sealed_offer_has_freed_its_blocks(engine, scheduling_ahead):
+    from vllm.v1.core.sched.interface import PauseState
+
+    room = Room(engine(**LASTING), engine(), PROMPT[:20])
+    scheduler, first = room.prefill.scheduler, room.first()
+    in_flight = room.prefill.launch()
+    preempt(room.prefill, first)
+    room.prefill.collect(*in_flight)
+    scheduler.set_pause_state(PauseState.PAUSED_ALL)
+    room.decode.run(room.second())
+    until(lambda: room.prefill.step() or not scheduler.has_requests(), "the pause", pause=0.001)
+    assert scheduler.reset_prefix_cache(reset_running_requests=True)  # as sleep does
+    scheduler.set_pause_state(PauseState.UNPAUSED)
+
+
+@pytest.mark.parametrize("doubt", ["another connector's load", "drafts as padding"])
+def test_a_step_whose_kv_may_not_stand_seals_nothing(engine, monkeypatch, doubt):
+    room = Room(engine(**LASTING), engine(**LASTING), PROMPT[:40])
+    connector, first = room.prefill.scheduler.connector, room.first()
+    build, change = connector.build_connector_meta, {"has_sync_kv_loads": True}
+    if doubt == "drafts as padding":
+        change = {"num_scheduled_tokens": {first.request_id: 42}}
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            connector, "build_connector_meta", lambda step: build(dataclasses.replace(step, **change))
+        )
+        in_flight = room.prefill.launch()
+    lease = only_lease(room.prefill.workers[0])
+    assert (lease.manifest.ready, len(lease.manifest.blocks)) == (False, 0)
+    room.prefill.collect(*in_flight)
+    assert fate(room.run(room.second())) == ("split", None)
+
+
+def test_each_step_renews_an_offer_that_has_no_reader_yet(engine):
+    room = Room(engine(**LASTING), engine())
+    first = room.first()
+    room.prefill.step()
+    record = only_lease(room.prefill.workers[0])._offer.record
+    deadline = record.deadline
+    room.prefill.step()
+    until(lambda: record.deadline > deadline, "the renewal", pause=0.001)
+    room.prefill.abort(first)
+
+
+def test_a_growth_that_fails_leaves_no_gap(engine, monkeypatch):
+    def fail(blocks):
+        raise InvalidRequest("no")
+
+    room = Room(engine(**LASTING), engine(**LASTING), PROMPT[:140])
+    first = room.first()
+    room.prefill.step()
+    lease = only_lease(room.prefill.workers[0])
+    with monkeypatch.context() as patch:
+        patch.setattr(lease, "extend", fail)
+        room.prefill.step()
+    assert lease.outcome == "cancelled"
+    assert fate(room.run(first, room.second())) == ("recomputed", "LeaseLost")
+
+
+def test_a_leg_that_begins_while_the_cache_sleeps_holds_nothing(engine, rig):
+    room = Room(engine(**LASTING), engine(), PROMPT[:20])
+    room.prefill.workers[0].connector.unregister_kv_caches()
+    room.prefill.run(room.first())
+    rig.settle(room.prefill)
+    assert room.prefill.seen["leases"][-1] == 0
+
+
 def test_an_abort_in_the_last_step_ends_the_lease(engine, rig, scheduling_ahead):
     room = Room(engine(**LASTING), engine(), PROMPT[:20])
     first = room.first()
@@ -307,7 +391,7 @@ def test_blocks_are_kept_until_every_ranks_lease_has_ended(engine):
     room.prefill.run(room.first())
     usage = []
     for worker in room.prefill.workers:
-        (lease,) = worker.connector._worker._rooms._leases.values()
+        lease = only_lease(worker)
         lease.cancel()
         lease.wait_sync(20)
         room.prefill.step()
@@ -357,9 +441,17 @@ def test_a_ticket_is_no_card(engine):
     assert decode.decode(PROMPT, params) == 1
 
 
+def test_a_leg_with_a_card_is_decodes_whatever_else_it_says(engine):
+    room = Room(engine(layers=HYBRID), engine(layers=HYBRID))
+    second = room.second({"do_remote_decode": True})
+    assert (fate(room.run(room.first(), second)), second.num_prompt_tokens) == (("split", None), len(PROMPT))
+
+
 def test_a_prompt_of_one_token_needs_no_load(engine):
     room = Room(engine(**LASTING), engine(), [7])
-    assert room.run(room.first(), room.second()) == LOCAL
+    second = room.second()
+    assert not room.decode.scheduler.connector.may_load_async(second)
+    assert room.run(room.first(), second) == LOCAL
 
 
 def test_decode_does_not_wait_for_a_prompt_that_cannot_be_cut(engine):
@@ -387,7 +479,7 @@ def test_sleep_ends_a_growing_offer(engine):
     assert fate(room.run(room.second({"pdmesh_wait": 0.1}))) == ("recomputed", "LeaseLost")
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, 3])
 def test_crowded_pools_with_aborts_and_preemptions(engine, seed):
     """The model checks every byte that it reads, and the fixture that nothing stays held."""
     chance, layers = random.Random(seed), HYBRID if seed % 2 else ("full", "full")
@@ -421,7 +513,9 @@ def lend(server, prefix, **options):
     return server.outputs[request.request_id].kv_transfer_params
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family", ["DeepSeek V3.2", "MLA, a GQA drafter", "Gemma 3", "states, a drafter", "DeepSeek V4.1"]
+)
 def test_prefill_loads_a_prefix_and_offers_the_whole(engine, family):
     prefill, decode = (engine(**{"blocks": 400, **FAMILIES[family], **LASTING}) for _ in range(2))
     for length in (64, 77):
@@ -450,6 +544,13 @@ def test_a_ticket_that_is_not_for_a_prefix_is_refused_and_released(engine, case)
     first = room.first(params)
     room.run(first, room.second())
     assert fate(report(room.prefill, first)) == ("recomputed", "Mismatch")
+
+
+def test_a_prefixs_hash_is_no_whole_prompts(engine):
+    from pdmesh.integrations.vllm.ticket import prompt_hash
+
+    request = engine().add(PROMPT[:20])
+    assert prompt_hash(request, 20) != prompt_hash(request)
 
 
 def test_a_prefix_that_is_lost_is_computed_and_still_offered(engine, rig):

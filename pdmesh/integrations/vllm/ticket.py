@@ -69,9 +69,7 @@ class SealedTicket(SignedAddresses, frozen=True, kw_only=True):
 
     def is_for(self, request: Any) -> bool:
         """Whether it is for this request's prompt, or is a prefix's ticket for the start of that."""
-        return self.prompt == prompt_hash(request) or (
-            self.tokens <= request.num_prompt_tokens and self.prompt == prompt_hash(request, self.tokens)
-        )
+        return self.prompt == prompt_hash(request) or self.prompt == prompt_hash(request, self.tokens)
 
 
 def parameter(request: Any, name: str) -> Any:

@@ -46,8 +46,8 @@ class RoomScheduler:
 
     @property
     def awaits_leases(self) -> bool:
-        """Whether a lease is open that no request will cause another step for."""
-        return len(self._offers) > len(self._running)
+        """Whether a lease has outlived its request, or holds blocks. A paused request causes no step."""
+        return len(self._offers) > len(self._running) or any(each.sealed for each in self._running.values())
 
     def take_plan(self) -> RoomPlan:
         plan, self._plan = self._plan, RoomPlan()
@@ -86,7 +86,7 @@ class RoomScheduler:
             if offer.late:
                 self._grow(offer, self._filled(tables, 0))
             elif surplus < 0:
-                self._grow(offer, self._filled(tables, min(computed - self._unsettled, offer.ticket.tokens)))
+                self._grow(offer, self._filled(tables, computed - self._unsettled))
             else:
                 self._seal(offer, offered_slices(self._rules, tables, offer.ticket.tokens))
 
