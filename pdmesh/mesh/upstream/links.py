@@ -1,6 +1,7 @@
 """The prefill nodes from which this node's server has lately failed to get KV."""
 
 import time
+from collections import Counter
 
 from pdmesh.backoff import Backoff
 from pdmesh.mesh.protocol.messages import LinkStatus, Summary
@@ -17,10 +18,15 @@ class ServerLinks:
     """
 
     def __init__(self) -> None:
+        self.bytes_read: Counter[str] = Counter()  # by transport, as far as the server reports them
+        self.bytes_staged: Counter[str] = Counter()
         self._working: dict[str, LinkStatus] = {}
         self._failed: dict[str, tuple[Backoff, float, str]] = {}  # until when, and why
 
     def succeeded(self, address: str, summary: Summary) -> None:
+        if summary.transport and summary.nbytes:
+            self.bytes_read[summary.transport] += summary.nbytes
+            self.bytes_staged[summary.transport] += summary.nbytes * summary.staged
         self._failed.pop(address, None)
         self._working.pop(address, None)
         self._working[address] = LinkStatus(summary.transport or "none", staged=summary.staged)

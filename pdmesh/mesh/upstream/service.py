@@ -146,6 +146,8 @@ class UpstreamService(MemberService):
             waiting=load.waiting,
             preemptions=load.preemptions,
             prefix_cache=load.prefix_cache,
+            kv_bytes_read=dict(decode.links.bytes_read) or None,
+            kv_bytes_staged=dict(+decode.links.bytes_staged) or None,
             requests=dict(decode.outcomes),
             peer_fetches=dict(decode.prefill.borrowed),
             shed=dict(self._admission.shed),

@@ -32,6 +32,7 @@ async def test_unknown_options_and_fields_pass_through(fleet, pair):
     for server in pair:
         assert list(server.requests[0]["never_heard_of"].items()) == list(body["never_heard_of"].items())
     assert pair[0].requests[0]["max_tokens"] == 1
+    assert (await fleet.status(pair[1]))["kv_bytes_read"] == {"tcp": 7}
 
 
 @pytest.mark.parametrize("direct", [False, True])
