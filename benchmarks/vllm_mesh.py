@@ -20,6 +20,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.transfer.engines import SHAPE, TOKEN_BYTES
+from benchmarks.transfer.vllm_hooks import REPLIED_AT
 from tests.models import tiny_model
 from tests.relay import free_port
 from tests.vllm.servers import BIN, BLOCK, Program, Server, pdmesh_config, until
@@ -46,11 +47,14 @@ class Fleet(contextlib.ExitStack):
 
     def servers(self, count: int, model: str, *flags: object) -> list[Server]:
         def start() -> Server:
-            endpoints = {name: f"tcp://*:{free_port()}" for name in ("endpoint", "replay_endpoint")}
-            events = ("--kv-events-config", json.dumps({"enable_kv_cache_events": True, **endpoints}))
-            return self.enter_context(
-                Server(model, pdmesh_config(transport="tcp"), next(self._logs), *events, *flags)
-            )
+            port = free_port()
+            events = {"endpoint": f"tcp://*:{port}", "replay_endpoint": f"tcp://*:{free_port()}"}
+            more = ("--kv-events-config", json.dumps({"enable_kv_cache_events": True, **events}))
+            more += ("--enable-scale-out",)  # vllm-router's kv_aware has a server render each prompt
+            config, hooks = pdmesh_config(transport="tcp"), {"PYTHONPATH": str(Path(__file__).parents[1])}
+            server = Server(model, config, next(self._logs), *more, *flags, environment=hooks)
+            server.events = f"tcp://127.0.0.1:{port}"
+            return self.enter_context(server)
 
         return [server.wait_until_up() for server in [start() for _ in range(count)]]
 
@@ -88,6 +92,9 @@ class Fleet(contextlib.ExitStack):
             *(word for server in prefills for word in ("--prefill", server.url)),
             *("--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()),
         ]
+        if policy == "kv_aware":
+            command += ["--kv-event-block-size", BLOCK, "--kv-event-model", "model"]
+            command += [f"--pd-kv-events={server.url}={server.events}" for server in prefills]
         return self.enter_context(Program(command, next(self._logs))).wait_until_up()
 
 
@@ -104,6 +111,7 @@ def run_chats(front: Program, tag: str) -> list[list[int]]:
 
     def ask(messages: list[dict[str, str]]) -> None:
         body = {"messages": messages, "max_tokens": 2, "return_token_ids": True}
+        body["user"] = messages[1]["content"]  # the session, for the policies that stick to one
         prompts.append(front.post(body, CHAT)["prompt_token_ids"])
 
     for _ in range(TURNS):
@@ -147,10 +155,7 @@ def hits(folder: Path) -> None:
             measure("pdmesh, `cache_aware`", mesh.mesh(prefill=prefills, decode=[decode]))
         for policy in POLICIES:
             with Fleet(folder) as other:
-                try:
-                    measure(f"vllm-router, `{policy}`", other.vllm_router(prefills, decode, policy))
-                except AssertionError as error:
-                    print(f"| vllm-router, `{policy}` | It does not start: {str(error)[-200:]!r} |")
+                measure(f"vllm-router, `{policy}`", other.vllm_router(prefills, decode, policy))
 
 
 @contextlib.contextmanager
@@ -159,17 +164,19 @@ def connection_to(front: Program) -> Iterator[http.client.HTTPConnection]:
         yield connection
 
 
-def first_token(connection: http.client.HTTPConnection, path: str, body: dict[str, object]) -> float:
-    """Seconds until the first event, which a server sends with its first token."""
+def first_token(
+    connection: http.client.HTTPConnection, path: str, body: dict[str, object]
+) -> tuple[float, float]:
+    """When the request was sent, and when its first event came, which a server sends with its first token."""
     data = json.dumps({"model": "model", "max_tokens": 1, "stream": True, "cache_salt": next(_salts), **body})
     began = time.perf_counter()
     connection.request("POST", path, data, {"Content-Type": "application/json"})
     with connection.getresponse() as reply:
         assert reply.status == 200
         assert reply.readline().startswith(b"data: {")
-        seconds = time.perf_counter() - began
+        arrived = time.perf_counter()
         assert b'"error"' not in reply.read()
-    return seconds
+    return began, arrived
 
 
 def overhead(folder: Path, repeats: int = 200) -> None:
@@ -190,17 +197,18 @@ def overhead(folder: Path, repeats: int = 200) -> None:
         rounds = [
             [first_token(each, CHAT, body) for each in connections.values()] for _ in range(20 + repeats)
         ]
-    medians = [statistics.median(taken) * 1e3 for taken in zip(*rounds[20:], strict=True)]
+    medians = [statistics.median(b - a for a, b in taken) * 1e3 for taken in zip(*rounds[20:], strict=True)]
     print("| Through | First token, ms | More, ms |\n| --- | --- | --- |")
     for name, median in zip(fronts, medians, strict=True):
         print(f"| {name} | {median:.1f} | {median - medians[0]:.1f} |")
 
 
 def wait(folder: Path, repeats: int = 9) -> None:
-    """The first token's time, less prefill's own and less decode's one step, by those servers' clocks."""
+    """The time from prefill's reply to the client's first token, less decode's one step by its own clock."""
     model = tiny_model(folder / "wide", max_position_embeddings=1 << 17, **SHAPE)
     tokens = CHUNK * CHUNKS
     flags = ("--dtype", "bfloat16", "--max-model-len", tokens + BLOCK, "--max-num-batched-tokens", CHUNK)
+    flags += ("--middleware", "benchmarks.transfer.vllm_hooks.ReplyClock")
     with Fleet(folder) as fleet:
         prefill, decode = fleet.servers(2, model, *flags, "--kv-cache-memory-bytes", 3 * tokens * TOKEN_BYTES)
         fronts = {
@@ -209,22 +217,19 @@ def wait(folder: Path, repeats: int = 9) -> None:
         }
 
         def sample(front: Program) -> tuple[float, float, float]:
-            before = prefill.metrics(), decode.metrics()
+            before = decode.metrics()
             with connection_to(front) as connection:
-                seconds = first_token(connection, "/v1/completions", {"prompt": [2] * tokens})
-            after = prefill.metrics(), decode.metrics()
-            loaded = [each[1]("pdmesh_loaded_bytes_total") for each in (before, after)]
-            assert loaded[1] - loaded[0] == tokens * TOKEN_BYTES
-            computing = after[0]("time_to_first_token_seconds_sum") - before[0](
-                "time_to_first_token_seconds_sum"
-            )
-            step = after[1]("request_prefill_time_seconds_sum") - before[1](
-                "request_prefill_time_seconds_sum"
-            )
-            return seconds, computing, seconds - computing - step
+                began, arrived = first_token(connection, "/v1/completions", {"prompt": [2] * tokens})
+            with prefill.open(REPLIED_AT) as reply:
+                prefilled = json.load(reply)
+            after = decode.metrics()
+            names = ("pdmesh_loaded_bytes_total", "request_prefill_time_seconds_sum")
+            loaded, step = (after(name) - before(name) for name in names)
+            assert loaded == tokens * TOKEN_BYTES
+            return arrived - began, step, arrived - prefilled - step
 
         rounds = [[sample(front) for front in fronts.values()] for _ in range(1 + repeats)]
-    print("| Behind | First token, ms | Prefill, ms | Wait left, ms |\n| --- | --- | --- | --- |")
+    print("| Behind | First token, ms | Decode's step, ms | Wait left, ms |\n| --- | --- | --- | --- |")
     for name, taken in zip(fronts, zip(*rounds[1:], strict=True), strict=True):
         medians = (statistics.median(each) * 1e3 for each in zip(*taken, strict=True))
         print(f"| {name} | {' | '.join(f'{median:.1f}' for median in medians)} |")
