@@ -70,6 +70,9 @@ def up(
     check_for_up(config, flags)
     reporter = Reporter(logged=config.log.format == "json")
     prefill, decode = pair_counts(prefill, decode, both)
+    for role, count, own in (("prefill", prefill, prefill_flags), ("decode", decode, decode_flags)):
+        if own and not count:
+            raise click.UsageError(f"--{role}-flags would have no effect: the mesh has no {role} node")
     config = secret.with_secrets_loaded(config)
     makes_secret = not config.security.secret
     if makes_secret:

@@ -28,7 +28,7 @@ from pdmesh.launch.resources import node_configs
 from pdmesh.launch.secret import with_secrets_loaded
 from pdmesh.launch.servers.commands import ServerSpec
 from pdmesh.launch.servers.flags import EngineFlags, RoleFlags
-from pdmesh.launch.servers.running import running_server
+from pdmesh.launch.servers.running import node_with_server
 from pdmesh.launch.supervisor import ChildReport, Progress, SupervisingRouter, supervised
 from pdmesh.tracing import exporting
 
@@ -254,13 +254,14 @@ async def _serve(
     def progress(line: str) -> None:
         messages.put(ChildReport.of(line))
 
+    def make_node(own: Config) -> Node:
+        return _ClusterNode(own, open_http, progress)
+
     served = False
     try:
         with exporting(config.node.role):
-            async with (
-                running_server(config, server, progress) if server else contextlib.nullcontext(config) as own,
-                _ClusterNode(own, open_http, progress) as node,
-            ):
+            running = node_with_server(config, server, progress, make_node) if server else make_node(config)
+            async with running as node:
                 served = True
                 adopt_libraries()
                 await asyncio.to_thread(messages.put, ChildReport.of(node))

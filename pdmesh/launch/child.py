@@ -9,7 +9,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import AsyncIterator, Callable
+from functools import partial
 
 import msgspec
 
@@ -19,7 +19,7 @@ from pdmesh.launch.embed import Daemon, Node
 from pdmesh.launch.process import serve, start_logging
 from pdmesh.launch.resources import take_cores, take_memory
 from pdmesh.launch.servers.commands import ServerSpec
-from pdmesh.launch.servers.running import running_server
+from pdmesh.launch.servers.running import node_with_server
 from pdmesh.launch.supervisor import ChildReport
 
 
@@ -61,7 +61,8 @@ def main() -> int:
 
     try:
         if spec.server:
-            serve(_beside_server(config, spec.server, report), on_ready=report, role=config.node.role)
+            node = node_with_server(config, spec.server, report, partial(Node, progress=report))
+            serve(node, on_ready=report, role=config.node.role)
             return 0
         report("Importing torch")
         config = take_memory(config, spec.index, spec.count)
@@ -72,14 +73,6 @@ def main() -> int:
         report(error)
         return 1
     return 0
-
-
-@contextlib.asynccontextmanager
-async def _beside_server(
-    config: Config, server: ServerSpec, progress: Callable[[str], None]
-) -> AsyncIterator[Node]:
-    async with running_server(config, server, progress) as own, Node(own, progress=progress) as node:
-        yield node
 
 
 def _follow_parent() -> None:

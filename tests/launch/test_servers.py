@@ -1,5 +1,6 @@
 """The servers that `up` starts. Here they are stand-ins; tests/vllm and tests/sglang have real ones."""
 
+import asyncio
 import json
 import os
 import signal
@@ -17,11 +18,13 @@ from pdmesh.launch.servers.commands import ServerSpec, server_command
 from pdmesh.launch.servers.flags import EngineFlags
 from pdmesh.launch.servers.gpus import deal_gpus
 from pdmesh.launch.servers.ports import ServerPorts, reserved_ports
+from pdmesh.launch.servers.running import node_with_server
 from tests.launch.processes import command, finished, invoked, living, says
+from tests.mesh.upstream.stand_in import StandIn
 from tests.relay import free_port
 from tests.waiting import until
 
-PORTS = ServerPorts(http=1, bootstrap=2, side_channel=3, events=4, replay=5)
+PORTS = ServerPorts(http=1, bootstrap=2, side_channel=3)
 SECRET = {"security.secret": "the mesh's secret"}
 # A server that never answers. Its worker, like a hung one, ignores SIGTERM.
 STAND_IN = """#!{python} -IS
@@ -97,7 +100,7 @@ def test_a_block_of_ports_is_neither_shared_nor_in_use():
     with reserved_ports() as first:
         with reserved_ports() as second:
             assert not set(first) & set(second)
-        with socket.create_server(("127.0.0.1", second.events)), reserved_ports() as third:
+        with socket.create_server(("127.0.0.1", second.side_channel)), reserved_ports() as third:
             assert third not in (first, second)
 
 
@@ -139,11 +142,38 @@ def test_sglang_on_a_cluster_dials_its_machines_and_opens_http_only_behind_a_key
     assert made("sglang", "both")[1].value("--disaggregation-mode") is None
 
 
+def test_no_decode_server_is_told_to_dial_a_wildcard(tmp_path):
+    settings = SECRET | {"node.host": "0.0.0.0", "node.advertise": "10.0.0.7"}
+    mooncake = "--disaggregation-transfer-backend=mooncake"
+    found, flags = made("sglang", "prefill", mooncake, settings=settings, folder=tmp_path)
+    assert (flags.value("--host"), found.url, bool(found.api_key)) == ("0.0.0.0", "http://127.0.0.1:1", True)
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_kv_events_stay_in_the_private_folder(engine):
+    events = json.loads(made(engine, "prefill")[1].value("--kv-events-config"))
+    assert [events[key].rpartition("/")[0] for key in ("endpoint", "replay_endpoint")] == [
+        "ipc:///private"
+    ] * 2
+
+
+def test_a_whole_flag_is_not_taken_for_the_start_of_a_refused_one():
+    flags = EngineFlags(["--device", "xpu", "--model-impl", "auto", "--tp", "2"])
+    flags.check()
+    assert flags.value("--device-ids") is None
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ("up --engine vllm -- --port 1", "cannot pass --port to the engine"),
         ("up --engine sglang --decode-flags=--config=a.yaml", "give the file's settings as flags"),
+        ("up --engine sglang -- --nnode 2", "a server of several machines"),
+        ("up --engine vllm -- -n 2", "a server of several machines"),
+        ("up --engine vllm -- --kv_events.endpoint=tcp://*:1", "publishes its events to its own node"),
+        ("up --engine vllm -- --disable-log-stats", "reads the server's load"),
+        ("up --engine vllm --both 2 --decode-flags=--enforce-eager", "the mesh has no decode node"),
+        ("up --engine vllm -- --kv-transfer.kv_role kv_both", "as one JSON object"),
         ("up --engine vllm -- -tp two", "--tensor-parallel-size cannot be 'two'"),
         ("up --engine vllm -- -dp 65", "at most 64 data-parallel ranks"),
         ("up --engine vllm -- --kv-transfer-config {", "is not valid JSON"),
@@ -184,6 +214,31 @@ async def test_a_server_that_cannot_start_ends_up_with_its_error(stand_in):
         "Error: both-0 cannot start: its vllm server ended with status 1; "
         "the last error in its output was: ValueError: no such [2Jmodel"
     )
+
+
+async def test_a_server_that_stays_stalled_is_stopped(stand_in):
+    """The stand-in command only holds the server's place, and one in this process answers at its port."""
+    settings = {"model.engine": "vllm", "node.port": 0, "scheduler.stall_seconds": 0.2}
+    server, made_node = StandIn({}), asyncio.Future()
+    server.hung = True
+
+    def make_node(config):
+        made_node.set_result(config)
+        return pdmesh.Node(config)
+
+    async def serve():
+        async with node_with_server(as_config(settings), ServerSpec(), print, make_node):
+            await asyncio.Future()
+
+    before, serving = living(os.getpid()), asyncio.create_task(serve())
+    server.port = int((await made_node).model.upstream.rpartition(":")[2])
+    await server.start()
+    try:
+        with pytest.raises(pdmesh.Error, match=r"its vllm server stayed stalled for 0\.2 s: .*no progress"):
+            await serving
+    finally:
+        await server.kill()
+    assert living(os.getpid()) <= before
 
 
 async def test_a_missing_engine_is_an_error(monkeypatch, tmp_path):

@@ -86,6 +86,7 @@ def test_split_answers_are_the_unsplit_ones(mesh):
     assert list(map(text, replies)) == [text(mesh.server("both-0").post(body)) for body in bodies]
     assert {reply["handoff"]["outcome"] for reply in replies} == {"split"}
     assert loaded_bytes(mesh) - before == 1024 * sum(lengths)
+    until(lambda: mesh.nodes()["prefill-0"]["blocks"]["cached"], "prefill's KV events to reach its node")
 
 
 def test_a_streamed_chat(mesh):

@@ -33,4 +33,4 @@ def lacks(node: NodeStatus) -> dict[str, Lack]:
 
 
 def _start_with(flags: str) -> str:
-    return f"start it with {flags}, as in docs/operate/deploy.md"
+    return f"start it with {flags}, as in docs/operate/fleets.md"

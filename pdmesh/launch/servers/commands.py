@@ -16,6 +16,7 @@ from pdmesh.launch.servers.flags import KV_TRANSFER, EngineFlags
 from pdmesh.launch.servers.ports import ServerPorts
 
 LOOPBACK = "127.0.0.1"
+WILDCARDS = {"0.0.0.0": LOOPBACK, "::": "::1"}  # and where this machine reaches what listens there
 PDMESH_CONNECTOR = {
     "kv_connector": "PdmeshConnector",
     "kv_connector_module_path": "pdmesh.integrations.vllm",
@@ -101,11 +102,10 @@ def _sglang(
     if api_key := _api_key(config, http_host):
         (folder / "key.yaml").write_text(json.dumps({"api-key": api_key}))  # it has no variable for one
         more += ["--config", str(folder / "key.yaml")]
-    events = {  # its /server_info describes only those on TCP
+    events = {
         "publisher": "zmq",
-        "bind": True,
-        "endpoint": f"tcp://{LOOPBACK}:{ports.events}",
-        "replay_endpoint": f"tcp://{LOOPBACK}:{ports.replay}",
+        "endpoint": f"ipc://{folder}/events",
+        "replay_endpoint": f"ipc://{folder}/replay",
     }
     arguments = [
         *("serve", "--model-path", config.model.name, "--host", http_host, "--port", str(ports.http)),
@@ -115,7 +115,8 @@ def _sglang(
         *more,
         *spec.flags,
     ]
-    url = f"http://{Address(http_host, ports.http)}"
+    # Decode servers dial the host of this URL, or if that is loopback, the one that the node advertises.
+    url = f"http://{Address(WILDCARDS.get(http_host, http_host), ports.http)}"
     return ServerCommand(arguments, environment, url, api_key)
 
 

@@ -9,7 +9,7 @@ from pdmesh.errors import ConfigError
 
 RoleFlags = Mapping[str, Sequence[str]]  # by a node's role
 
-MAX_DATA_PARALLEL = 64  # each rank has ports of its own
+MAX_DATA_PARALLEL = 64  # each rank has a port of its own
 KV_TRANSFER = "--kv-transfer-config"
 TENSOR = ("--tensor-parallel-size", "--tp-size", "-tp")
 PIPELINE = ("--pipeline-parallel-size", "--pp-size", "-pp")
@@ -26,8 +26,15 @@ REFUSED = {
     ("--disaggregation-mode",): "--prefill, --decode and --both set it",
     ("--disaggregation-bootstrap-port", "--nccl-port"): "each server gets ports of its own",
     ("--device-ids", "--base-gpu-id", "--gpu-id-step"): "choose the mesh's GPUs with CUDA_VISIBLE_DEVICES",
-    ("--nnodes", "--headless"): "start a server of several machines yourself, beside `pdmesh serve`",
+    ("--nnodes", "-n", "--headless"): "start a server of several machines yourself, beside `pdmesh serve`",
+    ("--disable-log-stats",): "the node reads the server's load from its metrics",
 }
+
+
+def _means(flag: str, names: Sequence[str]) -> bool:
+    """A long name may be cut short, as in SGLang's usual `--tp`. Its `--device` is a whole name."""
+    may_be_cut = len(flag) > 3 and flag != "--device"
+    return any(name == flag or (may_be_cut and name.startswith(flag)) for name in names)
 
 
 class EngineFlags:
@@ -40,9 +47,9 @@ class EngineFlags:
         """Refuse what `up` sets itself, and what it could not read."""
         for name, _ in self._flags():
             for names, reason in REFUSED.items():
-                if name.partition(".")[0] in names:
+                if _means(name.partition(".")[0], names):
                     raise ConfigError(f"`up` cannot pass {name} to the engine: {reason}")
-            if name.startswith(f"{KV_TRANSFER}."):
+            if "." in name and _means(name.partition(".")[0], [KV_TRANSFER]):
                 raise ConfigError(f"`up` adds to {KV_TRANSFER}, so give it as one JSON object, not as {name}")
         if "engine_id" in self.kv_transfer():
             raise ConfigError(f"{KV_TRANSFER} would give every server the same engine_id: leave that out")
@@ -51,10 +58,10 @@ class EngineFlags:
             raise ConfigError(f"`up` starts servers of at most {MAX_DATA_PARALLEL} data-parallel ranks")
 
     def value(self, *names: str) -> str | None:
-        """A flag's value. A long name may be cut short, as in SGLang's usual `--tp`."""
+        """The value of the flag that has these names."""
         found = None
         for flag, value in self._flags():
-            if any(name == flag or (len(flag) > 3 and name.startswith(flag)) for name in names):
+            if _means(flag, names):
                 found = value
         return found
 

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pdmesh.errors import Unavailable
-from pdmesh.launch.servers.flags import MAX_DATA_PARALLEL
 
 # With attention DP, SGLang also takes seven ports from 233 above its HTTP port.
 BLOCK = 256
@@ -15,13 +14,11 @@ BLOCKS = range(21504, 4096, -BLOCK)
 
 
 class ServerPorts(NamedTuple):
-    """A server's ports. Each data-parallel rank adds its number to the last three."""
+    """A server's ports. Each data-parallel rank adds its number to the last."""
 
     http: int
     bootstrap: int
     side_channel: int
-    events: int
-    replay: int
 
 
 @contextlib.contextmanager
@@ -37,7 +34,6 @@ def reserved_ports() -> Iterator[ServerPorts]:
                         trial.bind(("", port))
             except OSError:
                 continue
-            ranked = (first + 3 + MAX_DATA_PARALLEL * number for number in range(3))
-            yield ServerPorts(first + 1, first + 2, *ranked)
+            yield ServerPorts(first + 1, first + 2, first + 3)
             return
     raise Unavailable(f"found no {BLOCK} free ports in a row between {BLOCKS[-1]} and {BLOCKS[0] + BLOCK}")

@@ -19,6 +19,7 @@ from pathlib import Path
 from pdmesh.config import Config
 from pdmesh.config.sources import override
 from pdmesh.errors import ConfigError, EngineError
+from pdmesh.launch.embed import Node
 from pdmesh.launch.servers.commands import ServerCommand, ServerSpec, server_command
 from pdmesh.launch.servers.ports import reserved_ports
 from pdmesh.tasks import uninterruptible
@@ -26,7 +27,7 @@ from pdmesh.tasks import uninterruptible
 log = logging.getLogger("pdmesh.server")
 
 STOP_SECONDS = 6.0  # SGLang looks for a SIGTERM every 5 s
-POLL_SECONDS = 0.05
+POLL_SECONDS = 0.1
 RECENT_SECONDS = 30.0  # an older error is not why a server ended
 MAX_LINE = 16384
 # It ends its process group once its input closes, which the node's death does too. It leaves the node's
@@ -37,17 +38,19 @@ ERROR_LINE = re.compile(r"\b(\w+(Error|Exception)|error): (?!.*root cause).*")
 
 
 @contextlib.asynccontextmanager
-async def running_server(
-    config: Config, spec: ServerSpec, progress: Callable[[str], None]
-) -> AsyncIterator[Config]:
-    """Start a node's server, and yield the node's config, without waiting for the server to answer.
+async def node_with_server(
+    config: Config, spec: ServerSpec, progress: Callable[[str], None], make_node: Callable[[Config], Node]
+) -> AsyncIterator[Node]:
+    """Start a server, and a node beside it, which is yielded once the server answers.
 
-    If the server ends, the block is cancelled, and raises an EngineError that says why.
+    If the server ends, or stays stalled, the block is cancelled, and raises an EngineError that says why.
     """
     engine = config.model.engine
     executable = _find(engine)
     with reserved_ports() as ports, _guarded_group() as (group, folder):
         command = server_command(config, spec, ports, folder, os.environ)
+        reach = {"model.upstream": command.url, "security.upstream_api_key": command.api_key}
+        node = make_node(override(config, reach))
         gpus = command.environment.get("CUDA_VISIBLE_DEVICES")
         progress(
             f"Starting {engine} at {command.url}, {f'on GPU {gpus}' if gpus else 'with no GPU assigned'}"
@@ -56,10 +59,10 @@ async def running_server(
         server = _ServerProcess(executable, command, group)
         try:
             async with asyncio.timeout(None) as scope:
-                watch = asyncio.create_task(server.expire_at_end(scope))
+                watch = asyncio.create_task(_expire_at_failure(scope, server, node))
                 try:
-                    reach = {"model.upstream": command.url, "security.upstream_api_key": command.api_key}
-                    yield override(config, reach)
+                    async with node:
+                        yield node
                 finally:
                     watch.cancel()
         except TimeoutError:
@@ -68,7 +71,22 @@ async def running_server(
         finally:
             await uninterruptible(asyncio.to_thread(server.stop))
         if scope.expired():
-            raise EngineError(f"its {engine} server {server.ending()}")
+            raise EngineError(f"its {engine} server {watch.result() or server.ending()}")
+
+
+async def _expire_at_failure(scope: asyncio.Timeout, server: "_ServerProcess", node: Node) -> str | None:
+    """Return what is wrong with a server that still runs. A node that was drained is never `stalled`."""
+    limit, worked_at, fault = node.config.scheduler.stall_seconds, time.monotonic(), None
+    while server.is_running():
+        [status] = (await node.status())["nodes"]
+        if status["state"] != "stalled":
+            worked_at = time.monotonic()
+        elif time.monotonic() - worked_at > limit:
+            fault = f"stayed stalled for {limit:g} s: {status['reason']}"
+            break
+        await asyncio.sleep(POLL_SECONDS)  # uvloop, which could wait, cannot start a process in a group
+    scope.reschedule(asyncio.get_running_loop().time())
+    return fault
 
 
 def how_it_ended(status: int) -> str:
@@ -127,10 +145,8 @@ class _ServerProcess:
         self._reader = threading.Thread(target=self._log_output, name="pdmesh-server-output", daemon=True)
         self._reader.start()
 
-    async def expire_at_end(self, scope: asyncio.Timeout) -> None:
-        while self._process.poll() is None:  # noqa: ASYNC110  (uvloop cannot start a process in a group)
-            await asyncio.sleep(POLL_SECONDS)
-        scope.reschedule(asyncio.get_running_loop().time())
+    def is_running(self) -> bool:
+        return self._process.poll() is None
 
     def stop(self) -> None:
         """Let it stop its workers and remove its shared memory, and then kill whatever is left."""
