@@ -26,14 +26,7 @@ from tests.relay import free_port
 from tests.vllm.servers import BIN, BLOCK, Program, Server, pdmesh_config, until
 
 CHAT = "/v1/chat/completions"
-POLICIES = (
-    "cache_aware",
-    "kv_aware",
-    "consistent_hash",
-    "sticky_least_loaded",
-    "power_of_two",
-    "round_robin",
-)
+POLICIES = ("cache_aware", "sticky_least_loaded", "round_robin")
 SYSTEMS, CHATS, TURNS, CLIENTS = 4, 24, 4, 4
 CHUNK, CHUNKS = 128, 8
 _salts = map(str, itertools.count())
@@ -47,13 +40,10 @@ class Fleet(contextlib.ExitStack):
 
     def servers(self, count: int, model: str, *flags: object) -> list[Server]:
         def start() -> Server:
-            port = free_port()
-            events = {"endpoint": f"tcp://*:{port}", "replay_endpoint": f"tcp://*:{free_port()}"}
-            more = ("--kv-events-config", json.dumps({"enable_kv_cache_events": True, **events}))
-            more += ("--enable-scale-out",)  # vllm-router's kv_aware has a server render each prompt
+            endpoints = {name: f"tcp://*:{free_port()}" for name in ("endpoint", "replay_endpoint")}
+            events = ("--kv-events-config", json.dumps({"enable_kv_cache_events": True, **endpoints}))
             config, hooks = pdmesh_config(transport="tcp"), {"PYTHONPATH": str(Path(__file__).parents[1])}
-            server = Server(model, config, next(self._logs), *more, *flags, environment=hooks)
-            server.events = f"tcp://127.0.0.1:{port}"
+            server = Server(model, config, next(self._logs), *events, *flags, environment=hooks)
             return self.enter_context(server)
 
         return [server.wait_until_up() for server in [start() for _ in range(count)]]
@@ -92,9 +82,6 @@ class Fleet(contextlib.ExitStack):
             *(word for server in prefills for word in ("--prefill", server.url)),
             *("--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()),
         ]
-        if policy == "kv_aware":
-            command += ["--kv-event-block-size", BLOCK, "--kv-event-model", "model"]
-            command += [f"--pd-kv-events={server.url}={server.events}" for server in prefills]
         return self.enter_context(Program(command, next(self._logs))).wait_until_up()
 
 
