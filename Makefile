@@ -26,7 +26,7 @@ test: $(VENV)/.dev
 
 # Needs root, for namespaces, and git, iperf3, iproute2, systemd, and redis-server or valkey-server.
 test-system: $(VENV)/.system
-	$(BIN)/pytest -q -m system
+	$(BIN)/pytest -q -m system -n 2 --dist loadfile
 
 test-interop: $(VENV)/.dev
 	tests/interop/setup $(BIN)/python

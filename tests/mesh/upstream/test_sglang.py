@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from pdmesh.mesh.upstream.server.sglang import SglangDialect
+from pdmesh.mesh.upstream.server.sglang import SglangDialect, _ServerArguments
 from tests.mesh.upstream.conftest import CHAT, chat, text_of
 from tests.mesh.upstream.stand_in import ANSWER
 from tests.waiting import until
@@ -74,9 +74,9 @@ async def test_messages_go_to_a_node_that_does_not_split(fleet, pair):
     ("endpoint", "expected"),
     [("ipc:///a", ["ipc:///a", "ipc:///a_dp1"]), ("tcp://*:7", ["tcp://127.0.0.1:7", "tcp://127.0.0.1:8"])],
 )
-def test_each_rank_has_its_own_events(endpoint, expected):
-    given = SimpleNamespace(
-        dp_size=2, kv_events_config=json.dumps({"publisher": "zmq", "endpoint": endpoint})
-    )
+@pytest.mark.parametrize("size", ["dp_size", "attn_dp_size"])
+def test_each_rank_has_its_own_events(endpoint, expected, size):
+    events = json.dumps({"publisher": "zmq", "endpoint": endpoint})
+    given = _ServerArguments("1.0.1", "model", 100, 1, "null", "", 0, kv_events_config=events, **{size: 2})
     sources = SglangDialect(SimpleNamespace(host="127.0.0.1"))._event_sources(given)
     assert [each.endpoint for each in sources] == expected

@@ -30,11 +30,17 @@ class _ServerArguments(Struct):
     disaggregation_transfer_backend: str
     disaggregation_bootstrap_port: int
     dp_size: int = 1
+    attn_dp_size: int = 1
     revision: str | None = None
     dtype: str = ""
     kv_cache_dtype: str = ""
     quantization: str | None = None
     kv_events_config: str | None = None
+
+    @property
+    def ranks(self) -> int:
+        """Each data-parallel rank has a pool, and publishes its own events."""
+        return self.dp_size * self.attn_dp_size
 
 
 class _EventsArguments(Struct):
@@ -85,7 +91,7 @@ class SglangDialect(Dialect):
             given.version,
             models[0].id,
             min(models[0].max_model_len or given.max_total_num_tokens, given.max_total_num_tokens),
-            given.max_total_num_tokens * given.dp_size,
+            given.max_total_num_tokens * given.ranks,
             given.page_size,
             connector,
             kv,
@@ -143,5 +149,5 @@ class SglangDialect(Dialect):
         replay = events.replay_endpoint
         return [
             EventSource(of_rank(events.endpoint, rank), replay and of_rank(replay, rank))
-            for rank in range(given.dp_size if events.publisher == "zmq" else 0)
+            for rank in range(given.ranks if events.publisher == "zmq" else 0)
         ]
