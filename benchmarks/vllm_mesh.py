@@ -23,6 +23,7 @@ from benchmarks.transfer.engines import SHAPE, TOKEN_BYTES
 from benchmarks.transfer.vllm_hooks import REPLIED_AT
 from tests.models import tiny_model
 from tests.relay import free_port
+from tests.vllm.clients import possible_hits
 from tests.vllm.servers import BIN, BLOCK, Program, Server, pdmesh_config, until
 
 CHAT = "/v1/chat/completions"
@@ -109,12 +110,6 @@ def run_chats(front: Program, tag: str) -> list[list[int]]:
         for messages in chats:
             messages.append({"role": "assistant", "content": words(draw, 10)})
     return prompts
-
-
-def possible_hits(prompts: list[list[int]]) -> int:
-    """The tokens that one cache would have found, of prompts that came one at a time."""
-    prefixes = [tuple(prompt[:end]) for prompt in prompts for end in range(BLOCK, len(prompt), BLOCK)]
-    return BLOCK * (len(prefixes) - len(set(prefixes)))
 
 
 def hits(folder: Path) -> None:

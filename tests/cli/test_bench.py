@@ -9,6 +9,7 @@ from tests.launch.processes import command, finished, says
 SMALL = ("--size-mib", 2, "--rounds", 1, "--json")
 
 
+@pytest.mark.system
 async def test_bench_transfer_measures_a_far_end_that_an_operator_started():
     async with command("bench", "transfer", "--listen", "[::1]:0", "--transport", "tcp") as far:
         address = (await says(far, r"--peer (\S+)"))[1]

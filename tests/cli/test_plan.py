@@ -110,6 +110,7 @@ def test_bad_arguments_name_the_cause(path, arguments, status, cause):
     assert cause in run(path, *arguments.split(), status=status).stderr
 
 
+@pytest.mark.system
 def test_a_profile_of_the_sim_engine_is_no_quicker_than_its_settings(path, tmp_path):
     output = tmp_path / "profile.json"
     settings = ["sim.prefill_time_per_token=1", "sim.inter_token_latency=2", "cache.blocks=40"]

@@ -23,6 +23,7 @@ from tests.pools import LAYOUT, contents, filled
 
 SECRET = "a secret for fuzzing"
 SETTINGS = {"model.engine": "sim", "node.port": 0, "cache.blocks": 64, "security.secret": SECRET}
+SETTINGS["transfer.lease_seconds"] = 3  # a fuzzed first leg leaves a lease, and the end waits for it
 
 
 def every_method():

@@ -9,7 +9,7 @@ import secrets
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.vllm.servers import until
+from tests.vllm.servers import BLOCK, until
 
 seeds = itertools.count()
 
@@ -101,6 +101,12 @@ def abort_in_mid_load(prefill, decode, body):
         with abandoned(decode, leg):
             until(lambda: decode.metrics()("kv_cache_usage_perc"), "the load to begin")
         until(lambda: is_idle(decode), "decode to free its blocks while prefill is still stopped")
+
+
+def possible_hits(prompts):
+    """The tokens that one cache would have found, of prompts that came one at a time."""
+    prefixes = [tuple(prompt[:end]) for prompt in prompts for end in range(BLOCK, len(prompt), BLOCK)]
+    return BLOCK * (len(prefixes) - len(set(prefixes)))
 
 
 def check_at_rest(*servers):

@@ -26,7 +26,7 @@ from tests.launch.engine_mesh import (
 )
 from tests.launch.forked_engine import forking_command
 from tests.launch.processes import command_lines, living
-from tests.vllm.clients import question
+from tests.vllm.clients import possible_hits, question
 from tests.vllm.servers import BLOCK, ENVIRONMENT
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(1200)]
@@ -196,6 +196,26 @@ def test_the_next_turn_of_a_chat_loads_what_decode_wrote(mesh):
     reply = mesh.post(second, CHAT)
     assert (tokens(reply), reply["handoff"]["outcome"]) == (tokens(unsplit(mesh, second, CHAT)), "split")
     assert loaded(mesh, "prefill") - before >= 9 * BLOCK
+
+
+@only_pdmesh
+def test_chats_find_the_prefill_server_that_has_their_prefix(mesh):
+    """With an odd number of chats, servers that took turns would miss every second turn."""
+    servers = [mesh.server(name) for name in ("prefill-0", "decode-1")]
+
+    def each(name):
+        return [server.metric(f"vllm:prefix_cache_{name}_total") for server in servers]
+
+    mesh.command("drain", "decode-1", "--url", mesh.url, "--role", "prefill")
+    try:
+        hits, queries, prompts = each("hits"), each("queries"), []
+        for turn, number in itertools.product(range(3), range(5)):
+            body = chat(f"{number} is my number. " * 20 + "Go on. " * 10 * turn, max_tokens=2)
+            prompts.append(mesh.post({**body, "return_token_ids": True}, CHAT)["prompt_token_ids"])
+    finally:
+        mesh.command("drain", "decode-1", "--url", mesh.url, "--role", "decode")
+    assert sum(each("hits")) - sum(hits) >= 0.9 * possible_hits(prompts) > 0
+    assert all(now > before for now, before in zip(each("queries"), queries, strict=True))
 
 
 @only_pdmesh
