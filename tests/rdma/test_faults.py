@@ -43,7 +43,10 @@ async def test_no_byte_lands_after_a_cancelled_load_and_the_next_load_reconnects
         assert await a_small_load_goes_over_rdma(prefill, decode)
 
 
-async def test_a_small_load_overtakes_a_large_one(wire):
+async def test_a_small_load_overtakes_a_large_one(wire, monkeypatch):
+    """The slowed wire is one queue, in which what is posted must wait less than a queue pair's time-out."""
+    monkeypatch.setattr("pdmesh.data.rdma.path.MIN_POSTED_BYTES", 1 << 20)
+    monkeypatch.setattr("pdmesh.data.rdma.path.POSTED_SECONDS", 0)
     blocks = range(1, 512)
     async with connected(filled(WIDE, 512), owner=OWNER, reader=READER) as (prefill, decode):
         wire.shape("rate 80mbit")
