@@ -95,8 +95,13 @@ def abandoned(server, body):
         yield
 
 
-def abort_in_mid_load(prefill, decode, body):
-    leg = {**body, "kv_transfer_params": prefill.prefill(body)}
+def abort_in_mid_load(prefill, decode, body, transport="shm"):
+    """Over shm a ticket's load needs nothing of a stopped prefill. A room's must call it, and so waits."""
+    if transport == "tcp":
+        leg = {**body, "kv_transfer_params": prefill.prefill(body)}
+    else:
+        with in_a_room(prefill, body) as leg:
+            pass
     with stopped(prefill):
         with abandoned(decode, leg):
             until(lambda: decode.metrics()("kv_cache_usage_perc"), "the load to begin")

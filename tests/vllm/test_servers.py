@@ -154,7 +154,7 @@ def test_an_abort_in_mid_answer(pair):
 def test_an_abort_in_mid_load(pair):
     body = question()
     with ending(pair.prefill, "released"):
-        abort_in_mid_load(pair.prefill, pair.decode, body)
+        abort_in_mid_load(pair.prefill, pair.decode, body, pair.transport)
     with transferring(pair.decode, 99):
         assert answer(pair.router, body) == unsplit(pair.decode, body)
 
